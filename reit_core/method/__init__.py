@@ -1,0 +1,1 @@
+"""The method. Start with tokens.py. This package depends on torch and timm alone."""

@@ -1,0 +1,134 @@
+"""S1–S7 as the supplement writes them, through autograd. The yardstick for tokens.py.
+
+The supplement's d is the number of tokens N; its n and m are both the width C.
+Every function takes x of shape (B, N, C) and tokens (B, C), and treats the images apart.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reit_core.method.sampler import Draw, entangled_layers, token_mode
+from reit_core.method.tokens import Opposition, entangled_term
+
+
+def s1_entry(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, s: int, t: int) -> Tensor:
+    """S1: ∂R[i, j] / ∂x[s, t], averaged over every i and j. Shape (B,)."""
+    direction = torch.zeros_like(x)
+    direction[:, s, t] = 1
+    _, derivative = torch.autograd.functional.jvp(
+        lambda x: entangled_term(qkv, heads, x, r), x, direction
+    )
+    return derivative.mean((1, 2))
+
+
+@torch.enable_grad()
+def s2_input_gradient(
+    qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0
+) -> Tensor:
+    """S2 for r₁, and S3 for r₂: G(r) = ∂ mean(R) / ∂X. Shape (B, N, C)."""
+    x = x.detach().requires_grad_()
+    mean_term = entangled_term(qkv, heads, x, r, scale=scale).mean((1, 2))
+    return torch.autograd.grad(mean_term.sum(), x, create_graph=r.requires_grad)[0]
+
+
+s3_input_gradient = s2_input_gradient
+
+
+def s4_product(
+    qkv: nn.Linear, heads: int, x: Tensor, r1: Tensor, r2: Tensor, *, scale: float = 1.0
+) -> Tensor:
+    """S4: f = G(r₁) ⊙ G(r₂). Shape (B, N, C)."""
+    first = s2_input_gradient(qkv, heads, x, r1, scale=scale)
+    return first * s3_input_gradient(qkv, heads, x, r2, scale=scale)
+
+
+def s5_objective(
+    qkv: nn.Linear, heads: int, x: Tensor, r1: Tensor, r2: Tensor, *, scale: float = 1.0
+) -> Tensor:
+    """S5: what the search minimises. f is a matrix, so S6 takes its mean. Shape (B,)."""
+    return s4_product(qkv, heads, x, r1, r2, scale=scale).mean((1, 2))
+
+
+def s6_entry(qkv: nn.Linear, heads: int, x: Tensor, r1: Tensor, r2: Tensor, k: int) -> Tensor:
+    """S6: ∂f[s, t] / ∂r₂[k], averaged over every s and t. Shape (B,)."""
+    direction = torch.zeros_like(r2)
+    direction[:, k] = 1
+    _, derivative = torch.autograd.functional.jvp(
+        lambda r2: s4_product(qkv, heads, x, r1, r2), r2, direction
+    )
+    return derivative.mean((1, 2))
+
+
+@torch.enable_grad()
+def s7_literal(
+    qkv: nn.Linear, heads: int, x: Tensor, r1: Tensor, r2: Tensor, *, scale: float = 1.0
+) -> Tensor:
+    """S7: S6 for every k at once. Shape (B, C)."""
+    r2 = r2.detach().requires_grad_()
+    return torch.autograd.grad(s5_objective(qkv, heads, x, r1, r2, scale=scale).sum(), r2)[0]
+
+
+def literal_search(
+    qkv: nn.Linear,
+    heads: int,
+    x: Tensor,
+    r1: Tensor,
+    r2: Tensor,
+    *,
+    std: float = 0.1,
+    steps: int = 10,
+    step_size: float = 0.01,
+) -> Tensor:
+    """Sign steps down S7, each by double autograd on the activations."""
+    for _ in range(steps):
+        r2 = r2 - step_size * s7_literal(qkv, heads, x, r1, r2).sign()
+        r2 = std * (r2 - r2.mean(-1, keepdim=True)) / r2.std(-1, keepdim=True)
+    return r2
+
+
+@contextmanager
+def searching_literally(model: nn.Module) -> Iterator[None]:
+    """Run an entangled model with `literal_search` in every layer, to count or time it."""
+
+    def search(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        settings, r1 = layer.sampler.settings, layer.draw.values
+        r2 = literal_search(
+            *(layer.qkv, layer.num_heads, inputs[0], r1, settings.std * torch.randn_like(r1)),
+            std=settings.std,
+            steps=settings.steps,
+            step_size=settings.step_size,
+        )
+        layer.draw = Draw("entangled", torch.where(torch.rand_like(r1[:, :1]) < 0.5, r1, r2))
+
+    with token_mode(model, "single"), ExitStack() as hooks:
+        for layer in entangled_layers(model):
+            hooks.enter_context(layer.register_forward_pre_hook(search))
+        yield
+
+
+@torch.no_grad()
+def true_minimum(qkv: nn.Linear, heads: int, r1: Tensor, *, std: float = 0.1) -> Tensor:
+    """The least g(r₁) · g(r₂) over centred r₂ of deviation `std`. Shape (B,).
+
+    A quadratic on a sphere has no duality gap, so bisection on one multiplier solves it.
+    """
+    a, p0, c, s0 = (part[0] for part in Opposition.to(r1[None].double(), [qkv], heads))
+    width = r1.shape[-1]
+    basis = torch.linalg.eigh(torch.eye(width).to(a) - 1 / width)[1][:, 1:]  # centred vectors
+    a, c = a @ basis, c @ basis
+    curvature, axes = torch.linalg.eigh((a.mT @ c + c.mT @ a) / 2)
+    slope = (((p0 @ c)[:, None] + s0 @ a) @ axes).squeeze(1) / 2
+    radius = std * (width - 1) ** 0.5
+    gaps = curvature - curvature[:, :1]
+    low = torch.full_like(gaps[:, :1], 1e-150)
+    high = low + slope.norm(dim=-1, keepdim=True) / radius
+    for _ in range(100):
+        shift = (low + high) / 2
+        outside = (slope / (gaps + shift)).norm(dim=-1, keepdim=True) > radius
+        low, high = torch.where(outside, shift, low), torch.where(outside, high, shift)
+    dual = (curvature[:, 0] - high[:, 0]) * radius**2 - (slope**2 / (gaps + high)).sum(-1)
+    return (dual + (p0 * s0).sum(-1)).to(r1.dtype)

@@ -1,0 +1,55 @@
+import timm
+import torch
+
+from reit_core import build_classifier, entangle
+from reit_core.runtime.seeds import seeded
+
+DIGITS_RECIPE = {
+    "trainer": "fgsm_rs",
+    "optimizer": "muon",
+    "lr": 0.01,
+    "schedule": "linear",
+    "eps": 0.125,
+    "eps_ramp": (0.1, 0.4),
+    "batch_size": 128,
+    "crop_padding": 0,
+    "flip": False,
+    "device": "cpu",
+}
+
+
+def digits_model(reit=True, **timm_arguments):
+    with seeded("digits model"):
+        model = build_classifier(
+            "vit_micro", 10, image_size=8, statistics=([0.3], [0.38]), **timm_arguments
+        )
+    return entangle(model, seed=0) if reit else model
+
+
+def tiny(name="vit_tiny_patch16_224", **changes):
+    """A timm model for 16 px, with weights large enough for the tokens to show."""
+    shape = {"patch_size": 4, "embed_dim": 12, "depth": 2, "num_heads": 3}
+    if name.startswith("swin"):
+        shape = {"patch_size": 2, "embed_dim": 8, "depths": (2, 2), "num_heads": (2, 2)}
+        shape |= {"window_size": 4, "drop_path_rate": 0.0}
+    model = timm.create_model(name, **{"img_size": 16, "num_classes": 5} | shape | changes)
+    for parameter in model.parameters():
+        parameter.data.add_(0.2 * torch.randn_like(parameter))
+    return model.double().eval()
+
+
+def pictures(count=3, size=16):
+    return torch.rand(count, 3, size, size, dtype=torch.float64)
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def same_weights(first, second):
+    first, second = (m if isinstance(m, dict) else m.state_dict() for m in (first, second))
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def tensors_of(split):
+    return split.images / 255, split.labels
