@@ -1,0 +1,113 @@
+"""The choice of device, and the states that a model is lent out in."""
+
+import itertools
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """ "auto" takes a GPU if one is usable. "cuda" stops, with the cause, if none is."""
+    if name == "auto":
+        name = "cpu" if gpu_problem() else "cuda"
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise ValueError(f"Device {name!r} is not supported. Use auto, cpu, cuda or cuda:N.")
+    if problem := gpu_problem():
+        raise ValueError(f"No usable GPU: {problem}. To run on the CPU anyway, set device=cpu.")
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"There is no GPU {index}: torch sees {torch.cuda.device_count()}.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def gpu_problem() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
+    try:
+        torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}").add(1).item()
+    except RuntimeError as error:  # torch's message tells no driver from an old driver or card
+        cause = str(error).split(". ")[0].splitlines()[0]
+        return f"{cause} (this torch is built for CUDA {torch.version.cuda})"
+    return None
+
+
+def device_of(model: nn.Module, default: torch.device) -> torch.device:
+    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), default)
+
+
+def describe(device: torch.device) -> str:
+    """The hardware, for a record."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name, cpuinfo = platform.processor() or platform.machine(), Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text(encoding="utf-8").splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            name = line.partition(":")[2].strip()
+    threads = torch.get_num_threads()
+    return f"{name}, {threads} thread{'s' * (threads > 1)}"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """No autocast, and no TF32, which cuDNN would use for the patch convolution."""
+    backends = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no weight gradients, as an attack needs. Every flag is put back."""
+    modes = [(module, module.training) for module in model.modules()]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        model.eval()
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+@contextmanager
+def explaining_memory(setting: str) -> Iterator[None]:
+    """Turn the allocator's failure, on either kind of device, into advice."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise MemoryError(
+            f"Out of memory. Run again with a smaller {setting}; what was saved is kept."
+        ) from error

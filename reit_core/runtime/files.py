@@ -1,0 +1,128 @@
+"""Atomic writes, and JSON and safetensors files that carry their kind and a format version."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from reit_core.runtime.progress import notice
+
+# Raise a number only together with a migration in `_checked`: old files must keep opening.
+FORMAT_VERSIONS = {
+    "checkpoint": 1,
+    "training state": 1,
+    "attack state": 1,
+    "record": 1,
+    "study": 1,
+    "page": 1,
+    "image index": 1,
+}
+
+
+class DamagedFileError(ValueError):
+    """A stored file is cut short or unreadable."""
+
+
+def write_atomically(path: Path, content: bytes | str, *, backup: Path | None = None) -> None:
+    """Readers see the old file or the whole new one. The old one moves to `backup`, if given."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode("utf-8") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        if backup is not None and path.exists():
+            path.replace(backup)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is intact."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+    """One top-level key to a line, so that a long list of outcomes stays one line."""
+    lines = (
+        f" {json.dumps(key)}: {json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+        for key, value in _stamped(kind, content).items()
+    )
+    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise DamagedFileError(f"{path} is truncated or is not JSON.") from error
+    return _checked(path, kind, content)
+
+
+def write_tensors(
+    path: Path,
+    kind: str,
+    tensors: Mapping[str, Tensor],
+    content: Mapping[str, Any],
+    *,
+    backup: Path | None = None,
+) -> None:
+    # Copies, because safetensors refuses tied weights.
+    copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
+    metadata = {"reit": json.dumps(_stamped(kind, content))}
+    write_atomically(path, safetensors.torch.save(copies, metadata), backup=backup)
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no {kind} file {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            content = json.loads((file.metadata() or {}).get("reit", "null"))
+            # Clones let go of the file, which Windows must be able to replace.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise DamagedFileError(f"{path} is truncated or is not a safetensors file.") from error
+    return tensors, _checked(path, kind, content)
+
+
+def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format": f"reit {kind}", "format_version": FORMAT_VERSIONS[kind], **content}
+
+
+def _checked(path: Path, kind: str, content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict) or content.pop("format", None) != f"reit {kind}":
+        raise ValueError(f"{path} is not a reit {kind}.")
+    version = content.pop("format_version", None)
+    if version != FORMAT_VERSIONS[kind]:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade reit-core."
+        )
+    return content
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder against other runs. The system frees the lock of a process that dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        notice("Waiting for another run that is computing the same result.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,57 @@
+"""Progress bars and notices, in a terminal, a log file, a notebook or under `reit reproduce`."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+# `reit reproduce` names a file here, and shows in the terminal what its kernel appends to it.
+STATUS_VARIABLE = "REIT_STATUS_FILE"
+BAR, NOTICE = "bar ", "notice "
+
+
+class _StatusFile:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+
+    def write(self, text: str) -> None:
+        if line := " ".join(text.split()):
+            # A full disk is for the job's own write to report.
+            path = Path(os.environ[STATUS_VARIABLE])
+            with suppress(OSError), path.open("a", encoding="utf-8") as file:
+                file.write(f"{self.prefix}{line}\n")
+
+    def flush(self) -> None:
+        pass
+
+
+def _first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def progress_bar(title: str, total: int, unit: str, *, done: int = 0, show: bool = True) -> Any:
+    """A tqdm bar that stays silent for short jobs, and writes to a log twice a minute."""
+    options: dict[str, Any]
+    if STATUS_VARIABLE in os.environ:
+        options = {"file": _StatusFile(BAR), "mininterval": 1, "delay": 0.5, "ascii": " #"}
+    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
+        options = {"mininterval": 0.5, "delay": 2}
+    else:
+        options = {"mininterval": 30, "maxinterval": 60, "delay": 30}
+    disable = not (show and _first_rank())
+    return tqdm(
+        None, title, total, False, unit=unit, initial=done, miniters=0, disable=disable, **options
+    )
+
+
+def notice(message: str) -> None:
+    """Tell the user something about the run that is not a result."""
+    if not _first_rank():
+        return
+    if STATUS_VARIABLE in os.environ:
+        _StatusFile(NOTICE).write(message)
+    else:
+        tqdm.write(message, file=sys.stderr)

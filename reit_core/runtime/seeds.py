@@ -1,0 +1,67 @@
+"""Digests, and seeds derived from names, so that no generator's state needs saving."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reit_core.method.sampler import samplers, seed_tokens
+
+
+def digest(*parts: Any) -> str:
+    """16 hex digits that stand for JSON values and tensors."""
+    text = json.dumps(parts, sort_keys=True, default=_tensor_digest)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _tensor_digest(tensor: Tensor) -> tuple[str, str, tuple[int, ...]]:
+    raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return hashlib.sha256(raw.data).hexdigest(), str(tensor.dtype), tuple(tensor.shape)
+
+
+def derive_seed(*names: Any) -> int:
+    return int(digest(*names), 16) >> 2
+
+
+@contextmanager
+def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
+    """Seed the global generators and the model's own from `names`, then put them all back."""
+    generators: list[Any] = [torch.default_generator, random, np.random]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    for module in model.modules() if model is not None else ():
+        generators += [value for value in vars(module).values() if isinstance(value, kinds)]
+    with ExitStack() as restore:
+        for index, generator in enumerate(generators):
+            _seed(generator, derive_seed(*names, index), restore)
+        if model is not None:
+            for sampler in samplers(model):
+                stream: Mapping[str, Any] = {
+                    key: getattr(sampler, key) for key in ("seed", "coins", "generators")
+                }
+                restore.callback(vars(sampler).update, stream)
+            seed_tokens(model, derive_seed(*names, "tokens"))
+        yield
+
+
+def _seed(generator: Any, seed: int, restore: ExitStack) -> None:
+    if isinstance(generator, torch.Generator):
+        restore.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        restore.callback(setattr, bits, "state", bits.state)
+        bits.state = type(bits)(seed).state
+    elif hasattr(generator, "get_state"):
+        restore.callback(generator.set_state, generator.get_state())
+        generator.seed(seed % 2**32)
+    else:
+        restore.callback(generator.setstate, generator.getstate())
+        generator.seed(seed)

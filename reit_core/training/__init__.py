@@ -1,0 +1,1 @@
+"""Data sets, the training objectives, the loop and checkpoints."""

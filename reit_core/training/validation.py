@@ -1,0 +1,51 @@
+"""Accuracy on the validation split after each epoch, and warnings about a run that goes wrong."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from reit_core.runtime import ranks
+from reit_core.runtime.devices import frozen, true_float32
+from reit_core.runtime.seeds import seeded
+from reit_core.training.objectives import pgd
+from reit_core.training.settings import TrainSettings
+
+
+def validate(
+    model: nn.Module, dataset: Any, settings: TrainSettings, device: torch.device
+) -> dict[str, float]:
+    """Clean and PGD-10 accuracy. Every epoch meets the same random starts and tokens."""
+    size = settings.micro_batch or settings.batch_size
+    correct = torch.zeros(2, device=device)
+    with frozen(model), true_float32(device), torch.compiler.set_stance("force_eager"):
+        for start in range(0, len(dataset), size)[ranks.rank() :: ranks.world_size()]:
+            with seeded("validation", start, model=model):
+                items = [dataset[row] for row in range(start, min(start + size, len(dataset)))]
+                x, y = (part.to(device) for part in default_collate(items))
+                versions = (x, pgd(model, x, y.long(), settings.eps, 10))
+                correct += torch.stack([(model(z).argmax(1) == y).sum() for z in versions])
+    clean, robust = torch.tensor(ranks.gather(correct.tolist())).sum(0).tolist()
+    return {"clean": clean / len(dataset), "robust": robust / len(dataset)}
+
+
+def training_warnings(
+    history: list[dict[str, float]], classes: int, settings: TrainSettings
+) -> list[str]:
+    """What a person watching the curves would point out."""
+    if "clean" not in history[-1]:
+        return []
+    warnings = []
+    clean, robust = ([epoch[key] for epoch in history] for key in ("clean", "robust"))
+    if max(clean) <= 1 / classes + min(0.05, 0.5 / classes):
+        warnings.append(
+            "Validation accuracy stays at chance. Lower lr or eps, set eps_ramp, or train longer."
+        )
+    collapsed = max(robust) > 1 / classes + 0.05 and robust[-1] < max(robust) / 2
+    if collapsed and settings.trainer != "natural":
+        warnings.append(
+            "Robust accuracy fell to under half of its best, as in catastrophic overfitting. "
+            "The best epoch is kept; trainer=pgd or a lower lr usually prevents it."
+        )
+    return warnings
