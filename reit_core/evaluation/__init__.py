@@ -1,0 +1,1 @@
+"""The paper's attacks, the adaptive audit, scoring and operation counts."""

@@ -1,0 +1,72 @@
+"""Multiply-adds for one image: as Table S2 counts them, and in full."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from timm.models.swin_transformer import WindowAttention
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from reit_core.method.sampler import entangled_layers, token_mode
+
+
+def paper_count(model: nn.Module, image: Tensor) -> int:
+    """The count that gives Table S2. It has no attention products, no R and no search."""
+    total = 0
+    entangled = entangled_layers(model)
+
+    def count(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        nonlocal total
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            total += output.numel() * module.weight[0].numel()
+        elif isinstance(module, nn.LayerNorm):
+            total += 4 * output.numel()
+        elif isinstance(module, WindowAttention):
+            windows, tokens, _ = inputs[0].shape
+            total += windows * module.num_heads * tokens * (3 * tokens - 1)  # softmax
+        if module in entangled:
+            total += len(inputs[0]) * module.qkv.weight.numel()  # each token's projection
+
+    with ExitStack() as hooks, torch.no_grad(), token_mode(model, "off"):
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(count))
+        model(image[None])
+    return total
+
+
+class _Counter(TorchDispatchMode):
+    """torch's FlopCounterMode without its hooks on modules, which fail under autograd.grad."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if formula := flop_registry.get(func.overloadpacket):
+            self.total += formula(*args, **kwargs or {}, out_val=result) // 2
+        return result
+
+
+def matrix_count(model: nn.Module, image: Tensor) -> int:
+    """The multiply-adds of every matrix product and convolution that one pass really runs."""
+    # Fused attention would count as nothing.
+    with sdpa_kernel(SDPBackend.MATH), _Counter() as counter:
+        model(image[None])
+    return counter.total
+
+
+def full_count(model: nn.Module, image: Tensor) -> int:
+    """`matrix_count`, plus R's products, plus the search for the half of the tokens that use it."""
+    shapes: list[tuple[Any, torch.Size]] = []
+    with ExitStack() as hooks, token_mode(model, "single"):
+        for layer in entangled_layers(model):
+            hook = layer.register_forward_pre_hook(lambda m, x: shapes.append((m, x[0].shape)))
+            hooks.enter_context(hook)
+        total = matrix_count(model, image)
+    for layer, (rows, tokens, width) in shapes:
+        # Four products with a C × C matrix set the search up, and each step has four of H × C.
+        search = 4 * width**2 + 4 * layer.sampler.settings.steps * layer.num_heads * width
+        total += rows * (2 * tokens * width + search // 2)
+    return total

@@ -1,0 +1,92 @@
+"""Outcomes per image, and the intervals that follow from them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import comb
+
+RESAMPLES = 10_000
+
+
+class Estimate(NamedTuple):
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def bootstrap(outcomes: ArrayLike, lowest: float = 0.0) -> Estimate:
+    """The mean of outcomes in [`lowest`, 1], with a percentile interval over images."""
+    values, counts = np.unique(np.asarray(outcomes, float).round(12), return_counts=True)
+    n = counts.sum()
+    mean = float(values @ counts / n)
+    if len(values) == 1:
+        # Resampling sees no spread, yet up to this share of images could differ unseen.
+        unseen = float(1 - 0.025 ** (1 / n))
+        return Estimate(mean, mean - unseen * (mean - lowest), mean + unseen * (1 - mean))
+    means = np.random.default_rng(0).multinomial(n, counts / n, RESAMPLES) @ values / n
+    low, high = np.quantile(means, [0.025, 0.975])
+    return Estimate(mean, float(low), float(high))
+
+
+@dataclass
+class Result:
+    """One attack on one model. Accuracies run from 0 to 1."""
+
+    attack: str
+    eps: float
+    settings: dict[str, Any]
+    draws: int  # fresh passes that scored each image; 1 for a fixed model
+    correct: list[int] = field(repr=False)  # for each image, how many of them were right
+    distance: float = 0.0  # mean L2 norm of the perturbations
+    data_digest: str = ""  # of the first image and label, against pairing unlike sets
+    warnings: list[str] = field(default_factory=list)
+    checks: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    adversarial: Any = field(default=None, repr=False, compare=False)  # with keep_images=True
+
+    @property
+    def outcomes(self) -> NDArray[np.float64]:
+        return np.array(self.correct) / self.draws
+
+    @property
+    def accuracy(self) -> float:
+        """Expected accuracy: the mean over images and draws."""
+        return float(self.outcomes.mean())
+
+    @property
+    def estimate(self) -> Estimate:
+        return bootstrap(self.outcomes)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.estimate[1:]
+
+    @property
+    def persistent_accuracy(self) -> float:
+        """The share of images that are right on every draw."""
+        return self.after_resubmissions(self.draws).value
+
+    def after_resubmissions(self, count: int) -> Estimate:
+        """Accuracy if the attacker wins by any one miss in `count` tries, up to `draws`."""
+        if count < 1 or 1 < self.draws < count:
+            raise ValueError(f"{self.draws} draws cannot tell about {count} resubmissions.")
+        count = min(count, self.draws)
+        return bootstrap(comb(self.correct, count) / comb(self.draws, count))
+
+    def head(self, count: int) -> "Result":
+        """The outcomes of the first images only."""
+        return replace(self, correct=self.correct[:count])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for JSON. `Result(**values)` reads them back."""
+        return {key: value for key, value in vars(self).items() if key != "adversarial"}
+
+
+def paired_difference(first: Result, second: Result) -> Estimate:
+    """Accuracy of `first` minus that of `second`, image by image."""
+    if len(first.correct) != len(second.correct) or first.data_digest != second.data_digest:
+        raise ValueError("A paired difference needs the same images in the same order.")
+    return bootstrap(first.outcomes - second.outcomes, lowest=-1)
