@@ -1,0 +1,143 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Backbones and trainers
+#
+# The authors' released evaluation crosses six backbones with four trainers, and attacks each with
+# FGSM, MI-FGSM, PGD-10, DeepFool, CW-L2 and torchattacks' AutoAttack. This notebook does the same
+# for vanilla and ReiT. We hold none of the paper's numbers for this grid, so all are measured.
+#
+# These are stock attacks. DeepFool, CW and AutoAttack stop at a random model's first lucky miss, so
+# a gain in their columns is not evidence of robustness: see `audit`. torchattacks' AutoAttack gives
+# APGD 10 steps where the original gives 100, and the release gives its Square stage 100 queries.
+
+# %% tags=["parameters"]
+profile = "cpu"  # quick, cpu or paper
+data = None  # a folder that replaces the profile's data set
+out = None  # where to write; a run that computes defaults to runs/PROFILE
+recompute = False  # compute even where the shipped records match
+fresh = False  # ignore stored results too
+# None keeps the profile's value. Any other setting may be added here.
+seeds = None
+eps = None
+backbones = None
+trainers = None
+backbone_attacks = None
+backbone_steps = None
+
+# %%
+from reit_core.study.parameters import open_study
+
+study = open_study("backbones", globals())
+settings, report = study.settings, study.report
+
+# %%
+from itertools import product
+
+from reit_core.evaluation.catalog import ATTACKS
+from reit_core.study import plots, verdicts
+from reit_core.study.study import METHODS
+
+study.require_backbones(*settings.backbones)
+
+schedule = {"max_steps": settings.backbone_steps} if settings.backbone_steps else {}
+if schedule:
+    report.note(
+        f"Each model here gets a short schedule of at most {settings.backbone_steps} steps, and is "
+        "far from converged. The grid shows the machinery and the pattern, not the paper's sizes."
+    )
+dropped = {"deepfool", "cw", "autoattack"} - set(settings.backbone_attacks)
+if dropped:
+    report.note(f"Left out for time: {', '.join(sorted(ATTACKS[a].label for a in dropped))}.")
+
+# %%
+cells = list(product(settings.backbones, settings.trainers))
+counts = {
+    attack: settings.slow_attack_images if ATTACKS[attack].misleads else settings.sweep_images
+    for attack in ("clean", *settings.backbone_attacks)
+}
+results = {}
+for (architecture, objective), method in product(cells, METHODS):
+    model = study.train(method, backbone=architecture, trainer=objective, **schedule)
+    for message in model.record["result"]["warnings"]:
+        report.note(f"{model.label}: {message}")
+    results[architecture, objective, method] = {
+        attack: study.attack(model, attack, count) for attack, count in counts.items()
+    }
+
+any_cell = results[*cells[0], "reit"]
+sizes = sorted({len(result.correct) for result in any_cell.values()}, reverse=True)
+about = {
+    "model": f"{', '.join(settings.backbones)}, {'pretrained' if settings.weights else 'from scratch'}",
+    "images": " or ".join(f"{size:,}" for size in sizes),
+}
+report.table(
+    "backbones",
+    [
+        {"backbone": architecture, "trainer": objective, "method": METHODS[method]}
+        | {ATTACKS[attack].label: verdicts.accuracy(result) for attack, result in cell.items()}
+        for (architecture, objective, method), cell in results.items()
+    ],
+    f"Measured accuracy in percent at ε = {255 * settings.eps:.3g}/255, for one training seed. "
+    "Attacks that stop early have the smaller number of images, if there are two.",
+    **about,
+)
+
+# %% [markdown]
+# DeepFool and CW have no $L_\infty$ bound, so their accuracy means little without the distance that
+# they travelled.
+
+# %%
+unbounded = [attack for attack in counts if not ATTACKS[attack].bounded]
+if unbounded:
+    report.table(
+        "backbones_distances",
+        [
+            {"backbone": architecture, "trainer": objective, "method": METHODS[method]}
+            | {ATTACKS[attack].label: cell[attack].distance for attack in unbounded}
+            for (architecture, objective, method), cell in results.items()
+        ],
+        "Mean L2 distance over all images, including those that the attack left alone.",
+        {ATTACKS[attack].label: ".3f" for attack in unbounded},
+        **about,
+    )
+
+# %% [markdown]
+# ## ReiT's gain in each cell
+
+# %%
+report.note(verdicts.RULE)
+gains = {
+    attack: [
+        verdicts.gain(*([results[*cell, m][attack]] for m in ("reit", "vanilla"))) for cell in cells
+    ]
+    for attack in counts
+}
+figure, axes = plots.panels(len(gains), height=1.3 + 0.25 * len(cells), sharey=True, squeeze=False)
+for panel, (attack, values) in zip(axes[0], gains.items(), strict=True):
+    plots.dots(panel, [", ".join(cell) for cell in cells], {attack: values})
+    panel.axvline(0, color="0.3", linewidth=0.8)
+    panel.set_title(ATTACKS[attack].label.split()[0], fontsize=8)
+    panel.set(xlabel="gain (points)" if attack == list(gains)[len(gains) // 2] else None)
+report.figure("backbones", figure, "ReiT minus vanilla, with 95% intervals.", **about)
+
+for attack in settings.backbone_attacks:
+    found = [verdicts.verdict(gain) for gain in gains[attack]]
+    overall = "contradicted" if "contradicted" in found else "inconclusive"
+    report.verdict(
+        f"ReiT gains in every cell under stock {ATTACKS[attack].label}",
+        "supported" if set(found) == {"supported"} else overall,
+        f"It is ahead in {found.count('supported')} of {len(found)}, and behind in "
+        f"{found.count('contradicted')}. {' '.join(any_cell[attack].warnings)}",
+    )
+
+# %%
+study.finish()

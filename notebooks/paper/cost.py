@@ -1,0 +1,99 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # What ReiT costs in time and memory
+#
+# Table S2 counts operations. This notebook uses a clock. Each case is timed in turn with its
+# baseline, so that a busy moment slows both, and the result is the median of the rounds' ratios.
+# Run it on an idle machine. `python benchmarks/ratios.py` prints the same measurements.
+#
+# The targets are this project's own, for DeiT-T and Swin-T at 32 px. The paper reports no times.
+
+# %% tags=["parameters"]
+profile = "cpu"  # quick, cpu or paper
+out = None  # where to write; a run that computes defaults to runs/PROFILE
+recompute = False  # compute even where the shipped records match
+fresh = False  # ignore stored results too
+# None keeps the profile's value. Any other setting may be added here.
+timed_backbones = None
+timing_rounds = None
+
+# %%
+from reit_core.study.parameters import open_study
+
+study = open_study("cost", globals())
+settings, report = study.settings, study.report
+
+# %%
+import numpy as np
+
+from reit_core.study import plots
+from reit_core.study.speed import speed_ratios
+
+# %%
+cases = study.measure(
+    speed_ratios, backbones=list(settings.timed_backbones), rounds=settings.timing_rounds
+)
+has_targets = settings.timed_backbones == ("deit_t", "swin_t")
+if not has_targets:
+    report.note(
+        "On other backbones fixed overheads weigh differently, and the targets do not apply."
+    )
+
+about = {
+    "profile": settings.profile,
+    "data": "random images",
+    "model": f"{' and '.join(settings.timed_backbones)} at 32 px",
+    "hardware": study.hardware,
+}
+rows = []
+for case in cases:
+    low, high = np.quantile(case["ratios"], [0.25, 0.75]).tolist()
+    row = {"what": case["what"], "against": case["against"], "measured": case["median"]}
+    row |= {"lower_quartile": low, "upper_quartile": high, "rounds": len(case["ratios"])}
+    outcome = {"target": case["target"], "outcome": "holds" if case["holds"] else "missed"}
+    rows.append(row | (outcome if has_targets else {}))
+report.table(
+    "cost",
+    rows,
+    "Ratios to the baseline. Memory is the peak of live tensors, weights included.",
+    dict.fromkeys(rows[0], ".2f"),
+    **about,
+)
+
+# %%
+is_literal = [case["target"].startswith("≥") for case in cases]
+figure, axes = plots.panels(1, 2, height=3.8, height_ratios=[6, 1])
+for panel, wanted in zip(axes, (False, True), strict=True):
+    shown = [row for row, literal in zip(rows, is_literal, strict=True) if literal == wanted]
+    spans = [(row["measured"], row["lower_quartile"], row["upper_quartile"]) for row in shown]
+    plots.dots(panel, [row["what"] for row in shown], {"median and quartiles": spans})
+    if has_targets:
+        targets = [float(row["target"][2:]) for row in shown]
+        panel.plot(targets, range(len(shown)), "|", color=plots.COLOURS[1], ms=12, label="target")
+    panel.axvline(1, color="0.3", linewidth=0.8)
+axes[0].legend()
+axes[0].set(xlabel="times the baseline (lower is better)")
+axes[1].set(xlabel="times as slow as the closed form")
+report.figure("cost", figure, "ReiT against its baselines.", **about)
+
+if has_targets:
+    first = rows[0]
+    sure = first["upper_quartile"] < 1.1 or first["lower_quartile"] > 1.1
+    report.verdict(
+        "At batch 64, ReiT's inference takes under a tenth longer than a plain DeiT-T's",
+        ("supported" if first["measured"] < 1.1 else "contradicted") if sure else "inconclusive",
+        f"It takes {first['measured']:.2f} times as long. "
+        f"{sum(case['holds'] for case in cases)} of {len(cases)} targets hold.",
+    )
+
+# %%
+study.finish()

@@ -1,0 +1,153 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Table S2: operations at inference
+#
+# The supplement puts ReiT's extra cost between 0.12% and 2.24%. It does not say how it counts. This
+# rule gives every entry:
+#
+# - the multiply-adds of each linear and convolution layer, without biases;
+# - 4 for each element of a LayerNorm;
+# - in Swin only, $3N - 1$ for each softmax row of length $N$;
+# - for ReiT, one more `qkv` projection, $3C^2$, for each token drawn.
+#
+# The rule leaves out the attention products, the product that forms $R$, and the whole search for
+# $r_2$. So a full count follows. No data and no training are involved, and every profile counts the
+# paper's own models.
+
+# %% tags=["parameters"]
+profile = "cpu"  # quick, cpu or paper
+out = None  # where to write; a run that computes defaults to runs/PROFILE
+recompute = False  # compute even where the shipped records match
+fresh = False  # ignore stored results too
+
+# %%
+from reit_core.study.parameters import open_study
+
+study = open_study("table_s2", globals())
+report = study.report
+
+# %%
+import torch
+
+from reit_core import build_classifier, entangle
+from reit_core.evaluation.flops import full_count, matrix_count, paper_count
+from reit_core.method.derivation import searching_literally
+from reit_core.study import plots
+from reit_core.study.resources import reported
+
+about = {"profile": study.settings.profile, "data": "none", "model": "timm's", "images": "1"}
+
+
+# %%
+def operation_counts(device, backbone, size, classes):
+    """Billions of operations for one image. They do not depend on the device or the weights."""
+    with torch.device("meta"):
+        model = build_classifier(backbone, classes, image_size=size).eval()
+    model, image = model.to_empty(device="cpu"), torch.zeros(3, size, size)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.detach().zero_()
+    counts = {"vanilla": paper_count(model, image), "full_vanilla": full_count(model, image)}
+    entangle(model, seed=0)
+    counts |= {"reit": paper_count(model, image), "closed_form": full_count(model, image)}
+    # Every literal step costs the same, so the default ten follow from none and one.
+    literal = []
+    for steps in (0, 1):
+        with searching_literally(entangle(model, steps=steps)):
+            literal.append(matrix_count(model, image))
+    counts["literal"] = literal[0] + 10 * (literal[1] - literal[0])
+    return {key: count / 1e9 for key, count in counts.items()}
+
+
+inputs = {"CIFAR-10/100": (32, 10), "ImageNet(te)": (224, 1000)}
+columns = {
+    "ViT-S/DeiT-S": "deit_s",
+    "ViT-T/DeiT-T": "deit_t",
+    "Swin-S": "swin_s",
+    "Swin-T": "swin_t",
+}
+counts = {
+    (name, column): study.measure(operation_counts, backbone=short, size=size, classes=classes)
+    for name, (size, classes) in inputs.items()
+    for column, short in columns.items()
+}
+
+# %% [markdown]
+# ## The paper's count
+
+# %%
+paper = reported("table_s2")["counts"]
+quantities = {"vanilla": ("vanilla (G)", 4), "reit": ("ReiT (G)", 4), "extra": ("extra (%)", 2)}
+rows = []
+for (name, column), count in counts.items():
+    values = count | {"extra": 100 * (count["reit"] / count["vanilla"] - 1)}
+    for key, (quantity, decimals) in quantities.items():
+        ours, theirs = round(values[key], decimals), paper[name][column][key]
+        row = {"input": name, "backbone": column, "quantity": quantity}
+        rows.append(row | {"measured": ours, "reported": theirs, "equal": ours == theirs})
+report.table(
+    "table_s2",
+    rows,
+    "Billions of operations as Table S2 counts them, rounded as it rounds.",
+    {"measured": ".4f", "reported": ".4f"},
+    **about,
+)
+equal = sum(row["equal"] for row in rows)
+report.verdict(
+    "Table S2's entries follow from the models",
+    "supported" if equal == len(rows) else "contradicted",
+    f"{equal} of {len(rows)} are equal to the last digit.",
+)
+
+# %% [markdown]
+# ## The full count
+#
+# Here every matrix product counts. *Literal* is S1–S7 by double autograd on the activations, ten
+# steps in each layer. *Closed form* is this project's search, which reads the weights alone and
+# runs only for the half of the tokens where the coin chooses $r_2$.
+
+# %%
+rows = [
+    {
+        "input": name,
+        "backbone": column,
+        "vanilla_(G)": count["full_vanilla"],
+        "closed_form_(G)": count["closed_form"],
+        "literal_(G)": count["literal"],
+        "paper's_count_(+%)": 100 * (count["reit"] / count["vanilla"] - 1),
+        "closed_form_(+%)": 100 * (count["closed_form"] / count["full_vanilla"] - 1),
+        "literal_(+%)": 100 * (count["literal"] / count["full_vanilla"] - 1),
+    }
+    for (name, column), count in counts.items()
+]
+formats = dict.fromkeys(rows[0], ".4f") | {"literal_(G)": ".2f", "literal_(+%)": ".0f"}
+formats |= {"paper's_count_(+%)": ".2f", "closed_form_(+%)": ".2f"}
+report.table("table_s2_full", rows, "Measured multiply-adds, in billions.", formats, **about)
+
+figure, panel = plots.panels(height=3.2)
+for series, key in enumerate(("paper's_count_(+%)", "closed_form_(+%)", "literal_(+%)")):
+    label = key.removesuffix("_(+%)").replace("_", " ")
+    panel.plot([row[key] for row in rows], range(len(rows)), plots.MARKERS[series], label=label)
+panel.set_yticks(range(len(rows)), [f"{row['backbone']}, {row['input']}" for row in rows])
+panel.set(xscale="log", xlabel="extra operations over vanilla (%)", ylim=(len(rows) - 0.5, -0.5))
+panel.legend(loc="center", bbox_to_anchor=(0.65, 0.5))
+report.figure("table_s2", figure, "The cost of ReiT depends on how r₂ is found.", **about)
+
+closed, literal = ([row[key] for row in rows] for key in ("closed_form_(+%)", "literal_(+%)"))
+for search, extra in (("in closed form", closed), ("as S1–S7 write it", literal)):
+    report.verdict(
+        f"With the search {search}, ReiT adds under a tenth to the operations",
+        "supported" if max(extra) < 10 else "contradicted",
+        f"It adds {min(extra):,.1f}% to {max(extra):,.1f}%.",
+    )
+
+# %%
+study.finish()

@@ -1,0 +1,98 @@
+"""What `reit train`, `reit evaluate` and `reit fetch` do, once their arguments are read."""
+
+import json
+import shutil
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from time import time
+
+from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.evaluate import evaluate
+from reit_core.method.backbones import timm_name
+from reit_core.method.pretrained import find_weights
+from reit_core.runtime import ranks
+from reit_core.runtime.devices import choose_device
+from reit_core.runtime.files import write_atomically
+from reit_core.runtime.seeds import digest
+from reit_core.study.models import data_of
+from reit_core.study.profiles import Settings
+from reit_core.study.study import Study
+from reit_core.study.tables import show
+from reit_core.study.verdicts import accuracy
+from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
+
+
+def train_command(method: str, settings: Settings, out: Path, fresh: bool, to: Path) -> None:
+    study = Study("train", settings, out, time() if fresh else None)
+    model = study.train(method)
+    if ranks.rank() > 0:
+        return
+    assert model.path is not None
+    write_atomically(to, model.path.read_bytes())
+    ((_, record, status),) = study.served.values()
+    best = model.history[record["result"]["best_epoch"] - 1]
+    print(
+        f"{model.label} on {study.data_name}: {status}. Epoch {best['epoch']} is kept, with "
+        f"{best['clean']:.1%} clean and {best['robust']:.1%} under PGD-10 on the validation split."
+    )
+    print(to)
+
+
+def evaluate_command(args: Namespace) -> None:
+    model = load_checkpoint(args.checkpoint)
+    saved = checkpoint_settings(args.checkpoint)
+    trained_on = saved.get("data_name")
+    if args.data is None and trained_on not in ("digits", "CIFAR-10", "cifar10", "cifar100"):
+        raise ValueError(f"Give --data DIR: {args.checkpoint} was trained on its user's own data.")
+    values = {key: value for key, value in saved.items() if key in Settings.model_fields}
+    values |= {"image_size": model.spec["image_size"], "data": args.data, "device": args.device}
+    given = {"eps": args.eps, "images": args.images, "eval_batch_size": args.batch_size}
+    settings = Settings.read(values | {k: v for k, v in given.items() if v is not None})
+    device, data = choose_device(settings.device), data_of(settings)
+    if data.classes != model.classes:
+        strays = sorted(set(data.classes) ^ set(model.classes))
+        difference = f"only one has {', '.join(map(repr, strays[:5]))}" if strays else "their order"
+        raise ValueError(f"The classes of {args.checkpoint} and of the data differ: {difference}.")
+    request = (args.attack, args.seed, settings.portable(), model.state_dict(), data.test.digest)
+    unfinished = Path(args.out, f"evaluate-{digest(*request)}")
+    ranks.join(device)
+    with ranks.holding(unfinished), warnings.catch_warnings(action="ignore"):
+        results = evaluate(
+            model.to(device),
+            data.test.head(settings.images),
+            attacks=args.attack,
+            eps=settings.eps,
+            seed=args.seed,
+            draws=settings.draws,
+            batch_size=settings.eval_batch_size,
+            settings=settings.attack_settings(),
+            out=unfinished,
+        )
+    if ranks.rank() > 0:
+        return
+    shutil.rmtree(unfinished, ignore_errors=True)
+    if args.json:
+        summary = ("accuracy", "interval", "persistent_accuracy")
+        content = {n: {k: getattr(r, k) for k in summary} | r.to_dict() for n, r in results.items()}
+        header = {"format": "reit evaluation", "format_version": 1, "data": data.name}
+        print(json.dumps(header | {"seed": args.seed, "results": content}))
+        return
+    first = next(iter(results.values()))
+    print(f"{data.name}, {len(first.correct):,} test images, eps {255 * settings.eps:.3g}/255")
+    print(f"{'attack':<28}{'accuracy % [95%]':<24}right on all {first.draws} draws")
+    for name, result in results.items():
+        persistent = 100 * result.persistent_accuracy
+        print(f"{ATTACKS[name].label:<28}{show(accuracy(result)):<24}{persistent:.1f}")
+    for result in results.values():
+        for message in result.warnings:
+            print(f"Warning: {message}")
+
+
+def fetch_command(settings: Settings, all_backbones: bool) -> None:
+    for backbone in settings.backbones if all_backbones else [settings.backbone]:
+        if settings.weights is not None:
+            print(f"{backbone}: {find_weights(timm_name(backbone), settings.weights)}")
+    data = data_of(settings)
+    sizes = f"{len(data.train):,} training, {len(data.validation):,} validation"
+    print(f"{data.name}: {sizes} and {len(data.test):,} test images. No network is needed now.")

@@ -1,0 +1,62 @@
+"""The notebooks and data that travel with the package, and where a result came from."""
+
+import ast
+import json
+import platform
+import subprocess
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+PACKAGE = Path(__file__).parents[1]
+# A wheel carries copies inside the package. A checkout has the originals beside it.
+ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
+SHIPPED_RESULTS = ROOT / "data" / "results"
+SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
+
+
+def reported(table: str) -> dict[str, Any]:
+    """The paper's numbers for "table_s1" or "table_s2"."""
+    return json.loads((ROOT / "data" / "reported" / f"{table}.json").read_text(encoding="utf-8"))
+
+
+def bare_code(source: str) -> str:
+    """Code without its comments, docstrings and layout, none of which change a result."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if documented and ast.get_docstring(node):  # type: ignore[arg-type]
+            del node.body[0]  # type: ignore[attr-defined]
+    return ast.unparse(tree)
+
+
+@cache
+def code_of(*patterns: str) -> list[str]:
+    """The bare code of the package's files that match."""
+    files = (file for pattern in patterns for file in sorted(PACKAGE.glob(pattern)))
+    return [bare_code(file.read_text(encoding="utf-8")) for file in files]
+
+
+@cache
+def versions() -> dict[str, str]:
+    libraries = ("torch", "timm", "torchattacks", "torchvision", "numpy")
+    return {"python": platform.python_version()} | {n: metadata.version(n) for n in libraries}
+
+
+@cache
+def commit() -> str | None:
+    """The commit of a checkout, or of an install from a git URL."""
+    with suppress(OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        if (ROOT / ".git").exists():
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+            return (
+                subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)
+                .decode()
+                .strip()
+            )
+        origin = metadata.distribution("reit-core").read_text("direct_url.json") or "{}"
+        return json.loads(origin)["vcs_info"]["commit_id"][:12]
+    return None
