@@ -1,3 +1,7 @@
+import socket
+import subprocess
+import sys
+
 import timm
 import torch
 
@@ -53,3 +57,26 @@ def same_weights(first, second):
 
 def tensors_of(split):
     return split.images / 255, split.labels
+
+
+def reit(*arguments, ranks=1):
+    """The command line that starts `reit`, alone or under torchrun on the loopback address."""
+    launcher = []
+    if ranks > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [sys.executable, *launcher, "-m", "reit_core", *map(str, arguments)]
+
+
+def run(command, **options):
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def outputs_of(notebook, kind="text/html"):
+    cells = (cell for cell in notebook.cells if cell.cell_type == "code")
+    return [o["data"][kind] for cell in cells for o in cell.outputs if kind in o.get("data", {})]

@@ -20,7 +20,7 @@
 # | attack | sees | how |
 # |---|---|---|
 # | EoT-APGD | weights | follows the mean loss over many draws |
-# | mean-field transfer | weights | attacks the fixed model in which each $k v^T$ is its expectation |
+# | mean-field transfer | weights | attacks a fixed model: each $k v^T$ becomes its mean |
 # | averaged Square | logits | averages each query over draws, and pays for all of them |
 #
 # `adaptive` is their worst case for each image. No attacker ever knows the draws that score it.
@@ -116,23 +116,18 @@ report.figure(
 )
 
 # %% [markdown]
-# The claim under test is Table S1's largest: a gain under Square. It is put to an attacker who has
-# the weights, and to one who has only queries. For the second, "supported" means that *this* attack
-# did not remove the gain within its budget, and a better one may.
+# The claim under test is Table S1's largest, the gain under Square. First it meets an attacker who
+# has the weights.
 
 # %%
 square = reported("table_s1")["accuracy"]["square"]
 claimed = square["reit"] - square["vanilla"] if study.has_reported else 0
-for attack, attacker in (
-    ("adaptive", "who has the weights"),
-    ("averaged_square", "who averages queries"),
-):
-    report.verdict(
-        f"On this model, the Square gain survives an attacker {attacker}",
-        verdicts.verdict(gains[attack], claimed),
-        f"The gain is {show(gains['square'], '+.1f')} points under stock Square, and "
-        f"{show(gains[attack], '+.1f')} under {ATTACKS[attack].label}.",
-    )
+report.verdict(
+    "On this model, the Square gain survives an attacker who has the weights",
+    verdicts.verdict(gains["adaptive"], claimed),
+    f"The gain is {show(gains['square'], '+.1f')} points under stock Square, and "
+    f"{show(gains['adaptive'], '+.1f')} under the adaptive audit.",
+)
 
 # %% [markdown]
 # ## Can the audit be trusted?
@@ -177,10 +172,10 @@ def queried(method, attack, given, budget):
     return study.attack(models[method], attack, count, n_queries=budget, **given)
 
 
-by_queries = {
-    label: [verdicts.accuracy(queried(*arm, budget)) for budget in budgets]
-    for label, arm in query_attacks.items()
+queried_runs = {
+    label: [queried(*arm, budget) for budget in budgets] for label, arm in query_attacks.items()
 }
+by_queries = {label: list(map(verdicts.accuracy, runs)) for label, runs in queried_runs.items()}
 report.table(
     "audit_queries",
     [
@@ -196,6 +191,8 @@ figure, ((a, b), (c, d)) = plots.panels(2, 2, height=5.6)
 for series, (label, values) in enumerate(by_queries.items()):
     plots.curve(a, budgets, values, label, series)
 a.set(xscale="log", xlabel="queries of Square")
+a.set_xticks(budgets, [f"{budget:,}" for budget in budgets])
+a.minorticks_off()
 
 eot_draws, radii = [1, 2, 4, 8], [share * settings.eps for share in (0, 0.5, 1, 1.5, 2)]
 radii = [radius for radius in radii if radius < 1]
@@ -217,6 +214,38 @@ for panel in (a, b, c, d):
     panel.margins(y=0.3 if panel is not c else 0.05)
     panel.legend(fontsize=7, ncols=2, loc="upper right")
 report.figure("audit_curves", figure, "Bands are 95% intervals over images.", images=f"{count:,}")
+
+# %% [markdown]
+# An attacker who has only queries takes whichever of these did best. Here "supported" means that
+# *these* attacks did not remove the gain within their budget. A better one may.
+
+# %%
+finals = {label: runs[-1] for label, runs in queried_runs.items() if label.startswith("ReiT")}
+best = min(finals, key=lambda label: finals[label].accuracy)
+baseline = min(
+    (results[name]["vanilla"] for name in ("square", "averaged_square")), key=lambda r: r.accuracy
+)
+left_over = verdicts.gain([finals[best]], [baseline])
+outcomes = {
+    "weights": (gains["adaptive"], ATTACKS["adaptive"].label),
+    "queries": (left_over, f"Square ({best.removeprefix('ReiT, ')})"),
+}
+report.table(
+    "audit_verdicts",
+    [
+        {"attacker_has": means, "strongest_attack": name, "gain": gain}
+        | {"verdict": verdicts.verdict(gain, claimed)}
+        for means, (gain, name) in outcomes.items()
+    ],
+    "What is left of ReiT's gain under Square, in points. Each model meets its strongest attack.",
+    {"gain": "+.1f"},
+    images=f"{count:,}",
+)
+report.verdict(
+    f"On this model, a gain survives our attackers who have {settings.queries:,} queries",
+    verdicts.verdict(left_over, claimed),
+    f"It is {show(left_over, '+.1f')} points under the strongest of them.",
+)
 
 # %% [markdown]
 # ## Do the tokens scatter the gradient?

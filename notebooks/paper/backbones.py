@@ -48,8 +48,8 @@ from reit_core.study.study import METHODS
 
 study.require_backbones(*settings.backbones)
 
-schedule = {"max_steps": settings.backbone_steps} if settings.backbone_steps else {}
-if schedule:
+shortened = {"max_steps": settings.backbone_steps} if settings.backbone_steps else {}
+if shortened:
     report.note(
         f"Each model here gets a short schedule of at most {settings.backbone_steps} steps, and is "
         "far from converged. The grid shows the machinery and the pattern, not the paper's sizes."
@@ -66,7 +66,7 @@ counts = {
 }
 results = {}
 for (architecture, objective), method in product(cells, METHODS):
-    model = study.train(method, backbone=architecture, trainer=objective, **schedule)
+    model = study.train(method, backbone=architecture, trainer=objective, **shortened)
     for message in model.record["result"]["warnings"]:
         report.note(f"{model.label}: {message}")
     results[architecture, objective, method] = {
@@ -75,8 +75,9 @@ for (architecture, objective), method in product(cells, METHODS):
 
 any_cell = results[*cells[0], "reit"]
 sizes = sorted({len(result.correct) for result in any_cell.values()}, reverse=True)
+origin = "pretrained" if settings.weights else "from scratch"
 about = {
-    "model": f"{', '.join(settings.backbones)}, {'pretrained' if settings.weights else 'from scratch'}",
+    "model": f"{', '.join(settings.backbones)}, {origin}",
     "images": " or ".join(f"{size:,}" for size in sizes),
 }
 report.table(

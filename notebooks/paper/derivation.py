@@ -47,7 +47,6 @@ from reit_core.method import derivation as literal
 from reit_core.method.sampler import entangled_layers
 from reit_core.study import plots
 
-
 torch.manual_seed(0)
 N, C, H = 5, 12, 3
 qkv = torch.nn.Linear(C, 3 * C, dtype=torch.float64)
@@ -216,9 +215,9 @@ reached, cosine, growth = np.array(curves["sign"])[settings.search_steps, :, 0]
 report.figure(
     "derivation_search",
     figure,
-    f"Medians and quartiles over layers and tokens. After {settings.search_steps} sign steps (dotted), "
-    f"r₂ has reached {-reached:.0%} of the true minimum and a cosine of {cosine:.2f}, and its term is "
-    f"{growth:.1f} times the size of r₁'s.",
+    f"Medians and quartiles over layers and tokens. After {settings.search_steps} sign steps "
+    f"(dotted), r₂ has reached {-reached:.0%} of the true minimum and a cosine of {cosine:.2f}, "
+    f"and its term is {growth:.1f} times the size of r₁'s.",
     images="up to 64 from the validation split",
 )
 

@@ -50,11 +50,9 @@ about = {"profile": study.settings.profile, "data": "none", "model": "timm's", "
 # %%
 def operation_counts(device, backbone, size, classes):
     """Billions of operations for one image. They do not depend on the device or the weights."""
-    with torch.device("meta"):
+    with torch.device("meta"):  # shapes are enough
         model = build_classifier(backbone, classes, image_size=size).eval()
-    model, image = model.to_empty(device="cpu"), torch.zeros(3, size, size)
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.detach().zero_()
+        image = torch.zeros(3, size, size)
     counts = {"vanilla": paper_count(model, image), "full_vanilla": full_count(model, image)}
     entangle(model, seed=0)
     counts |= {"reit": paper_count(model, image), "closed_form": full_count(model, image)}

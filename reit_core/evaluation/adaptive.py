@@ -113,8 +113,8 @@ def mean_field(
     with token_mode(target.model, "mean"):
         others = target(x).scatter(1, y[:, None], -torch.inf)
         rivals = others.topk(min(targets, target.classes - 1)).indices.T
-        searches = [partial(apgd, None), *(partial(apgd, rival) for rival in rivals), square]
-        return list(_in_turn(target, x, y, searches))
+        searches: list[Search] = [partial(apgd, wanted) for wanted in (None, *rivals)]
+        return list(_in_turn(target, x, y, [*searches, square]))
 
 
 def averaged_square(

@@ -17,7 +17,7 @@ def stock_attack(
     name: str, target: Target, x: Tensor, y: Tensor, eps: float, **given: Any
 ) -> Tensor:
     attack = ATTACKS[name]
-    arguments = given | ({"eps": eps} if attack.bounded else {})
+    arguments: dict[str, Any] = given | ({"eps": eps} if attack.bounded else {})
     if "alpha" in arguments and arguments["alpha"] is None:
         arguments["alpha"] = eps / 4
     if "eot_iter" in arguments and not target.random:

@@ -80,7 +80,7 @@ class Sampler:
             weight = layer.qkv.weight
             shape = (weight.shape, weight.device, layer.num_heads)
             alike[self.mode_of(layer), count, shape].append(layer)
-        draws = {}
+        draws: dict[Any, Draw] = {}
         for (mode, count, _), group in alike.items():
             if mode in ("off", "mean"):
                 draws |= {layer: layer.mean if mode == "mean" else Draw("off") for layer in group}
@@ -97,8 +97,8 @@ class Sampler:
     def _normal(self, layer: Any, *shape: int) -> Tensor:
         weight = layer.qkv.weight
         if weight.device not in self.generators:
-            generator = torch.Generator(weight.device).manual_seed(self.seed)
-            self.generators[weight.device] = generator
+            generator = torch.Generator("cpu" if weight.is_meta else weight.device)
+            self.generators[weight.device] = generator.manual_seed(self.seed)
         dtype = torch.promote_types(weight.dtype, torch.float32)
         tokens = weight.new_empty((*shape, weight.shape[1]), dtype=dtype)
         return tokens.normal_(0, self.settings.std, generator=self.generators[weight.device])

@@ -9,7 +9,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from reit_core.evaluation.results import Result
 from reit_core.evaluation.sanity import SANITY_IMAGES
-from reit_core.runtime import ranks
 from reit_core.runtime.devices import frozen, synchronize, true_float32
 from reit_core.runtime.seeds import digest
 from reit_core.study.models import Trained, initial_model
@@ -64,16 +63,14 @@ class DryRun(Study):
         seconds += epochs * len(self.data.validation) * (2 * forward + 10 * gradient)
         history = [run.history[-1] | {"clean": 0.0, "robust": 0.0}]
         record = self._record(request, seconds, vars(run) | {"history": history, "weights": ""})
-        ranks.on_first_rank(
-            lambda: save_checkpoint(model, self.store.folder(record["key"]) / CHECKPOINT)
-        )
+        save_checkpoint(model, self.store.folder(record["key"]) / CHECKPOINT)
         return record, "estimated"
 
     def _attack(self, request: Request, model: Trained) -> tuple[Record, str]:
         count, seconds = len(self.data.test.head(request["images"])), 0.0
         random = model.record["request"]["method"] == "reit" or "input_noise" in model.changes
         draws = request["draws"] if random else 1
-        batch = {"onepixel": 10, "deepfool": 1}.get(request["attack"], request["batch_size"])
+        batch = {"onepixel": 10, "deepfool": 1}.get(request["attack"]) or request["batch_size"]
         with model.opened(self.device) as module:
             forward, gradient = self._rates(module, min(batch, count))
         results = {}
@@ -86,7 +83,7 @@ class DryRun(Study):
             results[name] = Result(name, request["eps"], settings, 1, [0] * count).to_dict()
         return self._record(request, seconds, results), "estimated"
 
-    def _measure(self, request: Request, *args: Any) -> tuple[Record, str]:  # type: ignore[override]
+    def _measure(self, request: Request, *args: Any) -> tuple[Record, str]:
         rounds = request["arguments"].get("rounds")
         shortened = request | {"arguments": request["arguments"] | {"rounds": 1}}
         record, _ = super()._measure(shortened if rounds else request, *args)
@@ -101,7 +98,7 @@ class DryRun(Study):
         return time.perf_counter()
 
     def _rates(self, model: nn.Module, batch: int) -> tuple[float, float]:
-        """Seconds per image for a forward pass and for an input gradient, over all ranks."""
+        """Seconds per image for a forward pass and for an input gradient."""
         x = self.data.test[0][0].to(self.device).repeat(batch, 1, 1, 1)
         with frozen(model), true_float32(self.device):
             for _ in range(2):  # the first is a warm-up
@@ -110,5 +107,4 @@ class DryRun(Study):
                 middle = self._now()
                 torch.autograd.grad(logits.sum(), x)
                 end = self._now()
-        images = batch * ranks.world_size()
-        return (middle - start) / images, (end - start) / images
+        return (middle - start) / batch, (end - start) / batch

@@ -30,7 +30,7 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
     """
     known = [*Settings.model_fields, *_Run.model_fields]
     plain = (str, int, float, list, tuple, dict, Path)
-    given = {
+    given: dict[str, Any] = {
         key: value
         for key, value in namespace.items()
         if isinstance(value, plain) and not key.startswith("_") and key not in ("In", "Out")

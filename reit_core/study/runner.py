@@ -49,6 +49,8 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path) -> None:
 
 def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
     """Print how long each notebook should take from nothing. A shared result counts once."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError("--dry-run times one device. Run it without torchrun.")
     seen: dict[str, float] = {}
     lines = []
     with tempfile.TemporaryDirectory() as folder:
@@ -89,14 +91,15 @@ def _execute(name: str, parameters: dict[str, Any], executed: Path | None) -> No
     with tempfile.TemporaryDirectory() as folder, stop_requests() as stop:
         status, output = Path(folder, "status"), Path(folder, "output.ipynb")
         os.environ[STATUS_VARIABLE] = str(status)
-        paths = (
+        # papermill reads braces in a path as a template.
+        source, target = (
             str(p).replace("{", "{{").replace("}", "}}")
             for p in (PAPER_NOTEBOOKS / f"{name}.ipynb", output)
         )
         # In a thread, papermill leaves the signals to us.
         with ThreadPoolExecutor(1) as pool, status.open("w+", encoding="utf-8") as lines:
             options = {"progress_bar": False, "kernel_manager_class": Kernel, "start_timeout": 300}
-            job = pool.submit(papermill.execute_notebook, *paths, parameters, **options)
+            job = pool.submit(papermill.execute_notebook, source, target, parameters, **options)
             terminal = _Terminal(lines)
             while not wait([job], timeout=0.25).done:
                 terminal.update()

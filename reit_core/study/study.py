@@ -177,7 +177,7 @@ class Study:
         return {part: Result(**values) for part, values in record["result"].items()}
 
     def _train(self, request: Request, settings: Settings, label: str) -> tuple[Record, str]:
-        data, device, seed = self.data, self.device, request["seed"]
+        device, data, seed = self.device, self.data, request["seed"]
         model = initial_model(settings, data, request["method"], seed)
         inputs = {
             "data": digest(data.train.digest, data.validation.digest, model.spec),

@@ -47,7 +47,7 @@ def latex_text(text: str) -> str:
     def character(c: str) -> str:
         if c in _LATEX or " " <= c <= "~":
             return _LATEX.get(c, c)
-        base, *marks = unicodedata.normalize("NFD", c)
+        base, *marks = list(unicodedata.normalize("NFD", c))
         if base.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
             return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
         return f"(U+{ord(c):04X})"

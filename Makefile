@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: setup reproduce test lab redraw lock
+
+setup: $(READY)
+
+# --no-deps, because the lock file lifts a pin of torchattacks' that would exclude JupyterLab 4.
+$(READY): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --no-deps -r requirements.lock
+	$(BIN)/python -m pip install --no-deps --no-build-isolation -e .
+	touch $@
+
+# For example: make reproduce ARGS="table_s1 --profile cpu"
+reproduce: $(READY)
+	$(BIN)/reit reproduce $(ARGS)
+
+# The tests' models are too small to gain from threads, so two workers take one each.
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --nbval tests notebooks/tutorials
+
+lab: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(ARGS)
+
+# After editing a notebook's .py: its .ipynb, figures/, the shipped tables and the README's claims.
+redraw: $(READY)
+	$(BIN)/python tools/redraw.py $(ARGS)
+
+# Needs uv.
+lock:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" -o requirements.lock

@@ -1,0 +1,119 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from helpers import digits_model, pictures, relative_error, same_weights, tiny
+from torch.utils.data import TensorDataset
+
+from reit_core import build_classifier, entangle, load_checkpoint, save_checkpoint, train
+from reit_core.method import pretrained
+from reit_core.method.backbones import PAPER_BACKBONES
+
+SMALL_VIT = {"embed_dim": 24, "depth": 1}
+
+
+def rewritten(path, edit):
+    with safetensors.safe_open(path, "pt") as file:
+        content = json.loads(file.metadata()["reit"])
+    tensors = {key: value.clone() for key, value in safetensors.torch.load_file(path).items()}
+    edit(tensors, content)
+    safetensors.torch.save_file(tensors, path, {"reit": json.dumps(content)})
+
+
+def test_a_checkpoint_needs_only_its_file(tmp_path):
+    model = entangle(digits_model(), std=0.3, steps=2, optimizer="adam", inference="token", seed=5)
+    state = torch.get_rng_state()
+    loaded = load_checkpoint(save_checkpoint(model, tmp_path / "é {x}.safetensors"), seed=5)
+    assert torch.equal(state, torch.get_rng_state())
+    x = torch.rand(20, 1, 8, 8)
+    assert not loaded.training
+    assert torch.equal(loaded(x), model.eval()(x))
+
+
+def test_a_model_of_the_users_own_class(tmp_path):
+    model, x = entangle(tiny(), std=0.2, seed=1), pictures()
+    path = save_checkpoint(model, tmp_path / "own.safetensors")
+    with pytest.raises(ValueError, match="model="):
+        load_checkpoint(path)
+    assert torch.equal(load_checkpoint(path, model=tiny(), seed=1)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors, _: tensors.pop("backbone.head.bias"), "head.bias"),
+        (lambda tensors, _: tensors.update(extra=torch.ones(1)), "extra"),
+        (lambda _, content: content.update(format_version=2), "format version 2"),
+        (lambda _, content: content.update(format="reit record"), "not a reit checkpoint"),
+        (lambda _, c: c["model"].update(timm_name="hf-hub:a/b"), "Unknown backbone"),
+        (lambda _, c: c["model"]["timm_arguments"].update(checkpoint_path="x.pt"), "takes no"),
+    ],
+)
+def test_loading_is_strict(edit, message, tmp_path):
+    path = save_checkpoint(digits_model(), tmp_path / "model.safetensors")
+    rewritten(path, edit)
+    with pytest.raises(ValueError, match=message):
+        load_checkpoint(path)
+
+
+def test_pickles_are_never_run(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"weight": Planted()}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="not a safetensors file"):
+        load_checkpoint(tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="more than plain tensors"):
+        build_classifier("vit_micro", 2, weights=str(tmp_path / "model.pt"))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("size", [32, 224])
+@pytest.mark.parametrize("backbone", PAPER_BACKBONES)
+def test_the_six_backbones_take_imagenet_weights_at_both_sizes(backbone, size, monkeypatch):
+    with torch.device("meta"):
+        published = build_classifier(backbone, 1000, image_size=224).backbone.state_dict()
+        monkeypatch.setattr(pretrained, "_read", lambda _: published)
+        monkeypatch.setattr(pretrained, "hub_file", lambda name, _: asked.append(name) or Path())
+        asked = []
+        model = build_classifier(backbone, 10, image_size=size, weights="timm")
+        assert entangle(model)(torch.zeros(2, 3, size, size)).shape == (2, 10)
+    swin = backbone.startswith("swin")
+    patch = {32: 2 if swin else 4, 224: 4 if swin else 16}[size]
+    assert model.backbone.patch_embed.proj.kernel_size == (patch, patch)
+    assert asked == [f"timm/{PAPER_BACKBONES[backbone]}"]
+
+
+def test_a_trained_patch_16_model_keeps_what_it_learnt_at_patch_4(digits, tmp_path):
+    small = F.interpolate(digits.train.images / 255, scale_factor=2).expand(-1, 3, -1, -1)
+    large, labels = F.interpolate(small, scale_factor=4), digits.train.labels
+    source = build_classifier("deit_t", 10, image_size=64, patch_size=16, **SMALL_VIT)
+    recipe = {"trainer": "natural", "optimizer": "muon", "lr": 0.01, "crop_padding": 0}
+    train(source, TensorDataset(large, labels), epochs=5, batch_size=64, flip=False, **recipe)
+    path = save_checkpoint(source, tmp_path / "source.safetensors")
+    adapted = build_classifier("deit_t", 10, image_size=16, weights=str(path), **SMALL_VIT).eval()
+    assert not same_weights(adapted.backbone.head, source.backbone.head)
+    adapted.backbone.head = source.backbone.head
+    assert relative_error(adapted(small[:200]), source.cpu()(large[:200])) < 1e-4
+    assert (adapted(small[:200]).argmax(1) == labels[:200]).float().mean() > 0.25  # chance is 0.1
+
+    wider = build_classifier("deit_t", 3, image_size=32, weights=str(path), **SMALL_VIT)
+    old, new = (m.backbone.pos_embed[0] for m in (source, wider))
+    expected = F.interpolate(old[1:].T.view(1, 24, 4, 4), 8, mode="bilinear").view(24, 64).T
+    assert torch.allclose(new, torch.cat([old[:1], expected]), atol=1e-6)
+    with pytest.raises(ValueError, match="another model"):
+        build_classifier("deit_t", 10, weights=str(path), embed_dim=24, depth=2)
+
+
+def test_weights_that_cannot_be_had_stop_the_run(monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(pretrained, "hub_file", offline)
+    with pytest.raises(OSError, match=r"deit_tiny_patch16_224\.fb_in1k.*reit fetch"):
+        build_classifier("deit_t", 10, weights="timm")

@@ -1,0 +1,90 @@
+import json
+import signal
+import sys
+import warnings
+
+import pytest
+import torch
+from helpers import run
+from test_study import photos
+
+from reit_core import load_checkpoint
+from reit_core.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    before = signal.getsignal(signal.SIGTERM)
+
+    def call(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    yield call
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_help_has_examples_and_does_not_wait_for_torch():
+    done = run([sys.executable, "-X", "importtime", "-m", "reit_core", "--help"])
+    assert "reit reproduce table_s1" in done.stdout
+    assert "torch" not in done.stderr
+
+
+def test_train_then_evaluate(cli):
+    status, out, _ = cli("train --method reit --set epochs=5 eps=1/16")
+    path = out.splitlines()[-1]
+    assert status == 0
+    assert "computed" in out
+    assert load_checkpoint(path).classes == list("0123456789")
+    assert "reused" in cli("train --method reit --set epochs=5 eps=1/16")[1]
+    results = json.loads(cli(f"evaluate {path} --images 100 --json")[1])["results"]
+    assert results["eot_pgd"]["eps"] == 1 / 16
+    assert 0.3 < results["eot_pgd"]["accuracy"] < results["clean"]["accuracy"]
+    assert "lucky miss" in cli(f"evaluate {path} --attack onepixel --images 2")[1]
+
+
+def test_any_timm_name_on_a_users_folder(cli, tmp_path):
+    photos(tmp_path / "photos")
+    settings = "backbone=deit_tiny_distilled_patch16_224 image_size=8 max_steps=1"
+    assert cli(f"train --method reit --data photos --out own --set {settings}")[0] == 0
+    assert cli("evaluate own/model.safetensors --attack clean --data photos")[0] == 0
+    assert "--data DIR" in cli("evaluate own/model.safetensors")[2]
+    (tmp_path / "photos" / "1").rename(tmp_path / "photos" / "cat")
+    assert "only one has '1', 'cat'" in cli("evaluate own/model.safetensors --data photos")[2]
+    assert "No network is needed" in cli("fetch --profile cpu --data photos")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("reproduce table_1", "Did you mean 'table_s1'"),
+        ("reproduce --set epohcs=3", "Did you mean 'epochs'"),
+        ("reproduce --set eps=8", "8/255"),
+        ("reproduce --set epochs", "KEY=VALUE"),
+        ("reproduce --data nowhere", "no data folder nowhere"),
+        ("train", "--method"),
+        ("train --method reit --set backbone=vit_mikro", "Unknown backbone"),
+        ("train --method reit --set backbone=resnet18", "resnet18"),
+        ("train --method reit --profile paper --set device=cpu dataset=imagenet", "--data DIR"),
+        ("train --method reit --set weights=missing.pt", "no weights file"),
+        ("evaluate missing.safetensors", "no checkpoint file"),
+        ("evaluate missing.safetensors --attack sqaure", "Did you mean 'square'"),
+        pytest.param(
+            "train --method reit --profile paper",
+            "No usable GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU"),
+        ),
+    ],
+)
+def test_a_mistake_is_a_line_or_two(line, message, cli):
+    status, _, error = cli(line)
+    assert status != 0
+    assert message in error
+    assert len(error.splitlines()) <= 2
