@@ -144,6 +144,8 @@ def main(arguments: list[str] | None = None) -> int:
             f"reit: {str(stop) or 'Stopped. Run the same command again to resume.'}",
             file=sys.stderr,
         )
+        if getattr(args, "fresh", False):
+            print("Leave out --fresh then, or it starts from nothing.", file=sys.stderr)
         return 130
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         if os.environ.get("REIT_TRACEBACK"):

@@ -54,6 +54,8 @@ def evaluate_command(args: Namespace) -> None:
         strays = sorted(set(data.classes) ^ set(model.classes))
         difference = f"only one has {', '.join(map(repr, strays[:5]))}" if strays else "their order"
         raise ValueError(f"The classes of {args.checkpoint} and of the data differ: {difference}.")
+    if (channels := len(model.spec["mean"])) != len(data.statistics[0]):
+        raise ValueError(f"{args.checkpoint} takes {channels} channel(s), and folders are RGB.")
     request = (args.attack, args.seed, settings.portable(), model.state_dict(), data.test.digest)
     unfinished = Path(args.out, f"evaluate-{digest(*request)}")
     ranks.join(device)

@@ -110,10 +110,9 @@ def test_masked_gradients_are_flagged(trained, digits):
         def forward(self, x):
             return self.model((16 * x).round() / 16)
 
-    settings = SHORT | {"mean_field": {"steps": 2, "targets": 1, "n_queries": 2}}
     with pytest.warns(UserWarning, match="Sanity check failed"):
         results = evaluate(
-            Quantised(), digits.test.head(128), attacks=["adaptive"], eps=0.2, settings=settings
+            Quantised(), digits.test.head(128), attacks=["adaptive"], eps=0.2, settings=SHORT
         )
     failed = [check["check"] for check in results["adaptive"].checks if not check["passed"]]
     assert failed == [

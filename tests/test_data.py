@@ -152,6 +152,21 @@ def test_one_folder_of_classes_is_split_by_content(clean, tmp_path):
     assert content(clean / "train") == expected
 
 
+def test_splits_under_other_names_are_not_taken_for_classes(clean):
+    (clean / "train").rename(clean / "seg_train")
+    (clean / "test").rename(clean / "seg_test")
+    with pytest.raises(ValueError, match="look like splits"):
+        load_data(clean)
+
+
+def test_a_parquet_test_split_without_labels_gives_way_to_validation(clean, tmp_path):
+    folder = write_parquet(tmp_path / "hub")
+    test = folder / "test-00000-of-00001.parquet"
+    table = pq.read_table(shutil.copy(test, folder / "validation-0.parquet"))
+    pq.write_table(table.drop(["label"]).append_column("label", pa.array([-1] * 12)), test)
+    assert content(folder) == content(clean)
+
+
 def test_mixed_sizes_and_a_class_missing_from_the_test_split(clean):
     shutil.rmtree(clean / "test" / "ant")
     Image.new("RGB", (31, 200), "red").save(clean / "test" / "train" / "tall.JPEG")

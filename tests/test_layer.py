@@ -190,6 +190,13 @@ def test_mean_mode_is_the_expectation(outer, inference):
     assert ((draws.mean(0) - mean[0]).abs() < 0.04 * draws.std(0)).all()
 
 
+def test_the_mean_of_no_tokens_is_no_tokens():
+    plain, x = tiny(), pictures()
+    model = entangle(copy.deepcopy(plain))
+    with token_mode(model, "off"), token_mode(model, "mean"):
+        assert torch.equal(model(x), plain(x))
+
+
 def test_token_mode_overrides_train_and_eval_and_is_undone():
     model = entangle(tiny())
     seen = watch_tokens(model)

@@ -116,6 +116,7 @@ def test_parameters_mean_what_they_say(key, typed, meant):
         ({"lr": "nan"}, "lr"),
         ({"seeds": "1,1"}, "repeated"),
         ({"profile": "qick"}, "Did you mean 'quick'"),
+        ({"backbones": "[vit_mni]"}, "Did you mean 'vit_mini'"),
         ({"trainer": "trade"}, "'trades'"),
     ],
 )

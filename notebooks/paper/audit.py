@@ -52,6 +52,7 @@ import torch
 from reit_core import token_mode
 from reit_core.evaluation.catalog import ATTACKS, AUDIT
 from reit_core.evaluation.results import paired_difference
+from reit_core.evaluation.sanity import SANITY_IMAGES, query_check
 from reit_core.method.sampler import entangled_layers
 from reit_core.method.tokens import entangled_term
 from reit_core.study import plots, verdicts
@@ -132,19 +133,29 @@ report.verdict(
 # %% [markdown]
 # ## Can the audit be trusted?
 #
-# A check fails when its whole interval is more than a point on the wrong side.
+# A check fails when its whole interval is more than a point on the wrong side. The query attacks
+# are held against the gradient attacks of both protocols.
 
 # %%
+checks = {}
+for method in METHODS:
+    everything = {attack: pair[method] for attack, pair in results.items()}
+    found = audits[method]["adaptive"].checks + [
+        check
+        for attack in ("averaged_square", "square")
+        for check in query_check(attack, everything)
+    ]
+    checks[method] = {check["check"]: check for check in found}.values()
 report.table(
     "audit_checks",
     [
         {"model": METHODS[method], "check": check["check"], "measured": check["detail"]}
         | {"outcome": "passed" if check["passed"] else "FAILED"}
         for method in METHODS
-        for check in audits[method]["adaptive"].checks
+        for check in checks[method]
     ],
     "Sanity checks. Those that vary EoT-APGD compare half of its effort with all of it.",
-    images=f"{min(count, 128)}, and {count:,} for the query attack",
+    images=f"{min(count, SANITY_IMAGES)}, and {count:,} for the query attacks",
 )
 for message in results["square"]["reit"].warnings + audits["reit"]["adaptive"].warnings:
     report.note(message)

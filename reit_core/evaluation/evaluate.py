@@ -21,6 +21,10 @@ from reit_core.runtime.devices import explaining_memory, frozen, true_float32
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import Count, Natural, Radius, StrictSettings
 
+_MEMORY_ADVICE = (
+    "Lower the batch size (in a study, eval_batch_size). Training is kept, and attacks start again."
+)
+
 
 class EvaluationWarning(UserWarning):
     """An accuracy may not mean what it seems to. The text is also in `Result.warnings`."""
@@ -63,7 +67,7 @@ def evaluate(
     with torch.inference_mode(False), torch.enable_grad(), frozen(model), seeded("evaluate"):
         probe, _ = source.read(0, min(8, options.batch_size))
         device = next(model.parameters(), probe).device
-        with true_float32(device), explaining_memory("evaluation batch size"):
+        with true_float32(device), explaining_memory(_MEMORY_ADVICE):
             target = Target(model, options.batch_size, probe)
             _check_all_images(source, target)
             _check_gradients(target, probe, names)

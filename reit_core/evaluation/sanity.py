@@ -8,6 +8,8 @@ from reit_core.evaluation.session import Session
 
 SANITY_IMAGES = 128
 LARGE_EPS = 0.5  # turns any image into plain grey
+# mean_field and autoattack hold a Square of their own, which would hide masked gradients.
+GRADIENT_ATTACKS = ("fgsm", "mifgsm", "pgd", "pgd20", "eot_pgd", "eot_pgd20", "eot_apgd")
 TOLERANCE = 0.01  # a check fails only if its whole interval lies beyond this
 
 
@@ -36,11 +38,7 @@ def audit_checks(session: Session, audit: dict[str, Result]) -> list[dict[str, A
 
 def query_check(name: str, results: dict[str, Result]) -> list[dict[str, Any]]:
     """A query attack that beats every gradient attack points to masked gradients."""
-    rivals = [
-        result
-        for rival, result in results.items()
-        if ATTACKS[rival].sees == "weights" and ATTACKS[rival].bounded and rival != "adaptive"
-    ]
+    rivals = [result for rival, result in results.items() if rival in GRADIENT_ATTACKS]
     if ATTACKS[name].sees != "logits" or not ATTACKS[name].bounded or not rivals:
         return []
     lead = paired_difference(min(rivals, key=lambda result: result.accuracy), results[name])

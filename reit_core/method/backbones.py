@@ -1,5 +1,6 @@
 """timm backbones at the paper's sizes, behind their input normalisation."""
 
+import difflib
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,9 +44,7 @@ class Classifier(nn.Module):
     def __init__(self, **spec: Any) -> None:
         super().__init__()
         name, arguments = spec["timm_name"], spec["timm_arguments"]
-        if ":" in name or not timm.is_model(name):
-            known = ", ".join([*PAPER_BACKBONES, *SMALL_BACKBONES])
-            raise ValueError(f"Unknown backbone {name!r}. Give a timm name, or one of {known}.")
+        timm_name(name)  # refuses a hub address
         if refused := [key for key in arguments if key.startswith(_LOADING_ARGUMENTS)]:
             raise ValueError(f"A classifier takes no {refused[0]!r}: pass `weights` in its place.")
         self.spec = spec
@@ -54,7 +53,7 @@ class Classifier(nn.Module):
             self.backbone = timm.create_model(
                 name, num_classes=len(self.classes), in_chans=len(spec["mean"]), **arguments
             )
-        except TypeError as error:
+        except (TypeError, RuntimeError) as error:
             raise ValueError(f"timm cannot build {name} with {arguments}: {error}") from error
         if getattr(getattr(self.backbone, "patch_embed", None), "num_patches", 17) <= 16:
             for module in self.backbone.modules():  # over so few tokens, plain products are faster
@@ -71,7 +70,12 @@ def timm_name(backbone: str) -> str:
     """The name under which timm knows a backbone."""
     if backbone in SMALL_BACKBONES:
         return SMALL_BACKBONES[backbone][0]
-    return PAPER_BACKBONES.get(backbone, backbone)
+    name = PAPER_BACKBONES.get(backbone, backbone)
+    if ":" in name or not timm.is_model(name):
+        known = [*PAPER_BACKBONES, *SMALL_BACKBONES, *timm.list_models()]
+        close = difflib.get_close_matches(backbone, known, 1, cutoff=0)[0]
+        raise ValueError(f"Unknown backbone {backbone!r}. Did you mean {close!r}?")
+    return name
 
 
 def build_classifier(

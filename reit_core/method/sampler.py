@@ -134,8 +134,8 @@ class Sampler:
     @torch.no_grad()
     def expectation(self, layer: Any) -> Draw:
         """The mean of what `layer` adds at inference: exact for r₁, sampled for r₂."""
-        if self.mode == "mean":
-            return layer.mean
+        if self.mode in ("mean", "off"):
+            return layer.mean if self.mode == "mean" else Draw("off")
         weight, bias, heads = layer.qkv.weight, layer.qkv.bias, layer.num_heads
         _, wk, wv = split_heads(weight.T, heads)  # (C, H, D)
         _, bk, bv = split_heads(F.linear(torch.zeros_like(weight[:1]), weight, bias), heads)

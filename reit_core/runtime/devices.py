@@ -12,7 +12,7 @@ from torch import nn
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """ "auto" takes a GPU if one is usable. "cuda" stops, with the cause, if none is."""
+    """A usable GPU if there is one, for "auto". Without one, "cuda" stops and names the cause."""
     if name == "auto":
         name = "cpu" if gpu_problem() else "cuda"
     try:
@@ -101,13 +101,11 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_memory(setting: str) -> Iterator[None]:
+def explaining_memory(advice: str) -> Iterator[None]:
     """Turn the allocator's failure, on either kind of device, into advice."""
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise MemoryError(
-            f"Out of memory. Run again with a smaller {setting}; what was saved is kept."
-        ) from error
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise MemoryError(f"Out of memory. {advice}") from error
+        raise

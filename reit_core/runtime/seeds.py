@@ -33,14 +33,15 @@ def derive_seed(*names: Any) -> int:
 def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
     """Seed the global generators and the model's own from `names`, then put them all back."""
     generators: list[Any] = [torch.default_generator, random, np.random]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
     kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     for module in model.modules() if model is not None else ():
         generators += [value for value in vars(module).values() if isinstance(value, kinds)]
     with ExitStack() as restore:
         for index, generator in enumerate(generators):
             _seed(generator, derive_seed(*names, index), restore)
+        # One seed for every GPU, so that a result does not depend on which of them computes it.
+        for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
+            _seed(generator, derive_seed(*names, "cuda"), restore)
         if model is not None:
             for sampler in samplers(model):
                 stream: Mapping[str, Any] = {

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from reit_core.method.backbones import timm_name
 from reit_core.runtime.settings import StrictSettings, unknown
 from reit_core.study.dry_run import DryRun
 from reit_core.study.profiles import Settings, Text, profile_settings
@@ -43,6 +44,8 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
     settings = profile_settings(
         **{key: given[key] for key in Settings.model_fields if key in given}
     )
+    for backbone in (settings.backbone, *settings.backbones, *settings.timed_backbones):
+        timm_name(backbone)  # a misspelt one stops the first notebook, not the one that uses it
     out = None if run.out is None else Path(run.out).expanduser()
     computes = run.recompute or run.fresh or run.dry_run
     if not computes and (shipped := ShippedStudy.matching(name, settings, out)):

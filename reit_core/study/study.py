@@ -118,11 +118,10 @@ class Study:
         `images` are validation images on the device. Without models the call is
         `function(device, **arguments)`, and its value holds for this hardware only.
         """
-        source = bare_code(textwrap.dedent(inspect.getsource(function)))
         request = {
             "kind": "measure",
             "function": function.__name__,
-            "source": digest(source.split()),
+            "source": digest(_source(function).split()),
             "models": [_model_request(model) for model in models],
             "arguments": arguments,
         }
@@ -233,8 +232,8 @@ class Study:
         inputs: dict[str, Any] = {"hardware": describe(self.device)}
         if models:
             weights = [model.record["result"]["weights"] for model in models]
-            inputs = {"data": self.data.validation.digest, "weights": weights}
-        return self.store.get(request, inputs, compute)
+            inputs = {"data": digest(self._sample()), "weights": weights}
+        return self.store.get(request, inputs | {"source": digest(_source(function))}, compute)
 
     def _sample(self) -> torch.Tensor:
         images = self.data.validation.head(self.settings.eval_batch_size)
@@ -249,6 +248,10 @@ class Study:
             "records": {request: record["key"] for request, (_, record, _) in self.served.items()},
         }
         write_json(folder / f"{self.name}.json", "study", content)
+
+
+def _source(function: Callable[..., Any]) -> str:
+    return bare_code(textwrap.dedent(inspect.getsource(function)))
 
 
 def _model_request(model: Trained) -> dict[str, Any]:

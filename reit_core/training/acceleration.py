@@ -38,6 +38,6 @@ def compiled_blocks(
             raise
         except Exception as error:  # compilers fail in many ways; a real fault recurs eagerly
             undo.close()
-            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
             notice(f"torch.compile failed ({cause}). Training goes on without it.")
         yield

@@ -1,7 +1,7 @@
 """Shuffled, augmented batches as a function of the seed and the step, so that any step resumes."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Batches:
         if isinstance(dataset, Split) and isinstance(dataset.images, Tensor):
             self.resident = dataset.images.to(device), dataset.labels.to(device)
 
-    def starting_at(self, first: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def starting_at(self, first: int) -> Generator[tuple[Tensor, Tensor], None, None]:
         settings, padding = self.settings, self.settings.crop_padding
         batches: Any
         if self.resident is not None:
@@ -95,5 +95,6 @@ class Batches:
 
 
 def _leave_signals_to_the_trainer(_worker: int) -> None:
-    # Ctrl-C reaches the workers too, and the trainer needs them until it has saved.
+    # Ctrl-C and Slurm reach the workers too, and the trainer needs them until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

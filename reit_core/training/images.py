@@ -1,7 +1,6 @@
 """Decoding: any ordinary image file to the RGB pixels that a viewer would show."""
 
 import io
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ def decode(source: Source) -> Image.Image:
     name, file = (source, source) if isinstance(source, Path) else _in_memory(source)
     too_large = f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Shrink or remove it."
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as opened:
+        with Image.open(file) as opened:
             if opened.width * opened.height > MAX_PIXELS:  # read from the header alone
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(opened)

@@ -4,7 +4,7 @@ import math
 import os
 import time
 import warnings
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from reit_core.training.settings import TrainSettings
 from reit_core.training.state import RunState
 from reit_core.training.validation import training_warnings, validate
 
+_MEMORY_ADVICE = "Run again with a smaller micro_batch. What was saved is kept."
 STEPS_BETWEEN_READINGS = 25  # reading the loss waits for the GPU
 
 
@@ -63,7 +64,7 @@ def train(
     target = choose_device(device)
     ranks.join(target)
     folder = None if out is None else Path(out)
-    with ranks.holding(folder), explaining_memory("micro_batch"), token_mode(model, "single"):
+    with ranks.holding(folder), explaining_memory(_MEMORY_ADVICE), token_mode(model, "single"):
         run = _Run(model.to(target), dataset, validation, config, seed, target)
         if folder is not None:
             run.state.restore(folder)
@@ -125,6 +126,9 @@ class _Run:
             "data": dataset.digest
             if isinstance(dataset, Split)
             else digest(len(dataset), self.sample),
+            "validation": validation.digest
+            if isinstance(validation, Split)
+            else len(validation or ()),
         }
         self.state = RunState(model, config, identity)
         self.warnings: list[str] = []
@@ -144,7 +148,7 @@ class _Run:
             stack.enter_context(bar)
             losses: list[Tensor] = []
             saved = read = time.monotonic()
-            for x, y in self.batches.starting_at(state.step):
+            for x, y in stack.enter_context(closing(self.batches.starting_at(state.step))):
                 losses.append(self._step(objective, x, y))
                 bar.update()
                 due = time.monotonic() - saved >= config.save_seconds

@@ -75,6 +75,12 @@ def _class_folders(folder: Path) -> Found:
             f"{folder} holds no data set. Expected train/ with test/ or val/, each with a folder "
             "for every class; two or more class folders; Parquet files; or torchvision's CIFAR."
         )
+    inner = [set(_subfolders(path)) for path in train.values()]
+    if not is_split and len(set.intersection(*inner)) > 1:
+        raise ValueError(
+            f"The folders in {folder} share subfolders, so they look like splits and not classes. "
+            "Name them train/ and test/."
+        )
     classes = list(train)
     tests = [splits[name] for name in TEST_NAMES if is_split and name in splits]
     # ImageNet's test/ has no labels, so the first split that has class folders is taken.
@@ -115,7 +121,10 @@ def read_parquet(files: list[Path]) -> Found:
     def of_split(name: str) -> list[Path]:
         return [f for f in files if f.name.lower().startswith(name) or f.parent.name == name]
 
-    train, test = of_split("train"), next(filter(None, map(of_split, TEST_NAMES)), [])
+    def has_labels(split: list[Path]) -> bool:  # the hub marks a secret test set with -1
+        return bool(split) and set(_parquet_columns(split[0])[1]) != {-1}
+
+    train, test = of_split("train"), next(filter(has_labels, map(of_split, TEST_NAMES)), [])
     if not train:
         raise ValueError(f"{files[0].parent} has no Parquet file named train*.parquet.")
     tables = {file: _parquet_columns(file) for file in train + test}

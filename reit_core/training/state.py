@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
 from reit_core.runtime.progress import notice
+from reit_core.runtime.seeds import digest
 from reit_core.training.settings import TrainSettings
 
 STATE, PREVIOUS_STATE = "state.safetensors", "state.previous.safetensors"
@@ -36,6 +37,7 @@ class RunState:
     def __init__(self, model: nn.Module, settings: TrainSettings, identity: dict[str, Any]):
         self.model, self.identity = model, identity
         self.optimizers = build_optimizers(model, settings)
+        self.start = digest(model.state_dict())
         self.step = 0
         self.seconds = 0.0
         self.epoch_loss = 0.0  # summed over the steps of the current epoch
@@ -43,7 +45,7 @@ class RunState:
         self.best_epoch = 0
         self.best_weights: dict[str, Tensor] = {}
 
-    _PLAIN = ("identity", "step", "seconds", "epoch_loss", "history", "best_epoch")
+    _PLAIN = ("identity", "start", "step", "seconds", "epoch_loss", "history", "best_epoch")
 
     def save(self, folder: Path) -> None:
         tensors = {f"model/{key}": value for key, value in self.model.state_dict().items()}
@@ -73,6 +75,8 @@ class RunState:
                     f"{folder} holds a run that differs in {', '.join(changed)}. "
                     "Choose another folder, or delete that one."
                 )
+            if content["start"] != self.start:  # no error: an unseeded script must resume too
+                notice(f"{folder} began from other weights than this model's, and replaces them.")
             self._load(tensors, content)
             return
 
