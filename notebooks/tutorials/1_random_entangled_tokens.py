@@ -1,0 +1,91 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 1. Random entangled tokens
+#
+# In self-attention, each token's query meets the keys of the image's other tokens. ReiT adds one
+# more token, $r \sim N(0, \sigma^2 I)$, that belongs to no image. It passes through the layer's own
+# `qkv`, and each head adds
+#
+# $$R(X, r)[n] = (q(x_n) \cdot k(r)) \, v(r)$$
+#
+# to its output. There is no softmax in $R$, and no new parameter. Here it is for one head.
+
+# %%
+import matplotlib.pyplot as plt
+import torch
+
+import reit_core
+from reit_core.study.plots import COLOURS, panels
+
+torch.manual_seed(0)
+qkv = torch.nn.Linear(16, 3 * 16).requires_grad_(False)
+x = torch.randn(8, 16)  # 8 tokens of width 16
+r = 0.1 * torch.randn(16)
+
+q, k, v = qkv(x).chunk(3, dim=-1)
+_, k_r, v_r = qkv(r).chunk(3)
+R = torch.outer(q @ k_r, v_r)
+
+torch.allclose(R, reit_core.entangled_term(qkv, 1, x[None], r[None])[0], atol=1e-6)
+
+# %% [markdown]
+# $R$ has rank one. The token chooses one direction, $v(r)$, and the image chooses how far each of
+# its tokens moves along it. That is the entanglement: the noise depends on the input. The attention
+# weights themselves do not change, and $R$ is added to what they produce.
+
+# %%
+attended = (q @ k.T / 16**0.5).softmax(-1) @ v
+figure, axes = panels(3, height=1.7)
+pictures = {"softmax attention": attended, "R": R, "their sum": attended + R}
+for panel, (title, values) in zip(axes, pictures.items(), strict=True):
+    image = panel.imshow(values, cmap="RdBu_r", vmin=-0.8, vmax=0.8)
+    panel.set(title=title, xlabel="channel", ylabel="token", xticks=[], yticks=[])
+figure.colorbar(image, ax=axes, shrink=0.8)
+plt.show()
+
+# %% [markdown]
+# ## In a whole model
+#
+# `entangle` does this in every attention layer of a timm model. We train a tiny one on the bundled
+# digits first, so that its logits mean something.
+
+# %%
+digits = reit_core.load_data("digits")
+model = reit_core.build_classifier("vit_micro", 10, image_size=8, statistics=digits.statistics)
+recipe = {"trainer": "natural", "optimizer": "muon", "lr": 0.01, "crop_padding": 0, "flip": False}
+run = reit_core.train(model, digits.train, epochs=10, device="cpu", progress=False, **recipe)
+
+image, label = digits.test[0]
+copies = image.expand(500, 1, 8, 8)
+for std in (0, 0.1):
+    reit_core.entangle(model, std=std, seed=0)
+    same = torch.equal(model(copies), model(copies))
+    print(f"σ = {std}: two passes give {'the same' if same else 'different'} logits")
+
+# %% [markdown]
+# Every pass draws new tokens, so one image has a *distribution* of logits. Its width grows quickly
+# with $\sigma$, because $R$ is a product of two functions of $r$.
+
+# %%
+figure, axes = panels(3, height=2.2, sharex=True, sharey=True)
+for panel, std in zip(axes, (0.1, 0.5, 1.0), strict=True):
+    with torch.no_grad():
+        logits = reit_core.entangle(model, std=std, seed=0)(copies)
+    colours = [COLOURS[digit == label] for digit in range(10)]
+    panel.scatter(torch.arange(10).repeat(500), logits.flatten(), 6, colours * 500, alpha=0.15)
+    panel.set(title=f"σ = {std}", xlabel="class (the true one in orange)", xticks=range(10))
+axes[0].set(ylabel="logit, over 500 draws")
+plt.show()
+
+# %% [markdown]
+# Training uses one plain token. Inference draws two, pushes the second away from the first, and
+# flips a coin. The next tutorial is about that push.
