@@ -9,9 +9,10 @@ from helpers import same_weights, tensors_of
 from scipy import stats
 from torch import nn
 
-from reit_core import Result, evaluate, paired_difference
+from reit_core import Result, evaluate, paired_difference, seed_tokens
 from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.results import Estimate, bootstrap
+from reit_core.evaluation.square import Square
 from reit_core.method.sampler import entangled_layers
 from reit_core.study import verdicts
 
@@ -113,6 +114,18 @@ def test_stock_attacks_give_torchattacks_own_images(name, stock, trained, digits
     ours = evaluate(model, x, y, attacks=[name], keep_images=True)[name]
     assert torch.allclose(ours.adversarial, stock(model)(x, y), atol=1e-5)
     assert ours.distance == pytest.approx((ours.adversarial - x).flatten(1).norm(dim=1).mean())
+
+
+@pytest.mark.parametrize("method", ["vanilla", "reit"])
+@pytest.mark.parametrize("options", [{}, {"loss": "ce", "n_restarts": 2}, {"eps": 0.5}])
+def test_our_square_is_torchattacks_to_the_bit(method, options, trained, digits):
+    model, (x, y) = copy.deepcopy(trained[method]), tensors_of(digits.test.head(40))
+    images = []
+    for attack in (Square, torchattacks.Square):
+        seed_tokens(model, 0)
+        images.append(attack(model, **{"eps": 0.2, "n_queries": 100, "seed": 3} | options)(x, y))
+    assert torch.equal(*images)
+    assert not torch.equal(images[0], x)
 
 
 def test_an_interrupted_attack_resumes_to_the_same_result(trained, digits, tmp_path):

@@ -34,6 +34,7 @@ settings, report = study.settings, study.report
 
 # %%
 import numpy as np
+from scipy import stats
 
 from reit_core.study import plots
 from reit_core.study.speed import speed_ratios
@@ -86,12 +87,11 @@ axes[1].set(xlabel="times as slow as the closed form")
 report.figure("cost", figure, "ReiT against its baselines.", **about)
 
 if has_targets:
-    first = rows[0]
-    sure = first["upper_quartile"] < 1.1 or first["lower_quartile"] > 1.1
+    low, high = stats.quantile_test(cases[0]["ratios"]).confidence_interval()  # of the median
     report.verdict(
         "At batch 64, ReiT's inference takes under a tenth longer than a plain DeiT-T's",
-        ("supported" if first["measured"] < 1.1 else "contradicted") if sure else "inconclusive",
-        f"It takes {first['measured']:.2f} times as long. "
+        "supported" if high < 1.1 else "contradicted" if low > 1.1 else "inconclusive",
+        f"It takes {cases[0]['median']:.2f} [{low:.2f}, {high:.2f}] times as long. "
         f"{sum(case['holds'] for case in cases)} of {len(cases)} targets hold.",
     )
 

@@ -103,7 +103,8 @@ check("each row of S3 is g(r₂) / NC", (g(r2) / (N * C)).expand(1, N, C), G2)
 
 # %%
 constant = 1 / (C * (N * C) ** 2)
-check("S4 is the product of S2 and S3", literal.s4_product(qkv, H, x, r1, r2), G1 * G2)
+f = literal.s4_product(qkv, H, x, r1, r2)
+check("each row of S4 is g(r₁) g(r₂) / (NC)²", (g(r1) * g(r2) / (N * C) ** 2).expand(1, N, C), f)
 objective = literal.s5_objective(qkv, H, x, r1, r2)
 check("S5 is a dot product", constant * (g(r1) * g(r2)).sum(1), objective)
 

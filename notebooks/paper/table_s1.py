@@ -180,7 +180,7 @@ report.figure(
 for row in rows[1:]:
     gain = row["measured"]
     evidence = f"The gain is {gain.value:+.2f} points [{gain.low:+.2f}, {gain.high:+.2f}]."
-    if gain.high - gain.value > row.get("reported", np.inf):
+    if row["verdict"] == "inconclusive" and gain.high - gain.value > row.get("reported", np.inf):
         evidence += " This run is too small to resolve a gain of the reported size."
     report.verdict(
         f"ReiT gains under stock {row['attack']}, on this model", row["verdict"], evidence

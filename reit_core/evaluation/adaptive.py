@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import torchattacks
 from torch import Tensor
 
+from reit_core.evaluation.square import Square
 from reit_core.evaluation.stock import TARGETED_DLR_CLASSES
 from reit_core.evaluation.target import Target, margin
 from reit_core.method.sampler import token_mode
@@ -71,7 +72,7 @@ class _MeanLossAPGD(torchattacks.APGD):
         return [self.attack_single_run(x, self.y)[0].detach(), self.closest]
 
 
-class _AveragedSquare(torchattacks.Square):
+class _AveragedSquare(Square):
     def __init__(self, target: Target, eps: float, n_queries: int, draws: int) -> None:
         # Every draw is paid for, and so is the starting point.
         self.draws = min(draws, n_queries)
@@ -79,7 +80,7 @@ class _AveragedSquare(torchattacks.Square):
 
     def margin_and_loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         loss = margin(torch.stack([self.model(x) for _ in range(self.draws)]).mean(0), y)
-        return torch.ones_like(loss) if self.model.random else loss.clone(), loss  # ≤ 0 stops
+        return torch.ones_like(loss) if self.model.random else loss, loss  # ≤ 0 stops
 
     def candidates(self, x: Tensor, y: Tensor) -> list[Tensor]:
         self.init_hyperparam(x)

@@ -8,6 +8,7 @@ import torchattacks
 from torch import Tensor
 
 from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.square import Square
 from reit_core.evaluation.target import Target
 
 TARGETED_DLR_CLASSES = 4
@@ -26,6 +27,8 @@ def stock_attack(
         arguments["seed"] = int(torch.randint(2**31, ()))  # their default is 0, or the clock
     if name == "autoattack":
         run = _autoattack(target, **arguments)
+    elif name == "square":
+        run = Square(target, **arguments)
     else:
         run = getattr(torchattacks, str(attack.stock))(target, **arguments)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

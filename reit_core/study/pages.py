@@ -30,7 +30,7 @@ img { max-width: 100% }
 <h1>ReiT: results</h1>
 <p>Measured numbers come from this run. Reported numbers are the paper's, for a pretrained DeiT-T
 on CIFAR-10; a run on a smaller model or other data cannot confirm or refute them.
-Brackets and bands are 95% intervals.</p>
+Brackets and bands are 95% intervals, unless a caption says otherwise.</p>
 """
 
 

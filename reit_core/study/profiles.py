@@ -137,7 +137,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "backbone_steps": 40,
         "slow_attack_images": 20,
         "timed_backbones": ("vit_micro", "swin_micro"),
-        "timing_rounds": 3,
+        "timing_rounds": 2,
     },
     "cpu": _FROM_SCRATCH
     | {

@@ -91,7 +91,7 @@ def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> lis
             "Square on the cpu model",
             "as many bare passes",
             "≤ 1.25",
-            lambda: list(_square(device, min(rounds, 3), 20 * rounds)),
+            lambda: list(_square(device, few, 10 * rounds)),
         ),
     ]
     rows = []
