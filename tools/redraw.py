@@ -1,0 +1,48 @@
+"""Execute notebooks from their .py, and rewrite all that follows from the shipped records.
+
+python tools/redraw.py [NAME ...]
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import jupytext
+import nbformat
+from claims import README, with_claims
+from nbclient import NotebookClient
+
+from reit_core.study.resources import ROOT, SHIPPED_RESULTS
+
+
+def execute(script: Path, out: Path) -> None:
+    notebook = jupytext.read(script)
+    tagged = [n for n, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", [])]
+    for number in tagged:
+        notebook.cells[number].source += f"\nout = {str(out)!r}"
+    NotebookClient(notebook, timeout=None, record_timing=False, coalesce_streams=True).execute()
+    for number in tagged:
+        notebook.cells[number].source = notebook.cells[number].source.rpartition("\n")[0]
+    # Stable ids and no versions, so that an unchanged notebook gives an unchanged file.
+    notebook.metadata.language_info = {"name": "python"}
+    notebook.metadata.jupytext.pop("text_representation", None)
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"
+    nbformat.write(notebook, script.with_suffix(".ipynb"))
+
+
+def main(names: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for script in sorted((ROOT / "notebooks").glob("*/*.py")):
+            if not names or script.stem in names:
+                print(script.stem, flush=True)
+                execute(script, Path(folder))
+        for kind, target in (("figures", ROOT / "figures"), ("tables", SHIPPED_RESULTS / "tables")):
+            if Path(folder, kind).exists():
+                shutil.copytree(Path(folder, kind), target, dirs_exist_ok=True)
+    README.write_text(with_claims(README.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
