@@ -135,6 +135,6 @@ class TestQuickProfile:
         assert not (tmp_path / "store").exists()
 
     def test_a_dry_run_estimates_and_keeps_nothing(self, tmp_path):
-        command = reit("reproduce", "table_s1", "--dry-run", "--set", "epochs=100000", "seeds=0")
+        command = reit("reproduce", "audit", "--dry-run", "--set", "epochs=100000", "seeds=0")
         assert re.search(r"Expected total: [\d,.]+ h", run(command, cwd=tmp_path).stdout)
         assert not list(tmp_path.iterdir())

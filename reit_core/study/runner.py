@@ -83,7 +83,8 @@ def _execute(name: str, parameters: dict[str, Any], executed: Path | None) -> No
 
         def __init__(self, **options: Any) -> None:
             super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-            if os.name == "posix":  # a private socket file, where TCP would be open to other users
+            # A private socket file where its path can be short enough; TCP is open to other users.
+            if os.name == "posix" and len(folder) < 90:
                 self.transport, self.ip = "ipc", str(Path(folder, "kernel"))
             kernels.append(self)
 

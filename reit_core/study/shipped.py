@@ -45,11 +45,12 @@ class ShippedStudy(Study):
     def _export(self, folder: Path) -> None:
         pass  # results/ holds only what was computed there
 
-    def _fetch(self, request: Request, get: Callable[[], Any]) -> tuple[Record, str]:
+    def _serve(self, label: str, request: Request, get: Callable[[], Any]) -> Record:
         key = self.index["records"].get(digest(request))
         if key is None:
             raise ValueError(
                 "No shipped record answers this request, so the notebook has been changed. "
                 "Set recompute = True in its first cell."
             )
-        return read_json(SHIPPED_RESULTS / "records" / f"{key}.json", "record"), "shipped"
+        record = read_json(SHIPPED_RESULTS / "records" / f"{key}.json", "record")
+        return super()._serve(label, request, lambda: (record, "shipped"))

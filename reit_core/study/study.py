@@ -150,11 +150,8 @@ class Study:
 
     def _serve(self, label: str, request: Request, get: Callable[[], tuple[Record, str]]) -> Record:
         if digest(request) not in self.served:
-            self.served[digest(request)] = (label, *self._fetch(request, get))
+            self.served[digest(request)] = (label, *get())
         return self.served[digest(request)][1]
-
-    def _fetch(self, request: Request, get: Callable[[], tuple[Record, str]]) -> tuple[Record, str]:
-        return get()
 
     def _results(
         self, model: Trained, name: str, images: int | None, given: dict[str, Any]
