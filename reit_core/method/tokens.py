@@ -106,6 +106,5 @@ def search_partner(
         raise ValueError(f"optimizer must be one of {OPTIMIZERS}, not {optimizer!r}")
     with torch.autocast(r1.device.type, enabled=False):
         objective = Opposition.to(r1[None], [qkv], heads)
-        return objective.descend(r2[None], std, steps, step_size, optimizer, renormalize)[
-            0
-        ].detach()
+        found = objective.descend(r2[None], std, steps, step_size, optimizer, renormalize)
+    return found[0].detach()

@@ -52,11 +52,8 @@ def commit() -> str | None:
     with suppress(OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
         if (ROOT / ".git").exists():
             command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            return (
-                subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)
-                .decode()
-                .strip()
-            )
+            described = subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)
+            return described.decode().strip()
         origin = metadata.distribution("reit-core").read_text("direct_url.json") or "{}"
         return json.loads(origin)["vcs_info"]["commit_id"][:12]
     return None

@@ -26,11 +26,8 @@ class ShippedStudy(Study):
         if not path.exists():
             return None
         index = read_json(path, "study")
-        return (
-            cls(name, settings, out, index)
-            if Settings.read(index["settings"]) == settings
-            else None
-        )
+        matches = Settings.read(index["settings"]) == settings
+        return cls(name, settings, out, index) if matches else None
 
     @property
     def data_name(self) -> str:
