@@ -55,7 +55,7 @@ def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> lis
             f"{vit} inference, batch 64",
             stock,
             "≤ 1.05",
-            partial(inference, reit, plain, x, 2 * rounds),
+            partial(inference, reit, plain, x, 4 * rounds),
         ),
         (
             f"{vit} inference, batch 1",
@@ -67,7 +67,7 @@ def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> lis
             f"{swin} inference, batch 64",
             stock,
             "≤ 1.15",
-            partial(inference, reit_swin, plain_swin, x, 2 * rounds),
+            partial(inference, reit_swin, plain_swin, x, 4 * rounds),
         ),
         (
             f"{vit} literal search, batch 64",
