@@ -99,6 +99,7 @@ def entangle(
     by a coin. `inference="token"` adds the chosen token itself in place of R, as the authors'
     released code does. `std=0` is the plain model. Without a `seed`, tokens are unpredictable.
     The state_dict does not change, and a second call replaces the settings of the first.
+    Train afterwards: under weights that never saw it, R can drown the features.
     """
     settings = TokenSettings(std, steps, step_size, optimizer, inference, renormalize)
     layers = _attention_layers(model, settings)
