@@ -112,10 +112,14 @@ figure, panel = plots.panels(height=3.3)
 names = [f"{'stock ' * (row['attack'] == 'Square')}{row['attack']}" for row in rows]
 plots.dots(panel, names, {label: [row[label] for row in rows] for label in METHODS.values()})
 panel.axhspan(len(usual) - 0.5, len(rows) - 0.5, color="0.95", zorder=0)
-for place, protocol in ((len(usual) - 0.6, "the paper's protocol"), (len(rows) - 0.6, "the audit")):
-    panel.text(
-        0.99, place, protocol, transform=panel.get_yaxis_transform(), ha="right", color="0.35"
-    )
+margin = {
+    "transform": panel.get_yaxis_transform(),
+    "rotation": -90,
+    "va": "center",
+    "color": "0.35",
+}
+panel.text(1.01, (len(usual) - 1) / 2, "as published", **margin)
+panel.text(1.01, (len(usual) + len(rows) - 1) / 2, "the audit", **margin)
 panel.set(xlabel="accuracy (%), with 95% intervals over images")
 panel.legend(loc="upper left")
 report.figure(
@@ -223,7 +227,7 @@ for series, (method, model) in enumerate(models.items()):
     left = [verdicts.percent(audits[method]["adaptive"].after_resubmissions(k)) for k in tries]
     plots.curve(d, tries, left, METHODS[method], series, markevery=3)
 b.set(xlabel="draws for each gradient of EoT PGD-10", xticks=eot_draws)
-c.set(xlabel="ε of EoT PGD-10 (1/255)")
+c.set(xlabel="ε of EoT PGD-10 (1/255)", xticks=levels)
 d.set(xlabel="submissions of the adaptive image")
 d.xaxis.get_major_locator().set_params(integer=True)
 for panel in (a, b, c, d):

@@ -94,13 +94,14 @@ report.table(
         for (architecture, objective, method), cell in results.items()
     ],
     f"Measured accuracy in percent at ε = {255 * settings.eps:.3g}/255, for one training seed. "
-    "Attacks that stop early have the smaller number of images, if there are two.",
+    "If there are two numbers of images, DeepFool, CW and AutoAttack have the smaller, and so can "
+    "exceed the clean column by chance.",
     **about,
 )
 
 # %% [markdown]
 # DeepFool and CW have no $L_\infty$ bound, so their accuracy means little without the distance that
-# they travelled.
+# they travelled. The release gives CW a weight of $10^{-4}$, at which it may hardly move an image.
 
 # %%
 unbounded = [attack for attack in counts if not ATTACKS[attack].bounded]

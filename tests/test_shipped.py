@@ -1,0 +1,108 @@
+"""The committed evidence: records, tables, notebooks, weights and README all say the same."""
+
+import hashlib
+import os
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import pytest
+from claims import README, claims
+from helpers import outputs_of, run
+
+from reit_core import load_checkpoint
+from reit_core.runtime.files import read_json
+from reit_core.runtime.seeds import digest
+from reit_core.study.parameters import open_study
+from reit_core.study.profiles import NOTEBOOKS
+from reit_core.study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
+from reit_core.study.shipped import ShippedStudy
+
+OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
+
+
+def papermill(name, *parameters):
+    notebook = PAPER_NOTEBOOKS / f"{name}.ipynb"
+    return [sys.executable, "-m", "papermill", notebook, "out.ipynb", *parameters]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_run_all_redraws_what_is_committed(name, tmp_path):
+    run(papermill(name, "-p", "out", "."), cwd=tmp_path, env=OFFLINE)
+    redrawn, committed = (
+        outputs_of(nbformat.read(path, 4))
+        for path in (tmp_path / "out.ipynb", PAPER_NOTEBOOKS / f"{name}.ipynb")
+    )
+    assert "Redrawn from the shipped records" in redrawn[0]
+    assert not (tmp_path / "store").exists()
+    for ours, theirs in zip(redrawn, committed, strict=True):
+        assert ours == theirs or "relative error" in ours  # live, so the last digit may differ
+    for path in tmp_path.glob("tables/*.csv"):
+        ours, theirs = pd.read_csv(path), pd.read_csv(SHIPPED_RESULTS / "tables" / path.name)
+        pd.testing.assert_frame_equal(ours, theirs, atol=1e-7)
+    for path in tmp_path.glob("figures/*"):
+        assert (README.parent / "figures" / path.name).exists()
+
+
+@pytest.mark.slow
+def test_any_other_parameter_computes_through_plain_papermill(tmp_path):
+    environment = OFFLINE | {"HF_HOME": str(tmp_path)}
+    for parameter, message in (("eps", "Cannot download"), ("esp", "Did you mean 'eps'")):
+        command = papermill("table_s1", "-p", parameter, "4/255")
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode != 0
+        assert message in done.stderr
+    run(papermill("derivation", "-p", "profile", "quick", "-p", "epochs", "1"), cwd=tmp_path)
+    shown = "".join(outputs_of(nbformat.read(tmp_path / "out.ipynb", 4)))
+    assert "2 computed" in shown
+    assert "shipped" not in shown
+
+
+@pytest.mark.parametrize(
+    ("given", "shipped"),
+    [
+        ({}, True),
+        ({"eps": "8/255", "seeds": "[0,1,2]", "recompute": "false"}, True),
+        ({"recompute": True}, False),
+        ({"fresh": True}, False),
+        ({"seeds": 0}, False),
+        ({"data": "anywhere"}, False),
+        ({"search_steps": 9}, False),
+    ],
+)
+def test_shipped_records_serve_only_their_own_settings(given, shipped):
+    assert isinstance(open_study("table_s1", {"profile": "cpu"} | given), ShippedStudy) == shipped
+
+
+def test_an_edited_notebook_is_not_served_a_shipped_record():
+    study = open_study("table_s1", {"profile": "cpu"})
+    with pytest.raises(ValueError, match="recompute"):
+        study.attack(study.train("reit"), "square", 1000, p_init=0.5)
+
+
+def test_the_readme_follows_from_the_tables():
+    assert claims() in README.read_text("utf-8"), "run `make redraw`"
+
+
+def test_the_shipped_weights_are_the_ones_that_were_attacked():
+    study = open_study("table_s1", {"profile": "cpu"})
+    sums = dict(
+        line.split()[::-1] for line in (SHIPPED_CHECKPOINTS / "SHA256SUMS").read_text().splitlines()
+    )
+    for method in ("vanilla", "reit"):
+        path = SHIPPED_CHECKPOINTS / f"{method}.safetensors"
+        assert hashlib.sha256(path.read_bytes()).hexdigest() == sums[path.name]
+        weights = digest(load_checkpoint(path).state_dict())
+        assert weights == study.train(method).record["result"]["weights"]
+
+
+def test_every_record_says_where_it_came_from():
+    records = [read_json(path, "record") for path in SHIPPED_RESULTS.glob("records/*.json")]
+    assert records
+    for record in records:
+        assert all(record[key] for key in ("commit", "versions", "hardware", "seconds"))
+        assert "dirty" not in record["commit"]
