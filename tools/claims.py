@@ -1,6 +1,7 @@
 """The README's table of claims, from the shipped tables."""
 
 import re
+import textwrap
 from typing import Any
 
 import pandas as pd
@@ -18,7 +19,7 @@ def _table(name: str, *index: str) -> Any:
 
 
 def _points(row: Any, column: str) -> str:
-    return show(Estimate(*(float(row[column + end]) for end in ("", "_low", "_high"))), "+.1f")
+    return show(Estimate(*(float(row[column + end]) for end in ("", "_low", "_high"))), "+.2f")
 
 
 def _holds(condition: Any) -> str:
@@ -27,7 +28,7 @@ def _holds(condition: Any) -> str:
 
 def claims() -> str:
     s7 = _table("derivation", "check").loc["S7 is the same for another X"]
-    error = f"relative change {s7.relative_error:.0e}"
+    error = f"relative change {s7.relative_error:.1g}"
     rows = [
         (
             "S7 is free of X",
@@ -73,7 +74,7 @@ def claims() -> str:
         f"takes {cost[0]:.2f} times as long as without, and the search as written takes "
         f"{cost[3]:.0f} times as long as ours."
     )
-    return "\n".join([*lines, "", summary])
+    return "\n".join([*lines, "", textwrap.fill(summary, 100)])
 
 
 def with_claims(readme: str) -> str:

@@ -291,7 +291,7 @@ reit = models["reit"]
 figure, panel = plots.panels(height=2.6)
 arms = {"r₁ only": reit.at_inference(mode="single"), "ReiT (r₁ or r₂)": reit}
 for label, model in arms.items():
-    cosines = np.sort(study.measure(gradient_cosines, model))
+    cosines = np.sort(study.measure(gradient_cosines, model))[::-1]
     is_reit = model is reit
     style = {"color": plots.COLOURS[1 if is_reit else 2], "ls": "-" if is_reit else "--"}
     shares = np.linspace(0, 100, len(cosines))

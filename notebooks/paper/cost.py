@@ -72,7 +72,7 @@ report.table(
     "cost",
     rows,
     "Ratios to the baseline. Memory is the peak of live tensors, weights included.",
-    dict.fromkeys(rows[0], ".2f"),
+    dict.fromkeys(rows[0], ".3f"),
     **about,
 )
 
@@ -87,7 +87,7 @@ for panel, wanted in zip(axes, (False, True), strict=True):
         targets = [float(row["target"][2:]) for row in shown]
         panel.plot(targets, range(len(shown)), "|", color=plots.COLOURS[1], ms=12, label="target")
     panel.axvline(1, color="0.3", linewidth=0.8)
-axes[0].legend()
+axes[0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 axes[0].set(xlabel="times the baseline (lower is better)")
 axes[1].set(xlabel="times as slow as the closed form")
 report.figure("cost", figure, "ReiT against its baselines.", **about)

@@ -217,7 +217,7 @@ for index, (panel, title) in enumerate(zip(axes, titles, strict=True)):
     panel.axvline(settings.search_steps, color="0.5", linewidth=0.8, linestyle=":")
     panel.set(xlabel="step", ylabel=title)
 axes[0].axhline(-1, color="0.2", linewidth=0.8, linestyle="--", label="true minimum")
-axes[0].legend()
+axes[0].legend(loc="upper right", fontsize=7, handlelength=1.5)
 reached, cosine, growth = np.array(curves["sign"])[settings.search_steps, :, 0]
 report.figure(
     "derivation_search",
