@@ -88,6 +88,11 @@ def _execute(name: str, parameters: dict[str, Any], executed: Path | None) -> No
                 self.transport, self.ip = "ipc", str(Path(folder, "kernel"))
             kernels.append(self)
 
+        async def _async_interrupt_kernel(self) -> None:
+            # Shutting down interrupts first, and a kernel that has just finished may log an error.
+            if not self.shutting_down:
+                await super()._async_interrupt_kernel()
+
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder, stop_requests() as stop:
         status, output = Path(folder, "status"), Path(folder, "output.ipynb")
