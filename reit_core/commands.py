@@ -82,10 +82,11 @@ def evaluate_command(args: Namespace) -> None:
         return
     first = next(iter(results.values()))
     print(f"{data.name}, {len(first.correct):,} test images, eps {255 * settings.eps:.3g}/255")
-    print(f"{'attack':<28}{'accuracy % [95%]':<24}right on all {first.draws} draws")
+    repeated = f"right on all {first.draws} draws" if first.draws > 1 else ""
+    print(f"{'attack':<28}{'accuracy % [95%]':<24}{repeated}")
     for name, result in results.items():
-        persistent = 100 * result.persistent_accuracy
-        print(f"{ATTACKS[name].label:<28}{show(accuracy(result)):<24}{persistent:.1f}")
+        persistent = f"{100 * result.persistent_accuracy:.1f}" if repeated else ""
+        print(f"{ATTACKS[name].label:<28}{show(accuracy(result)):<24}{persistent}")
     for result in results.values():
         for message in result.warnings:
             print(f"Warning: {message}")
