@@ -28,6 +28,7 @@ def main(backbone: str, weights: str, source: str, count: int) -> None:
         "random weights": (None, 0.0),
         "pretrained, adapted": (weights, 0.0),
         "entangled, σ = 1e-6 (the biases' part of R)": (weights, 1e-6),
+        "entangled, σ = 0.01": (weights, 0.01),
         "entangled, σ = 0.1": (weights, 0.1),
     }
     print(f"Accuracy of a linear probe, fitted for each row on {len(fitted)} training images")
