@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from reit_core.evaluation.results import Estimate
-from reit_core.study.resources import ROOT, SHIPPED_RESULTS
-from reit_core.study.tables import show
+from reit_study.report.tables import show
+from reit_study.resources import ROOT, SHIPPED_RESULTS
 
 README = ROOT / "README.md"
 
@@ -43,7 +43,7 @@ def claims() -> str:
         rows.append(
             (claim, f"{row.reported:+.2f}", _points(row, "measured"), row.verdict, "table_s1")
         )
-    for means, row in _table("audit_verdicts", "attacker_has").iterrows():
+    for means, row in _table("audit_verdicts", "attacker_has").drop("queries").iterrows():
         claim = (
             f"The Square gain, if an attacker with {'the ' * (means == 'weights')}{means} adapts"
         )
