@@ -6,7 +6,7 @@ import numpy as np
 
 from reit_core.runtime.devices import choose_device, describe, true_float32
 from reit_core.runtime.seeds import seeded
-from reit_core.study.speed import speed_ratios
+from reit_study.experiments.speed import speed_ratios
 
 
 def main() -> None:

@@ -1,9 +1,13 @@
 """Random entangled tokens for vision transformers, and the tools to test whether they help."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from reit_core.aliases import Aliases
+
 if TYPE_CHECKING:
+    from reit_core.data.datasets import load_data as load_data
     from reit_core.evaluation.evaluate import evaluate as evaluate
     from reit_core.evaluation.results import Result as Result
     from reit_core.evaluation.results import paired_difference as paired_difference
@@ -16,10 +20,11 @@ if TYPE_CHECKING:
     from reit_core.method.tokens import search_partner as search_partner
     from reit_core.training.checkpoints import load_checkpoint as load_checkpoint
     from reit_core.training.checkpoints import save_checkpoint as save_checkpoint
-    from reit_core.training.datasets import load_data as load_data
     from reit_core.training.loop import train as train
 
 __version__ = "0.1.0"
+
+sys.meta_path.append(Aliases())
 
 # Imported on first use, so that `reit --help` does not wait for torch.
 _HOMES = {
@@ -29,7 +34,7 @@ _HOMES = {
     "entangled_term": "method.tokens",
     "evaluate": "evaluation.evaluate",
     "load_checkpoint": "training.checkpoints",
-    "load_data": "training.datasets",
+    "load_data": "data.datasets",
     "paired_difference": "evaluation.results",
     "s7_gradient": "method.tokens",
     "save_checkpoint": "training.checkpoints",

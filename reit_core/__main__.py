@@ -1,6 +1,6 @@
 """`python -m reit_core`, which is how torchrun starts the command."""
 
-from reit_core.cli import main
+from reit_study.command.cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

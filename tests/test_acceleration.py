@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reit_core import entangle, seed_tokens, train
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime.devices import choose_device, true_float32
-from reit_core.study.check import check
 from reit_core.training.acceleration import compiled_blocks
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import build_optimizers
+from reit_study.command.check import check
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 

@@ -9,7 +9,7 @@ from helpers import run
 from test_study import photos
 
 from reit_core import load_checkpoint
-from reit_core.cli import main
+from reit_study.command.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 

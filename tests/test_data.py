@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from reit_core import load_data
+from reit_core.data import sources
 from reit_core.method import pretrained
-from reit_core.training import sources
 from reit_core.training.batches import Batches
 from reit_core.training.settings import TrainSettings
 

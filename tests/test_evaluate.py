@@ -14,7 +14,7 @@ from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.results import Estimate, bootstrap
 from reit_core.evaluation.square import Square
 from reit_core.method.sampler import entangled_layers
-from reit_core.study import verdicts
+from reit_study.report import verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_core.evaluation.evaluate.EvaluationWarning")
 CHEAP = {"steps": 2, "n_queries": 6, "draws": 2, "targets": 2}

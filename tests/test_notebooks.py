@@ -12,8 +12,8 @@ from helpers import outputs_of, reit, run
 from PIL import Image
 
 from reit_core.runtime.files import read_json
-from reit_core.study.profiles import NOTEBOOKS, Settings
-from reit_core.study.resources import PAPER_NOTEBOOKS, ROOT
+from reit_study.resources import PAPER_NOTEBOOKS, ROOT
+from reit_study.settings.profiles import NOTEBOOKS, Settings
 
 SCRIPTS = sorted(ROOT.glob("notebooks/*/*.py"))
 

@@ -15,8 +15,8 @@ from two_ranks import ATTACKS, RECIPE, fixed_model
 
 from reit_core import evaluate, load_checkpoint, train
 from reit_core.runtime.files import read_json, read_tensors
-from reit_core.study.profiles import profile_settings
-from reit_core.study.study import Study
+from reit_study.experiments.study import Study
+from reit_study.settings.profiles import profile_settings
 
 pytestmark = [
     pytest.mark.slow,
@@ -117,7 +117,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
         [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel]
     )
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    code = "from reit_core.study.resources import ROOT; print(ROOT)"
+    code = "from reit_study.resources import ROOT; print(ROOT)"
     assert run([sys.executable, "-c", code], **options).stdout.startswith(str(site))
     settings = {"epochs": 1, "seeds": 0, "images": 8, "query_images": 2}
     run(reit("reproduce", "table_s1", "--out", "a {b} é", *arguments(settings)), **options)

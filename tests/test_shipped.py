@@ -14,10 +14,10 @@ from helpers import outputs_of, run
 from reit_core import load_checkpoint
 from reit_core.runtime.files import read_json
 from reit_core.runtime.seeds import digest
-from reit_core.study.parameters import open_study
-from reit_core.study.profiles import NOTEBOOKS
-from reit_core.study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
-from reit_core.study.shipped import ShippedStudy
+from reit_study.experiments.shipped import ShippedStudy
+from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
+from reit_study.settings.parameters import open_study
+from reit_study.settings.profiles import NOTEBOOKS
 
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
 

@@ -10,11 +10,12 @@ from PIL import Image
 
 from reit_core.evaluation.results import Estimate
 from reit_core.runtime.files import read_json
-from reit_core.study import resources, store
-from reit_core.study.parameters import open_study
-from reit_core.study.profiles import profile_settings
-from reit_core.study.study import Study
-from reit_core.study.tables import Table
+from reit_study import resources
+from reit_study.experiments import store
+from reit_study.experiments.study import Study
+from reit_study.report.tables import Table
+from reit_study.settings.parameters import open_study
+from reit_study.settings.profiles import profile_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 HOSTILE = ["<script>alert(1)</script>", "=1+1", r"a_b & 50% \input{x} #1 $ ~ ^ [é] 猫", "a|b\n*c*"]
@@ -56,6 +57,7 @@ def test_data_counts_by_content_and_not_by_path(tmp_path):
 
 def test_an_edited_token_layer_computes_again_and_an_edited_comment_does_not(tmp_path, monkeypatch):
     statuses(tmp_path)
+    (tmp_path / "reit_study").symlink_to(resources.HARNESS)
     monkeypatch.setattr(resources, "PACKAGE", shutil.copytree(resources.PACKAGE, tmp_path / "code"))
     monkeypatch.setattr(store, "code_of", resources.code_of.__wrapped__)
     file = tmp_path / "code" / "method" / "tokens.py"

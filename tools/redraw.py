@@ -13,7 +13,7 @@ import nbformat
 from claims import README, with_claims
 from nbclient import NotebookClient
 
-from reit_core.study.resources import ROOT, SHIPPED_RESULTS
+from reit_study.resources import ROOT, SHIPPED_RESULTS
 
 
 def execute(script: Path, out: Path) -> None:

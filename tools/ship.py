@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 from reit_core.runtime.files import read_json
-from reit_core.study.profiles import Settings, profile_settings
-from reit_core.study.resources import SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
+from reit_study.resources import SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
+from reit_study.settings.profiles import Settings, profile_settings
 
 
 def ship(out: Path) -> None:

@@ -37,15 +37,15 @@ retrained_stds = None
 sweep_images = None
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("ablations", globals())
 settings, report = study.settings, study.report
 
 # %%
 from reit_core.evaluation.results import paired_difference
-from reit_core.study import plots, verdicts
-from reit_core.study.tables import show
+from reit_study.report import plots, verdicts
+from reit_study.report.tables import show
 
 # %%
 default = study.train("reit")

@@ -46,7 +46,7 @@ audit_draws = None
 queries = None
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("audit", globals())
 settings, report = study.settings, study.report
@@ -61,10 +61,10 @@ from reit_core.evaluation.results import paired_difference
 from reit_core.evaluation.sanity import SANITY_IMAGES, query_check
 from reit_core.method.sampler import entangled_layers
 from reit_core.method.tokens import entangled_term
-from reit_core.study import plots, verdicts
-from reit_core.study.resources import reported
-from reit_core.study.study import METHODS
-from reit_core.study.tables import show
+from reit_study.experiments.study import METHODS
+from reit_study.report import plots, verdicts
+from reit_study.report.tables import show
+from reit_study.resources import reported
 
 models = {method: study.train(method) for method in METHODS}
 

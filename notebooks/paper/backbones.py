@@ -40,7 +40,7 @@ backbone_attacks = None
 backbone_steps = None
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("backbones", globals())
 settings, report = study.settings, study.report
@@ -49,8 +49,8 @@ settings, report = study.settings, study.report
 from itertools import product
 
 from reit_core.evaluation.catalog import ATTACKS
-from reit_core.study import plots, verdicts
-from reit_core.study.study import METHODS
+from reit_study.experiments.study import METHODS
+from reit_study.report import plots, verdicts
 
 study.require_backbones(*settings.backbones)
 

@@ -33,7 +33,7 @@ timed_backbones = None
 timing_rounds = None
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("cost", globals())
 settings, report = study.settings, study.report
@@ -42,8 +42,8 @@ settings, report = study.settings, study.report
 import numpy as np
 from scipy import stats
 
-from reit_core.study import plots
-from reit_core.study.speed import speed_ratios
+from reit_study.experiments.speed import speed_ratios
+from reit_study.report import plots
 
 # %%
 cases = study.measure(

@@ -37,7 +37,7 @@ fresh = False  # ignore stored results too
 seeds = None
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("derivation", globals())
 settings, report = study.settings, study.report
@@ -51,7 +51,7 @@ import torch
 from reit_core import entangled_term, s7_gradient, search_partner
 from reit_core.method import derivation as literal
 from reit_core.method.sampler import entangled_layers
-from reit_core.study import plots
+from reit_study.report import plots
 
 torch.manual_seed(0)
 N, C, H = 5, 12, 3

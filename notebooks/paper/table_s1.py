@@ -39,7 +39,7 @@ query_images = None
 queries = None
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("table_s1", globals())
 settings, report = study.settings, study.report
@@ -48,9 +48,9 @@ settings, report = study.settings, study.report
 import numpy as np
 
 from reit_core.evaluation.catalog import ATTACKS
-from reit_core.study import plots, verdicts
-from reit_core.study.resources import reported
-from reit_core.study.study import METHODS
+from reit_study.experiments.study import METHODS
+from reit_study.report import plots, verdicts
+from reit_study.resources import reported
 
 # %% [markdown]
 # ## Training

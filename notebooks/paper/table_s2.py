@@ -36,7 +36,7 @@ recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
 
 # %%
-from reit_core.study.parameters import open_study
+from reit_study.settings.parameters import open_study
 
 study = open_study("table_s2", globals())
 report = study.report
@@ -47,8 +47,8 @@ import torch
 from reit_core import build_classifier, entangle
 from reit_core.evaluation.flops import full_count, matrix_count, paper_count
 from reit_core.method.derivation import searching_literally
-from reit_core.study import plots
-from reit_core.study.resources import reported
+from reit_study.report import plots
+from reit_study.resources import reported
 
 about = {"profile": study.settings.profile, "data": "none", "model": "timm's", "images": "1"}
 

@@ -30,7 +30,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_core.study.plots import COLOURS, panels
+from reit_study.report.plots import COLOURS, panels
 
 torch.manual_seed(0)
 qkv = torch.nn.Linear(16, 3 * 16).requires_grad_(False)

@@ -27,7 +27,7 @@ import torch
 
 import reit_core
 from reit_core.method import derivation
-from reit_core.study.plots import COLOURS, panels
+from reit_study.report.plots import COLOURS, panels
 
 torch.set_default_dtype(torch.float64)
 Wq = torch.tensor([[1.0, 0], [1, 1]])

@@ -29,8 +29,8 @@ import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_core.study.plots import dots, panels
-from reit_core.study.verdicts import accuracy
+from reit_study.report.plots import dots, panels
+from reit_study.report.verdicts import accuracy
 
 digits = reit_core.load_data("digits")
 eps = 2 / 16

@@ -35,7 +35,7 @@ from torchvision.transforms import Normalize
 from torchvision.transforms.functional import to_pil_image
 
 import reit_core
-from reit_core.study.plots import panels
+from reit_study.report.plots import panels
 
 torch.manual_seed(0)
 shape = {"img_size": 16, "patch_size": 8, "embed_dim": 48, "depth": 2}

@@ -32,8 +32,8 @@ import torch
 
 import reit_core
 from reit_core.evaluation.catalog import ATTACKS
-from reit_core.study.plots import curve, dots, panels
-from reit_core.study.verdicts import accuracy, percent
+from reit_study.report.plots import curve, dots, panels
+from reit_study.report.verdicts import accuracy, percent
 
 torch.manual_seed(0)
 w, s, eps = torch.linspace(-1.5, 1.5, 48), 1.0, 0.02

@@ -1,1 +1,1 @@
-"""What the paper notebooks stand on: profiles, the store, reports and the runner."""
+"""The released home of the harness, which is `reit_study`. See `reit_core.aliases`."""

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from reit_core.data.datasets import Split
 from reit_core.runtime import ranks
 from reit_core.runtime.seeds import derive_seed, seeded
-from reit_core.training.datasets import Split
 from reit_core.training.settings import TrainSettings
 
 

@@ -1,7 +1,6 @@
 """A trained model in one safetensors file, with all that is needed to build it again."""
 
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,8 @@ import torch
 from torch import nn
 
 from reit_core.method.backbones import Classifier
-from reit_core.method.layer import entangle
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.saved import restore_token_settings, token_settings
 from reit_core.runtime.files import read_tensors, write_tensors
-
-
-def token_settings(model: nn.Module) -> dict[str, Any] | None:
-    """The arguments that `entangle` was given, or None for a plain model."""
-    layers = entangled_layers(model)
-    return asdict(layers[0].sampler.settings) if layers else None
 
 
 def save_checkpoint(
@@ -61,6 +53,5 @@ def load_checkpoint(
     if misfits := sorted({key for key, _ in expected.items() ^ found.items()}):
         raise ValueError(f"{path} does not fit the model: {misfits[0]} is missing or differs.")
     model.load_state_dict(weights)
-    if content["tokens"] is not None:
-        entangle(model, **content["tokens"], seed=seed)
+    restore_token_settings(model, content["tokens"], seed)
     return model.eval()

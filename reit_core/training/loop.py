@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from reit_core.data.datasets import Split
 from reit_core.method.sampler import token_mode
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device, explaining_memory, frozen
@@ -22,7 +23,6 @@ from reit_core.runtime.signals import stop_requests
 from reit_core.training.acceleration import compiled_blocks, uses_bf16
 from reit_core.training.batches import Batches
 from reit_core.training.checkpoints import token_settings
-from reit_core.training.datasets import Split
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import RunState

@@ -6,10 +6,10 @@ from typing import Any
 
 from reit_core.runtime.files import read_json
 from reit_core.runtime.seeds import digest
-from reit_core.study.profiles import Settings
-from reit_core.study.resources import SHIPPED_RESULTS
-from reit_core.study.store import Record
-from reit_core.study.study import Request, Study
+from reit_study.experiments.store import Record
+from reit_study.experiments.study import Request, Study
+from reit_study.resources import SHIPPED_RESULTS
+from reit_study.settings.profiles import Settings
 
 
 class ShippedStudy(Study):

@@ -12,16 +12,27 @@ from reit_core.runtime import ranks
 from reit_core.runtime.files import DamagedFileError, read_json, read_tensors, write_json
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
-from reit_core.study.resources import code_of, commit, versions
+from reit_study.resources import code_of, commit, versions
 
 RECORD, CHECKPOINT, WORK = "record.json", "model.safetensors", "unfinished"
 
 # The code that computes each kind of result. Editing it gives new keys.
-_COMMON = ("method/*.py", "runtime/seeds.py", "runtime/devices.py", "study/models.py")
+_COMMON = (
+    "method/*.py",
+    "runtime/seeds.py",
+    "runtime/devices.py",
+    "../reit_study/experiments/models.py",
+)
 CODE = {
-    "train": (*_COMMON, "training/*.py"),
+    "train": (*_COMMON, "data/*.py", "training/*.py"),
     "attack": (*_COMMON, "evaluation/*.py"),
-    "measure": (*_COMMON, "training/*.py", "evaluation/*.py", "study/speed.py"),
+    "measure": (
+        *_COMMON,
+        "data/*.py",
+        "training/*.py",
+        "evaluation/*.py",
+        "../reit_study/experiments/speed.py",
+    ),
 }
 Record = dict[str, Any]
 

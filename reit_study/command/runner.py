@@ -18,7 +18,7 @@ from jupyter_core.utils import run_sync
 from reit_core.runtime.files import read_json, write_atomically
 from reit_core.runtime.progress import BAR, NOTICE, STATUS_VARIABLE, notice
 from reit_core.runtime.signals import stop_requests
-from reit_core.study.resources import PAPER_NOTEBOOKS
+from reit_study.resources import PAPER_NOTEBOOKS
 
 STARTED_VARIABLE = "REIT_STARTED"
 SECONDS_BETWEEN_LOG_LINES = 30
@@ -26,7 +26,7 @@ SECONDS_BETWEEN_LOG_LINES = 30
 
 def reproduce(names: list[str], parameters: dict[str, Any], out: Path) -> None:
     """Execute each notebook into `out`, and write index.html. Under torchrun, rank 0 writes."""
-    from reit_core.study.pages import render_notebook, write_index  # slow, and kernels need none
+    from reit_study.report.pages import render_notebook, write_index  # slow, and kernels need none
 
     writes = os.environ.get("RANK", "0") == "0"
     os.environ[STARTED_VARIABLE] = str(time.time())

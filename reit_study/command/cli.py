@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from reit_core import __version__
 from reit_core.evaluation.catalog import ATTACKS, resolve_settings
 from reit_core.runtime.settings import unknown
-from reit_core.study.profiles import NOTEBOOKS, PROFILES, Settings, profile_settings
+from reit_study.settings.profiles import NOTEBOOKS, PROFILES, Settings, profile_settings
 
 EXAMPLES = """examples:
   reit reproduce                                 every notebook, on bundled digits, in minutes
@@ -92,26 +92,26 @@ def _overrides(args: argparse.Namespace) -> dict[str, Any]:
 
 def _run(args: argparse.Namespace) -> int:
     if args.command == "check":
-        from reit_core.study.check import check
+        from reit_study.command.check import check
 
         return 0 if check(args.device) else 1
     if args.command == "evaluate":
         args.attack = args.attack or ["clean", "eot_pgd"]
         resolve_settings(args.attack, {})
-        from reit_core.commands import evaluate_command
+        from reit_study.command.evaluate import evaluate_command
 
         evaluate_command(args)
         return 0
     overrides = _overrides(args)
     settings = profile_settings(**overrides)
     if args.command == "fetch":
-        from reit_core.commands import fetch_command
+        from reit_study.command.fetch import fetch_command
 
         fetch_command(settings, args.all_backbones)
         return 0
     out = Path(args.out).expanduser() if args.out else Path("runs", settings.profile)
     if args.command == "train":
-        from reit_core.commands import train_command
+        from reit_study.command.train import train_command
 
         # By default the methods share a store with the notebooks, and must not share a file.
         to = out / ("" if args.out else args.method) / "model.safetensors"
@@ -120,7 +120,7 @@ def _run(args: argparse.Namespace) -> int:
     for name in args.notebooks:
         if name not in NOTEBOOKS:
             raise ValueError(unknown("notebook", name, NOTEBOOKS))
-    from reit_core.study.runner import dry_run, reproduce
+    from reit_study.command.runner import dry_run, reproduce
 
     names = args.notebooks or list(NOTEBOOKS)
     parameters = overrides | {"recompute": True, "fresh": args.fresh}

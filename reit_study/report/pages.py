@@ -9,7 +9,7 @@ from latex2mathml.converter import convert
 from nbconvert import HTMLExporter
 
 from reit_core.runtime.files import read_json, write_atomically
-from reit_core.study.profiles import NOTEBOOKS
+from reit_study.settings.profiles import NOTEBOOKS
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

@@ -11,14 +11,14 @@ from reit_core.evaluation.results import Result
 from reit_core.evaluation.sanity import SANITY_IMAGES
 from reit_core.runtime.devices import frozen, synchronize, true_float32
 from reit_core.runtime.seeds import digest
-from reit_core.study.models import Trained, initial_model
-from reit_core.study.profiles import Settings
-from reit_core.study.store import CHECKPOINT, Record
-from reit_core.study.study import Request, Study
 from reit_core.training.batches import Batches
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
+from reit_study.experiments.models import Trained, initial_model
+from reit_study.experiments.store import CHECKPOINT, Record
+from reit_study.experiments.study import Request, Study
+from reit_study.settings.profiles import Settings
 
 UNBROKEN = 0.5  # the assumed share of images on which an attack that stops early runs on
 TIMED_STEPS = 3

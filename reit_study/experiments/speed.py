@@ -24,11 +24,11 @@ from reit_core.method.layer import entangle
 from reit_core.method.sampler import token_mode
 from reit_core.runtime.devices import frozen, synchronize
 from reit_core.runtime.progress import progress_bar
-from reit_core.study.resources import SHIPPED_CHECKPOINTS
 from reit_core.training.checkpoints import load_checkpoint
 from reit_core.training.loop import take_step
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
+from reit_study.resources import SHIPPED_CHECKPOINTS
 
 Job = Callable[[], Any]
 

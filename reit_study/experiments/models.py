@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reit_core.data.datasets import Data, load_data
 from reit_core.method.backbones import Classifier, build_classifier
 from reit_core.method.layer import entangle
 from reit_core.method.sampler import entangled_layers, token_mode
 from reit_core.runtime.seeds import seeded
-from reit_core.study.profiles import Settings
 from reit_core.training.checkpoints import load_checkpoint, token_settings
-from reit_core.training.datasets import Data, load_data
+from reit_study.settings.profiles import Settings
 
 
 def data_of(settings: Settings) -> Data:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from reit_core.runtime.files import write_atomically, write_json
 from reit_core.runtime.progress import STATUS_VARIABLE, notice
-from reit_core.study.tables import Table
+from reit_study.report.tables import Table
 
 
 class Report:

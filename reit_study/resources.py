@@ -10,9 +10,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-PACKAGE = Path(__file__).parents[1]
+import reit_core
+
+PACKAGE = Path(reit_core.__file__).parent
+HARNESS = Path(__file__).parent
 # A wheel carries copies inside the package. A checkout has the originals beside it.
-ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent
+ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
 SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"

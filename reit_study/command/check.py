@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from reit_core.data.datasets import load_data
 from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
 from reit_core.method.backbones import build_classifier
@@ -21,7 +22,6 @@ from reit_core.method.sampler import Draw, entangled_layers
 from reit_core.method.tokens import s7_gradient
 from reit_core.runtime.devices import choose_device, describe, gpu_problem, true_float32
 from reit_core.runtime.seeds import seeded
-from reit_core.training.datasets import load_data
 from reit_core.training.loop import train
 
 SHORT = {"steps": 5, "n_queries": 40, "draws": 2}

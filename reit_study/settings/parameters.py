@@ -7,11 +7,11 @@ from typing import Any
 
 from reit_core.method.backbones import timm_name
 from reit_core.runtime.settings import StrictSettings, unknown
-from reit_core.study.dry_run import DryRun
-from reit_core.study.profiles import Settings, Text, profile_settings
-from reit_core.study.runner import STARTED_VARIABLE
-from reit_core.study.shipped import ShippedStudy
-from reit_core.study.study import Study
+from reit_study.command.runner import STARTED_VARIABLE
+from reit_study.experiments.dry_run import DryRun
+from reit_study.experiments.shipped import ShippedStudy
+from reit_study.experiments.study import Study
+from reit_study.settings.profiles import Settings, Text, profile_settings
 
 
 class _Run(StrictSettings):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from reit_core.data.datasets import Data
 from reit_core.evaluation.catalog import ATTACKS, resolve_settings
 from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
 from reit_core.evaluation.results import Result
@@ -20,16 +21,15 @@ from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device, describe, true_float32
 from reit_core.runtime.files import write_json
 from reit_core.runtime.seeds import digest, seeded
-from reit_core.study.models import Trained, data_of, initial_model
-from reit_core.study.profiles import Settings
-from reit_core.study.report import Report
-from reit_core.study.resources import bare_code
-from reit_core.study.store import CHECKPOINT, WORK, Record, Store
 from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
-from reit_core.training.datasets import Data
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
+from reit_study.experiments.models import Trained, data_of, initial_model
+from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
+from reit_study.report.report import Report
+from reit_study.resources import bare_code
+from reit_study.settings.profiles import Settings
 
 METHODS = {"vanilla": "vanilla", "reit": "ReiT"}  # and their labels
 Request = dict[str, Any]

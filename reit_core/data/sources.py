@@ -12,7 +12,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from reit_core.training.images import Encoded, Source
+from reit_core.data.images import Encoded, Source
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
 IMAGE_SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}  # one that Pillow cannot read is named

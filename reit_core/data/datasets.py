@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import RandomResizedCrop
 
+from reit_core.data.images import Source, decode, to_pixels
+from reit_core.data.sources import Found, Labelled, find_images, read_parquet
 from reit_core.method.backbones import IMAGENET_STATISTICS
 from reit_core.method.pretrained import hub_file
 from reit_core.runtime.files import read_json, write_json
 from reit_core.runtime.progress import progress_bar
 from reit_core.runtime.seeds import digest
-from reit_core.training.images import Source, decode, to_pixels
-from reit_core.training.sources import Found, Labelled, find_images, read_parquet
 
 LARGEST_IN_MEMORY = 64  # px; larger images stream from their files
 HUB = {"cifar10": ("uoft-cs/cifar10", "plain_text"), "cifar100": ("uoft-cs/cifar100", "cifar100")}

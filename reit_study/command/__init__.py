@@ -1,0 +1,1 @@
+"""The `reit` command, and the runner of notebooks."""

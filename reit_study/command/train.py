@@ -1,0 +1,25 @@
+"""`reit train`: one model, through the store."""
+
+from pathlib import Path
+from time import time
+
+from reit_core.runtime import ranks
+from reit_core.runtime.files import write_atomically
+from reit_study.experiments.study import Study
+from reit_study.settings.profiles import Settings
+
+
+def train_command(method: str, settings: Settings, out: Path, fresh: bool, to: Path) -> None:
+    study = Study("train", settings, out, time() if fresh else None)
+    model = study.train(method)
+    if ranks.rank() > 0:
+        return
+    assert model.path is not None
+    write_atomically(to, model.path.read_bytes())
+    ((_, record, status),) = study.served.values()
+    best = model.history[record["result"]["best_epoch"] - 1]
+    print(
+        f"{model.label} on {study.data_name}: {status}. Epoch {best['epoch']} is kept, with "
+        f"{best['clean']:.1%} clean and {best['robust']:.1%} under PGD-10 on the validation split."
+    )
+    print(to)

@@ -1,0 +1,1 @@
+"""Training, attacking and measuring, through a store that keeps each result once."""

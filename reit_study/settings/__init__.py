@@ -1,0 +1,1 @@
+"""What a study is asked to do: the profiles, and a notebook's parameters."""
