@@ -1,0 +1,109 @@
+"""Logits and labels in the forms that people have them, read in one place."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def classify(model: Callable[[Tensor], Any], images: Tensor) -> Tensor:
+    """The model's logits, (N, classes). It gets a copy, since a model may work in place."""
+    logits = logits_of(model(images.clone()))
+    if logits.shape[0] != images.shape[0]:
+        raise ValueError(
+            f"The model returned {logits.shape[0]} rows of logits for {images.shape[0]} images."
+        )
+    return logits
+
+
+def logits_of(output: Any) -> Tensor:
+    """The logits in a tensor, an array, an object with `.logits`, a tuple or a dict."""
+    if isinstance(output, np.ndarray):
+        output = torch.as_tensor(output)
+    if isinstance(output, Tensor):
+        return _one_row_per_image(output)
+    if isinstance(output, Mapping) and "logits" in output:
+        return logits_of(output["logits"])
+    if getattr(output, "logits", None) is not None:
+        return logits_of(output.logits)
+    if isinstance(output, Mapping):
+        return _only_matrix(dict(output))
+    if isinstance(output, tuple | list):
+        return _only_matrix(dict(enumerate(output)))
+    raise ValueError(
+        f"The model returned a {type(output).__name__} with no logits in it. It must return a "
+        "tensor of logits, or hold one as .logits, in a tuple or in a dict."
+    )
+
+
+def _one_row_per_image(logits: Tensor) -> Tensor:
+    if logits.ndim > 2 and all(size == 1 for size in logits.shape[2:]):  # a convolutional head
+        logits = logits.flatten(1)
+    if logits.ndim != 2 or logits.shape[1] < 2 or not logits.is_floating_point():
+        raise ValueError(
+            "The model must return float logits of shape (images, 2 or more classes), not "
+            f"{logits.dtype} of shape {tuple(logits.shape)}. Turn a single score s into the two "
+            "logits (0, s), and a predicted class into a one-hot row."
+        )
+    return logits
+
+
+def _only_matrix(parts: dict[Any, Any]) -> Tensor:
+    """Features look like logits, and either may come first, so two matrices are not guessed at."""
+    keys = [
+        key
+        for key, part in parts.items()
+        if isinstance(part, Tensor) and part.ndim == 2 and part.is_floating_point()
+    ]
+    if not keys:
+        raise ValueError(
+            f"None of the model's {len(parts)} outputs has the shape of logits, (images, classes)."
+        )
+    if len(keys) > 1:
+        shapes = " and ".join(f"[{key!r}] of shape {tuple(parts[key].shape)}" for key in keys)
+        raise ValueError(
+            f"The model's outputs {shapes} could each be the logits. Wrap the model so that it "
+            'returns the logits alone, or return a dict with the key "logits".'
+        )
+    return _one_row_per_image(parts[keys[0]])
+
+
+def class_numbers(labels: Any, count: int) -> Tensor:
+    """The labels of `count` images as int64 of shape (count,).
+
+    They may be a row, a column or one-hot rows, of any type that holds whole numbers. Anything
+    but integers of shape (count,) has its values checked, so read labels before they go to a GPU.
+    """
+    values = _as_tensor(labels)
+    if values.numel() == count and sum(size > 1 for size in values.shape) <= 1:
+        values = values.reshape(count)
+    elif values.ndim >= 2 and len(values) == count and values.squeeze().ndim <= 2:
+        return _hot_columns(values.reshape(count, -1))
+    else:
+        raise ValueError(f"{count} images need as many labels, not shape {tuple(values.shape)}.")
+    if values.is_floating_point() and not (values.isfinite() & (values == values.round())).all():
+        raise ValueError("Labels must be whole class numbers, and these include fractions or NaN.")
+    return values.long()
+
+
+def _as_tensor(labels: Any) -> Tensor:
+    if isinstance(labels, Tensor):
+        return labels.detach()
+    array = np.array(labels)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"Labels must be class numbers, not values such as {array.ravel().tolist()[:1]}. "
+            "Number the classes from 0, in the order of the model's logits."
+        )
+    return torch.as_tensor(array)
+
+
+def _hot_columns(rows: Tensor) -> Tensor:
+    if not (((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all()):
+        raise ValueError(
+            f"Labels of shape {tuple(rows.shape)} must be one-hot, with a single 1 in each row. "
+            "For soft labels, give labels.argmax(1)."
+        )
+    return rows.long().argmax(1)
