@@ -1,0 +1,118 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import digits_model
+from torch import nn
+
+from reit_core import train
+from reit_core.runtime.fingerprints import changed_code, fingerprint
+from reit_core.training import objectives
+
+SOURCE = """
+import torch
+LEVELS = 4
+
+class Round(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.round())
+    backward = staticmethod(lambda _, gradient: gradient * 1)
+
+def squeeze(x, shift=0):
+    if x.ndim != 2:
+        raise ValueError(f"Not flat: {x.shape}.")
+    scaled = x * LEVELS
+    return Round.apply(scaled) + shift
+
+def unused():
+    return 1
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        torch.nn.init.ones_(self.weight), torch.nn.init.ones_(self.bias)
+        self.options = {"sharp": True}
+
+    def forward(self, x):
+        return super().forward(squeeze(x))
+"""
+
+
+def of_source(source):
+    namespace = {"__name__": "mine"}
+    exec(source, namespace)
+    return fingerprint(namespace["Model"]()).own
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("LEVELS = 4", "LEVELS = 5"),
+        ("gradient * 1", "gradient * 0"),
+        ("shift=0", "shift=1"),
+        ("+ shift", "- shift"),
+        ("True", "False"),
+        ("ones_(self.bias)", "zeros_(self.bias)"),
+        ("self.options", "self.bias.requires_grad_(False); self.options"),
+        ("self.options", "self.register_full_backward_hook(lambda *_: None); self.options"),
+    ],
+)
+def test_whatever_decides_an_output_or_a_gradient_counts(old, new):
+    assert of_source(SOURCE.replace(old, new)) != of_source(SOURCE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("shift=0):", 'shift=0):\n    """A docstring."""\n\n    # and a remark'),
+        ("scaled", "stretched"),
+        ("Not flat", "Two axes are needed"),
+        ("return 1", "return 2"),
+        ("x * LEVELS", "(\n x\n * LEVELS\n)"),
+    ],
+)
+def test_what_cannot_change_a_number_does_not_count(old, new):
+    assert of_source(SOURCE.replace(old, new)) == of_source(SOURCE)
+
+
+def test_closures_count_and_the_numbering_of_hooks_does_not():
+    def scaled(factor):
+        model = nn.Identity()
+        model.register_forward_hook(lambda _, __, output: factor * output)
+        return fingerprint(model)
+
+    assert scaled(2) == scaled(2) != scaled(3)
+
+
+def test_weights_can_be_left_out_and_the_mode_never_counts():
+    first = digits_model(reit=False)
+    second = copy.deepcopy(first).eval()
+    second(torch.rand(2, 1, 8, 8)).sum().backward()
+    assert fingerprint(first) == fingerprint(second)
+    next(second.parameters()).data += 1
+    assert fingerprint(first) != fingerprint(second)
+    assert fingerprint(first, weights=False) == fingerprint(second, weights=False)
+
+
+def test_a_patched_function_of_the_package_is_named(monkeypatch):
+    before = fingerprint(train)
+    monkeypatch.setattr(objectives, "divergence", lambda logits, target: logits.sum())
+    after = fingerprint(train)
+    assert "reit_core.training.objectives" in changed_code(before.code, after.code)
+    assert before.own == after.own
+    assert "torchattacks" not in before.code
+    assert before.code["torch"] == torch.__version__
+
+
+@pytest.mark.slow
+def test_another_process_finds_the_same_fingerprints(trained):
+    code = (
+        "from reit_core import evaluate, train\n"
+        "from reit_core.runtime.fingerprints import fingerprint\n"
+        "found = fingerprint(train, evaluate).digest"
+    )
+    here = {}
+    exec(code, here)  # this process has trained, and that one has not
+    there = subprocess.check_output([sys.executable, "-c", f"{code}; print(found)"], text=True)
+    assert there.strip() == here["found"]
