@@ -47,7 +47,7 @@ def test_a_model_of_the_users_own_class(tmp_path):
     [
         (lambda tensors, _: tensors.pop("backbone.head.bias"), "head.bias"),
         (lambda tensors, _: tensors.update(extra=torch.ones(1)), "extra"),
-        (lambda _, content: content.update(format_version=2), "format version 2"),
+        (lambda _, content: content.update(format_version=99), "format version 99"),
         (lambda _, content: content.update(format="reit record"), "not a reit checkpoint"),
         (lambda _, c: c["model"].update(timm_name="hf-hub:a/b"), "Unknown backbone"),
         (lambda _, c: c["model"]["timm_arguments"].update(checkpoint_path="x.pt"), "takes no"),
