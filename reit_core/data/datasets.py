@@ -1,84 +1,62 @@
 """Training, validation and test splits that depend on the pixels and not on how they are stored."""
 
-import hashlib
 import os
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import torch
-from sklearn.datasets import load_digits
-from torch import Tensor
-from torch.utils.data import Dataset
-from torchvision.transforms import RandomResizedCrop
 
-from reit_core.data.images import Source, decode, to_pixels
-from reit_core.data.sources import Found, Labelled, find_images, read_parquet
+from reit_core.data.classes import given_classes
+from reit_core.data.layout import Splits
+from reit_core.data.limits import MAX_IMAGE_SIZE, MAX_IMAGES, require_count
+from reit_core.data.parts import HOW_TO_NAME_SPLITS, Rows, some, warn
+from reit_core.data.sources import Found, find_images, labelled, parquet_rows
+from reit_core.data.split import LARGEST_IN_MEMORY as LARGEST_IN_MEMORY
+from reit_core.data.split import Split as Split
+from reit_core.data.split import ordered, split_off
 from reit_core.method.backbones import IMAGENET_STATISTICS
 from reit_core.method.pretrained import hub_file
-from reit_core.runtime.files import read_json, write_json
-from reit_core.runtime.progress import progress_bar
+from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 
-LARGEST_IN_MEMORY = 64  # px; larger images stream from their files
 HUB = {"cifar10": ("uoft-cs/cifar10", "plain_text"), "cifar100": ("uoft-cs/cifar100", "cifar100")}
 CIFAR10_DIGEST = "c24abb7e71b3d02e"
+CIFAR10_TEST_DIGEST = "a09f10aead7f16d1"
+MARKS = 64
 # By the number of classes and the first two of them.
 STATISTICS = {
     (10, "airplane", "automobile"): ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
     (100, "apple", "aquarium_fish"): ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
 }
 
-
-@dataclass
-class Split(Dataset[tuple[Tensor, int]]):
-    """Pairs of a float image in [0, 1] and its label."""
-
-    images: Tensor | list[Source]  # uint8 (N, C, H, W), or files that are decoded on demand
-    labels: Tensor
-    hashes: list[str]
-    size: int
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image = self.images[index]
-        pixels = image if isinstance(image, Tensor) else to_pixels(decode(image), self.size)
-        return pixels / 255, int(self.labels[index])
-
-    def random_crop(self, index: int) -> tuple[Tensor, int]:
-        """A streamed image under the paper's random resized crop."""
-        assert not isinstance(self.images, Tensor)
-        image = RandomResizedCrop(self.size)(decode(self.images[index]))
-        return to_pixels(image, self.size) / 255, int(self.labels[index])
-
-    def take(self, indices: Sequence[int]) -> "Split":
-        rows, images = list(indices), self.images
-        images = images[rows] if isinstance(images, Tensor) else [images[row] for row in rows]
-        return Split(images, self.labels[rows], [self.hashes[row] for row in rows], self.size)
-
-    def head(self, count: int | None) -> "Split":
-        """The first images: a fair sample, as the order is that of the pixels' hashes."""
-        return self.take(range(len(self))[:count])
-
-    @property
-    def digest(self) -> str:
-        return digest(self.hashes, self.labels)
+Statistics = tuple[Sequence[float], Sequence[float]]
 
 
 @dataclass
 class Data:
     name: str
     classes: list[str]
-    statistics: tuple[Sequence[float], Sequence[float]]
+    statistics: Statistics
     train: Split
     validation: Split
     test: Split
+    summary: str = ""  # the line that was printed on loading
+
+    @property
+    def marks(self) -> list[str]:
+        """A sample of the training images' hashes, by which `load_test_images` knows them again."""
+        return self.train.hashes[:MARKS]
+
+    def require_training(self) -> None:
+        if not len(self.train):
+            raise ValueError(
+                f"{self.name} has test images alone, so there is nothing to train on. "
+                f"{HOW_TO_NAME_SPLITS}"
+            )
 
 
 def load_data(
@@ -86,42 +64,159 @@ def load_data(
     *,
     image_size: int = 32,
     validation_images: int = 1000,
+    splits: Splits | None = None,
+    classes: Sequence[object] | str | None = None,
 ) -> Data:
-    """The splits of "digits" (always 8 px), "cifar10", "cifar100", or a folder.
+    """The splits of "digits" (always 8 px), "cifar10", "cifar100", a folder or a file.
 
-    Validation takes `validation_images` from the training set, and at most a tenth of it.
-    Without a test split, a fifth of each class becomes one.
+    Without a test split, a fifth of each class becomes one. Without a validation split, at most a
+    tenth of the training images do. Either way it has at most `validation_images`. Where there are
+    test images alone, the other two are empty.
+
+    `splits` names them where their own names do not, as in {"train": "a", "test": "b/*.parquet"}.
+    `classes` gives the names of the classes in the order of their labels.
     """
-    statistics: tuple[Sequence[float], Sequence[float]]
-    if source == "digits":
-        name, found, image_size, statistics = "digits", _digits(), 8, ((0.3,), (0.38,))
+    require_count("validation_images", validation_images, MAX_IMAGES)
+    found, size = _find(source, image_size, splits, classes, for_testing=False)
+    train, notes = ordered(found.train, size), {}
+    if found.test:
+        test = ordered(found.test, size)
     else:
-        name = str(source) if source in HUB else Path(source).expanduser().resolve().name
-        found = _from_hub(name) if source in HUB else find_images(Path(source).expanduser())
-        signature: Any = (len(found.classes), *found.classes[:2])
-        statistics = STATISTICS.get(signature, IMAGENET_STATISTICS)
-    train = _ordered(found.train, image_size)
-    train, test = (train, _ordered(found.test, image_size)) if found.test else _split_off(train)
-    if len(train) < 2 or not len(test):
+        train, test = split_off(train)
+        notes["test"] = "a fifth of each class"
+    if not len(test) or (found.train[1] and len(train) < 2):
         raise ValueError(
             f"{source} has too few images: {len(train)} to train, {len(test)} to test."
         )
-    if digest(train.digest, test.digest) == CIFAR10_DIGEST:
-        name = "CIFAR-10"
-    elif name in ("CIFAR-10", "digits") and source != "digits":
-        name += " (own copy)"  # only the real ones stand beside the paper's numbers
-    held_out = max(1, min(validation_images, len(train) // 10))
-    rest = train.take(range(held_out, len(train)))
-    return Data(name, found.classes, statistics, rest, train.head(held_out), test)
+    name = _name(source, is_cifar10=digest(train.digest, test.digest) == CIFAR10_DIGEST)
+
+    if found.validation:
+        validation = ordered(found.validation, size)
+        if len(validation) > validation_images:
+            notes["validation"] = f"of {len(validation):,}"
+        validation = validation.head(validation_images)
+    else:
+        held_out = max(1, min(validation_images, len(train) // 10))
+        validation, train = train.head(held_out), train.take(range(held_out, len(train)))
+    statistics = _statistics(source, found.classes)
+    data = Data(name, found.classes, statistics, train, validation, test)
+    _announce(data, notes)
+    return data
 
 
-def _digits() -> Found:
+def load_test_images(
+    source: str | os.PathLike[str],
+    *,
+    image_size: int,
+    classes: Sequence[object] | str,
+    statistics: Statistics,
+    marks: Collection[str] | None,
+    splits: Splits | None = None,
+) -> Data:
+    """Only the test split, labelled for a trained model with these `classes`.
+
+    `marks` is `Data.marks` of what the model was trained on, or None if that is not known. A
+    source with no test split is all test images, unless the model may have been trained on it.
+    """
+    found, size = _find(source, image_size, splits, classes, for_testing=True)
+    test, notes = ordered(found.test or found.train, size), {}
+    may_be_seen = marks is None or source == "digits" or set(marks) & set(test.hashes)
+    if not found.test and may_be_seen:
+        test = split_off(test)[1]
+        notes["test"] = "the fifth that training holds out; --splits test=. takes all"
+    if not len(test):
+        raise ValueError(f"{source} has too few images to hold any out. {HOW_TO_NAME_SPLITS}")
+    if seen := set(marks or ()) & set(test.hashes):
+        warn(
+            f"The model was trained on some of these test images: on {len(seen)} of a sample of "
+            f"{len(marks or ())} of its training images. Its accuracy here is too high."
+        )
+    name = _name(source, is_cifar10=test.digest == CIFAR10_TEST_DIGEST)
+    data = Data(name, found.classes, statistics, test.head(0), test.head(0), test)
+    _announce(data, notes)
+    return data
+
+
+def _find(
+    source: str | os.PathLike[str],
+    size: int,
+    splits: Splits | None,
+    classes: Sequence[object] | str | None,
+    for_testing: bool,
+) -> tuple[Found, int]:
+    """The images, and the size at which they are read."""
+    require_count("image_size", size, MAX_IMAGE_SIZE)
+    names = None if classes is None else given_classes(classes)
+    if source != "digits" and source not in HUB:
+        path = Path(source).expanduser()
+        return find_images(path, splits=splits, classes=names, for_testing=for_testing), size
+    if splits is not None:
+        raise ValueError(f"{source} has its own splits. `splits` is for a folder or a file.")
+    if source == "digits":
+        return _digits(names), 8
+    return labelled(_from_hub(str(source)), names), size
+
+
+def _name(source: str | os.PathLike[str], is_cifar10: bool) -> str:
+    if is_cifar10:
+        return "CIFAR-10"
+    if source == "digits" or source in HUB:
+        return str(source)
+    path = Path(source).expanduser()
+    name = path.name if path.is_file() else path.resolve().name
+    # Only the real ones stand beside the paper's numbers.
+    return f"{name} (own copy)" if name in ("CIFAR-10", "digits") else name
+
+
+def _statistics(source: str | os.PathLike[str], classes: list[str]) -> Statistics:
+    if source == "digits":
+        return (0.3,), (0.38,)
+    signature: Any = (len(classes), *sorted(classes)[:2])
+    return STATISTICS.get(signature, IMAGENET_STATISTICS)
+
+
+def _announce(data: Data, notes: dict[str, str]) -> None:
+    """One line with no path in it, and a warning of any image that is there twice."""
+    splits = {"training": data.train, "validation": data.validation, "test": data.test}
+    counts = ", ".join(
+        f"{len(split):,} {name}" + (f" ({notes[name]})" if name in notes else "")
+        for name, split in splits.items()
+        if len(split)
+    )
+    mean, deviation = (" ".join(f"{x:g}" for x in values) for values in data.statistics)
+    data.summary = (
+        f"{data.name}: images at {data.test.size} px, {counts}; {len(data.classes):,} classes "
+        f"({some(data.classes, 3)}); models normalise by mean {mean} and deviation {deviation}."
+    )
+    notice(data.summary)
+
+    for first, second in combinations(splits, 2):
+        if shared := set(splits[first].hashes) & set(splits[second].hashes):
+            warn(
+                f"{len(shared):,} images of {data.name} are in both the {first} and the {second} "
+                f"split, so {second} accuracy will be too high."
+            )
+    pairs = {
+        pair
+        for split in splits.values()
+        for pair in zip(split.hashes, split.labels.tolist(), strict=True)
+    }
+    classes_of = Counter(image for image, _ in pairs)
+    if torn := sum(count > 1 for count in classes_of.values()):
+        warn(f"{torn:,} images of {data.name} are in more than one class.")
+
+
+def _digits(classes: list[str] | None) -> Found:
+    from sklearn.datasets import load_digits  # a second of imports that other data can spare
+
     digits = load_digits()
     images = (torch.from_numpy(digits.images)[:, None] * 255 / 16).round().byte()
-    return Found(list("0123456789"), (images, digits.target.tolist()), None)
+    rows = Rows(names=[str(digit) for digit in digits.target], numbered=True)
+    found = labelled({"train": rows}, classes)
+    return Found(found.classes, (images, found.train[1]), None)
 
 
-def _from_hub(name: str) -> Found:
+def _from_hub(name: str) -> dict[str, Rows]:
     repository, folder = HUB[name]
     names = [f"{folder}/{split}-00000-of-00001.parquet" for split in ("train", "test")]
     try:
@@ -131,61 +226,4 @@ def _from_hub(name: str) -> Found:
             f"Cannot download {repository} ({type(error).__name__}). Give a local copy with "
             "--data DIR (in a notebook, data=DIR): its Parquet files, or torchvision's folder."
         ) from error
-    return read_parquet(files)
-
-
-def _ordered(labelled: Labelled, size: int) -> Split:
-    """Decode every image once, so that a bad one is named now, and sort by the pixels' hashes."""
-    images, labels = labelled
-    if isinstance(images, Tensor) and images.shape[-1] != size:
-        raise ValueError(f"torchvision's CIFAR is read at 32 px only, not image_size={size}.")
-    if not isinstance(images, Tensor) and size <= LARGEST_IN_MEMORY and images:
-        with progress_bar("reading images", len(images), "image") as bar:
-            decoded = torch.empty(len(images), 3, size, size, dtype=torch.uint8)
-            for row, source in enumerate(images):
-                decoded[row] = to_pixels(decode(source), size)
-                bar.update()
-        images = decoded
-    hashes = list(map(_hash, images)) if isinstance(images, Tensor) else _index(images, size)
-    order = sorted(range(len(labels)), key=lambda row: (hashes[row], labels[row]))
-    return Split(images, torch.tensor(labels), hashes, size).take(order)
-
-
-def _hash(pixels: Tensor) -> str:
-    return hashlib.sha256(pixels.numpy().tobytes()).hexdigest()[:16]
-
-
-def _index(sources: list[Source], size: int) -> list[str]:
-    """Hashes of streamed images, remembered for as long as no file's size or date changes."""
-    stamps = hashlib.sha256(str(size).encode())
-    for source in sources:
-        if isinstance(source, Path):
-            status = source.stat()
-            stamps.update(os.fsencode(f"{source.absolute()} {status.st_size} {status.st_mtime_ns}"))
-        else:
-            stamps.update(source.content)
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    index = cache / "reit" / f"{stamps.hexdigest()[:32]}.json"
-    with suppress(OSError, ValueError):
-        return read_json(index, "image index")["hashes"]
-    hashes: list[str] = []
-    with ThreadPoolExecutor() as pool, progress_bar("reading images", len(sources), "image") as bar:
-        for start in range(0, len(sources), 256):
-            batch = sources[start : start + 256]
-            hashes += pool.map(lambda source: _hash(to_pixels(decode(source), size)), batch)
-            bar.update(len(batch))
-    with suppress(OSError):  # a read-only home costs time and nothing else
-        write_json(index, "image index", {"hashes": hashes})
-    return hashes
-
-
-def _split_off(images: Split) -> tuple[Split, Split]:
-    seen: Counter[int] = Counter()
-    is_test: dict[str, bool] = {}  # by hash, so that copies of one image stay on one side
-    for image_hash, label in zip(images.hashes, images.labels.tolist(), strict=True):
-        if image_hash not in is_test:
-            seen[label] += 1
-            is_test[image_hash] = seen[label] % 5 == 2
-    rows = range(len(images))
-    train, test = ([r for r in rows if is_test[images.hashes[r]] == side] for side in (False, True))
-    return images.take(train), images.take(test)
+    return parquet_rows(files)

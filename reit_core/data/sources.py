@@ -1,22 +1,21 @@
-"""Finding the images and class names in a folder, whichever way it is laid out."""
+"""From a folder or file to splits and classes. Every image is used once, or the user is told."""
 
-import json
-import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-import torch
 import torchvision
 from torch import Tensor
 
-from reit_core.data.images import Encoded, Source
+from reit_core.data import classes as class_names
+from reit_core.data.folders import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from reit_core.data.images import Source
+from reit_core.data.layout import Splits, choose_parts, report_left_out
+from reit_core.data.parquet import parquet_parts
+from reit_core.data.parts import HOW_TO_NAME_SPLITS, SPLIT_WORDS, Part, Rows, some, warn
+from reit_core.data.tree import Folder, list_tree
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
-IMAGE_SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}  # one that Pillow cannot read is named
-TEST_NAMES = ("test", "val", "valid", "validation")
+TEST_NAMES = (*SPLIT_WORDS["test"], *SPLIT_WORDS["validation"])
 TORCHVISION_FOLDERS = {
     "cifar-10-batches-py": torchvision.datasets.CIFAR10,
     "cifar-100-python": torchvision.datasets.CIFAR100,
@@ -30,139 +29,172 @@ class Found:
     classes: list[str]
     train: Labelled
     test: Labelled | None  # None if the test images are yet to be split off
+    validation: Labelled | None = None
 
 
-def find_images(folder: Path) -> Found:
-    if not folder.is_dir():
+def find_images(
+    folder: Path,
+    *,
+    splits: Splits | None = None,
+    classes: Sequence[str] | None = None,
+    for_testing: bool = False,
+) -> Found:
+    """With `for_testing`, the other splits are not read where there is a test split."""
+    if not folder.exists():
         raise FileNotFoundError(f"There is no data folder {folder}.")
-    for name, dataset in TORCHVISION_FOLDERS.items():
-        if folder.name == name or (folder / name).is_dir():
-            return _torchvision(dataset, folder.parent if folder.name == name else folder)
-    patterns = ("*.parquet", "*/*.parquet")
-    for pattern in patterns:
-        if files := [file for file in sorted(folder.glob(pattern)) if _visible(file)]:
-            return read_parquet(files)
-    return _class_folders(folder)
-
-
-def _visible(path: Path) -> bool:
-    return not path.name.startswith(".") and path.name != "__MACOSX"
-
-
-def _subfolders(folder: Path) -> dict[str, Path]:
-    # macOS stores accents decomposed, and Linux as typed.
-    children = (child for child in folder.iterdir() if child.is_dir() and _visible(child))
-    return dict(sorted((unicodedata.normalize("NFC", child.name), child) for child in children))
-
-
-def _image_files(folder: Path) -> list[Path]:
-    files = []
-    for child in sorted(filter(_visible, folder.iterdir())):
-        if child.suffix.lower() in IMAGE_SUFFIXES and not child.is_dir():
-            files.append(child)
-        elif child.is_dir():
-            files += _image_files(child)
-    return files
-
-
-def _class_folders(folder: Path) -> Found:
-    splits = {name.lower(): path for name, path in _subfolders(folder).items()}
-    # "train" may also be a class, beside "car" and "plane".
-    is_split = "train" in splits and bool(_subfolders(splits["train"]))
-    train = _subfolders(splits["train"] if is_split else folder)
-    if len(train) < 2 or (not is_split and set(splits) <= {"train", *TEST_NAMES}):
+    tree = list_tree(folder)
+    if splits is None and (cifar := _torchvision(tree)):
+        return labelled(cifar, classes)
+    chosen, unnamed = choose_parts(folder, tree, splits)
+    wanted = dict(chosen)
+    if for_testing and splits is not None:  # what the user calls validation never stands in
+        wanted.pop("validation", None)
+    rows = _read(wanted, classes or (), for_testing)
+    empty = [s for s in chosen if s not in rows and (s == "test" or not for_testing)]
+    if splits is not None and empty:
+        raise ValueError(f"What is named as {empty[0]} has no labelled images of its own.")
+    if "test" not in rows and "validation" in rows and splits is None:
+        rows["test"] = rows.pop("validation")
+    if unnamed and not ("train" in chosen and "test" in rows):
+        found = some([part.name for parts in chosen.values() for part in parts] + unnamed, 8)
         raise ValueError(
-            f"{folder} holds no data set. Expected train/ with test/ or val/, each with a folder "
-            "for every class; two or more class folders; Parquet files; or torchvision's CIFAR."
+            f"{folder} holds {found}, and the name of {some(unnamed)} does not say which split "
+            f"it is. {HOW_TO_NAME_SPLITS}"
         )
-    inner = [set(_subfolders(path)) for path in train.values()]
-    if not is_split and len(set.intersection(*inner)) > 1:
+    if not rows or ("train" in chosen and "train" not in rows and not for_testing):
         raise ValueError(
-            f"The folders in {folder} share subfolders, so they look like splits and not classes. "
-            "Name them train/ and test/."
+            f"{folder} has no labelled images to {'test' if for_testing else 'train'} on. Image "
+            "files need a folder for each class, and there must be two or more classes."
         )
-    classes = list(train)
-    tests = [splits[name] for name in TEST_NAMES if is_split and name in splits]
-    # ImageNet's test/ has no labels, so the first split that has class folders is taken.
-    test = next(filter(None, map(_subfolders, tests)), None)
-    if tests and test is None:
-        raise ValueError(f"{tests[0]} has no class folders, so its images have no labels.")
-    if strays := [path for name, path in (test or {}).items() if name not in train]:
-        raise ValueError(f"The class {strays[0]} has no training images.")
-
-    def labelled(folders: dict[str, Path], may_be_empty: bool) -> Labelled:
-        sources: list[Source] = []
-        labels = []
-        for name, path in folders.items():
-            files = _image_files(path)
-            if not files and not may_be_empty:
-                raise ValueError(f"The class {path} has no images. Add some, or remove it.")
-            sources += files
-            labels += [classes.index(name)] * len(files)
-        return sources, labels
-
-    return Found(classes, labelled(train, False), labelled(test, True) if test else None)
-
-
-def _torchvision(dataset: Any, root: Path) -> Found:
-    try:
-        train, test = (dataset(root, train=is_train) for is_train in (True, False))
-    except RuntimeError as error:  # these are pickles, opened only if their checksums hold
-        raise ValueError(
-            f"The CIFAR files in {root} are incomplete or fail torchvision's checksums."
-        ) from error
-    pair = [(torch.from_numpy(s.data).permute(0, 3, 1, 2), s.targets) for s in (train, test)]
-    return Found(train.classes, *pair)
+    report_left_out(tree, chosen)
+    return labelled(rows, classes)
 
 
 def read_parquet(files: list[Path]) -> Found:
     """Files in the Hugging Face layout, whose names or folders begin with their split."""
-
-    def of_split(name: str) -> list[Path]:
-        return [f for f in files if f.name.lower().startswith(name) or f.parent.name == name]
-
-    def has_labels(split: list[Path]) -> bool:  # the hub marks a secret test set with -1
-        return bool(split) and set(_parquet_columns(split[0])[1]) != {-1}
-
-    train, test = of_split("train"), next(filter(has_labels, map(of_split, TEST_NAMES)), [])
-    if not train:
-        raise ValueError(f"{files[0].parent} has no Parquet file named train*.parquet.")
-    tables = {file: _parquet_columns(file) for file in train + test}
-    classes = tables[train[0]][2]
-    if not classes:
-        classes = [str(label) for label in sorted({x for f in train for x in tables[f][1]})]
-
-    def labelled(split: list[Path]) -> Labelled:
-        sources: list[Source] = []
-        labels = []
-        index = {name: label for label, name in enumerate(classes)}
-        for file in split:
-            images, values, names = tables[file]
-            by_number = dict(enumerate(names))
-            for row, (image, value) in enumerate(zip(images, values, strict=True)):
-                name = by_number.get(value) if names else str(value)
-                if name not in index:
-                    raise ValueError(f"Row {row} of {file} has the unknown label {value!r}.")
-                content = image.get("bytes") if isinstance(image, dict) else image
-                sources.append(Encoded(f"Row {row} of {file}", content or b""))
-                labels.append(index[name])
-        return sources, labels
-
-    return Found(classes, labelled(train), labelled(test) if test else None)
+    return labelled(parquet_rows(files), None)
 
 
-def _parquet_columns(file: Path) -> tuple[list[Any], list[Any], list[str]]:
-    try:
-        table = pyarrow.parquet.read_table(file)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{file} is truncated or is not a Parquet file.") from error
-    image = next((c for c in ("img", "image") if c in table.column_names), None)
-    label = next((c for c in ("fine_label", "label", "labels") if c in table.column_names), None)
-    if image is None or label is None:
+def parquet_rows(files: list[Path]) -> dict[str, Rows]:
+    tree = Folder(files[0].parent.parent, [list_tree(file).files[0] for file in files])
+    chosen: dict[str, list[Part]] = {}
+    for part in parquet_parts(tree):
+        chosen.setdefault(part.split or "train", []).append(part)
+    rows = _read(chosen, (), for_testing=False)
+    if "test" not in rows and "validation" in rows:
+        rows["test"] = rows.pop("validation")
+    return rows
+
+
+def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
+    """Number the classes: as given, or as the files list them, or by their names."""
+    first = rows.get("train") or rows.get("test") or rows["validation"]
+    names = {name for split in rows.values() for name in split.names if name is not None}
+    if given is None:
+        classes = class_names.corrected(first.declared) or _own_classes(first, "train" in rows)
+        label_of = class_names.match(names, classes)
+    else:
+        classes = list(given)
+        label_of = class_names.match_given(names, classes)
+    if strays := sorted(names - label_of.keys()):
+        if given is None:
+            raise ValueError(f"The class {some(strays)} has no training images.")
+        if repeated := [name for name in strays if classes.count(name) > 1]:
+            raise ValueError(f"The class {some(repeated)} is named twice.")
         raise ValueError(
-            f"{file} has the columns {table.column_names}. Expected img or image, "
-            "and label or fine_label."
+            f"The classes differ: the data has {some(strays)}, and the model or classes= has "
+            f"{some(classes)}. With --classes (classes= in Python), give the data's name for "
+            "each of the model's outputs, in order."
         )
-    metadata = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    names = metadata.get("info", {}).get("features", {}).get(label, {}).get("names", [])
-    return table[image].to_pylist(), table[label].to_pylist(), names
+    numbered = {
+        split: (found.images, [label_of[name] for name in found.names if name is not None])
+        for split, found in rows.items()
+    }
+    train = numbered.get("train", ([], []))
+    return Found(classes, train, numbered.get("test"), numbered.get("validation"))
+
+
+def _own_classes(rows: Rows, is_training: bool) -> list[str]:
+    names = {name for name in rows.names if name is not None}
+    class_names.require_few(names)
+    if len(names) < 2:
+        raise ValueError(f"The data has the one class {some(names)}, and two or more are needed.")
+    classes = class_names.in_order(names, rows.numbered)
+    has_gaps = all(map(str.isdecimal, classes)) and int(classes[-1]) != len(classes) - 1
+    if has_gaps and not is_training:
+        warn(
+            f"The classes {some(classes)} get the labels 0 to {len(classes) - 1}. To keep their "
+            "numbers, give classes=range(N) with the model's number of outputs."
+        )
+    return classes
+
+
+def _read(
+    chosen: Mapping[str, list[Part]], classes: Collection[str], for_testing: bool
+) -> dict[str, Rows]:
+    """The labelled images of each split that has any."""
+    seen: set[str] = set()
+    order = [split for split in SPLIT_WORDS if split in chosen]
+    for split in order:
+        for part in chosen[split]:
+            _drop_repeats(part, seen)
+    if for_testing:
+        order = [split for split in ("test", "validation", "train") if split in chosen]
+    known = set(classes)
+    found: dict[str, Rows] = {}
+    for split in order:
+        rows = Rows()
+        for part in chosen[split]:
+            if part.files:
+                _add_labelled(rows, part, known)
+        if rows.images:
+            found[split] = rows
+            known.update(name for name in rows.names if name is not None)
+        if found and for_testing:
+            break
+    return found
+
+
+def _drop_repeats(part: Part, seen: set[str]) -> None:
+    """Keep one way to each file, and the direct one if the part has it."""
+    files, repeats = [], []
+    for file in sorted(part.files, key=lambda file: file.linked):
+        identity = part.identity(file)
+        (repeats if identity in seen else files).append(file)
+        seen.add(identity)
+    if repeats:
+        warn(
+            f"Left out {len(repeats):,} files that are already read by another path or link, "
+            f"such as {repeats[0].path}."
+        )
+    part.files = files
+
+
+def _add_labelled(rows: Rows, part: Part, known: Collection[str]) -> None:
+    new = part.read(known)
+    if missing := new.names.count(None):
+        warn(f"Left out {missing:,} of the {len(new.names):,} images in {part.name}: no label.")
+    rows.images += [i for i, name in zip(new.images, new.names, strict=True) if name is not None]
+    rows.names += [name for name in new.names if name is not None]
+    rows.declared = rows.declared or new.declared
+    rows.numbered |= new.numbered
+
+
+def _torchvision(tree: Folder) -> dict[str, Rows] | None:
+    folders = [f.path for f in tree.walk() if f.path.absolute().name in TORCHVISION_FOLDERS]
+    if not folders:
+        return None
+    folder = min(folders, key=lambda path: len(path.parts)).absolute()
+    if len({path.name for path in folders}) > 1:
+        warn(f"Only {folder.name} is read, of {some(folders)}. For another, give its folder.")
+    rows = {}
+    for split in ("train", "test"):
+        try:
+            cifar = TORCHVISION_FOLDERS[folder.name](folder.parent, train=split == "train")
+        except RuntimeError as error:  # these are pickles, opened only if their checksums hold
+            raise ValueError(
+                f"The CIFAR files in {folder} are incomplete or fail torchvision's checksums."
+            ) from error
+        names = [cifar.classes[label] for label in cifar.targets]
+        rows[split] = Rows(list(cifar.data), names, cifar.classes)
+    return rows
