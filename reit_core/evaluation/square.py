@@ -20,21 +20,34 @@ from reit_core.evaluation.target import margin
 
 Window = tuple[Any, ...]  # an index into a batch of images
 TINY = 1e-12
+FLOAT16_CLEARANCE = 2**-9  # of the largest logit: a few times what float16 rounding moves a margin
 
 
 class Square(torchattacks.Square):
-    """Takes torchattacks' arguments. A subclass may override `margin_and_loss`."""
+    """Takes torchattacks' arguments. A subclass may override `margin_and_loss`.
+
+    The search stops just past the boundary, and float32 often puts such an image back inside if
+    the logits were rounded. With `float16`, it stops only when it is past by more than rounding.
+    """
 
     # Queries between two pauses. Most images break early, so the pauses start close together.
     shortest_stretch = 4
     longest_stretch = 250
+
+    def __init__(self, *arguments: Any, float16: bool = False, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.float16 = float16
 
     def margin_and_loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """For each image, a margin that ends its search at 0 or less, and the loss to lower."""
         logits = self.get_logits(x)
         lead = margin(logits, y)
         loss = lead if self.loss == "margin" else -F.cross_entropy(logits, y, reduction="none")
-        return (-lead, -loss) if self.targeted else (lead, loss)
+        if self.targeted:
+            lead, loss = -lead, -loss
+        if self.float16:
+            lead = lead + FLOAT16_CLEARANCE * logits.abs().amax(1)
+        return lead, loss
 
     @torch.no_grad()
     def attack_single_run(self, x: Tensor, y: Tensor) -> tuple[None, Tensor]:

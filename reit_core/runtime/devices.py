@@ -4,11 +4,16 @@ import itertools
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from reit_core.runtime.classifiers import classify
+from reit_core.runtime.progress import notice
+from reit_core.runtime.seeds import seeded
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -69,35 +74,97 @@ def synchronize(device: torch.device) -> None:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """No autocast, and no TF32, which cuDNN would use for the patch convolution."""
-    backends = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    """No autocast, and no TF32, which cuDNN would use for the patch convolution.
+
+    torch has an older and a newer set of switches, and refuses to read the older while the two
+    disagree. So both are set, and both are put back.
+    """
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
     before = [switch.fp32_precision for switch in switches]
+    gpu_products, cpu_products, convolutions, _ = before
     try:
+        torch.set_float32_matmul_precision("highest")
+        backends.cudnn.allow_tf32 = False
         for switch in switches:
             switch.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
+        if gpu_products == "tf32":
+            torch.set_float32_matmul_precision("medium" if cpu_products == "bf16" else "high")
+        backends.cudnn.allow_tf32 = convolutions == "tf32"
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
 
 
 @contextmanager
+def repeatable(model: nn.Module, images: Tensor) -> Iterator[None]:
+    """Deterministic kernels on a GPU. A CPU's always are, and a caller's own request is kept."""
+    with ExitStack() as stack:
+        if images.is_cuda and not torch.are_deterministic_algorithms_enabled():
+            stack.enter_context(deterministic_kernels(model, images))
+        yield
+
+
+@contextmanager
+def deterministic_kernels(model: nn.Module, images: Tensor) -> Iterator[None]:
+    """Demand them, unless a pass over `images` shows that torch lacks one for this model.
+
+    A request that only warns is not enough: fused attention's gradient ignores it.
+    """
+    options: Any = torch.utils.deterministic
+    fills = options.fill_uninitialized_memory
+    try:
+        options.fill_uninitialized_memory = False  # a kernel for each new tensor, only to debug
+        torch.use_deterministic_algorithms(True)
+        if lacking := _lacking_kernel(model, images):
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            notice(f"One seed may not give one result on this GPU: {lacking}.")
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        options.fill_uninitialized_memory = fills
+
+
+def _lacking_kernel(model: nn.Module, images: Tensor) -> str | None:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    images = images.detach().requires_grad_()
+    try:
+        with _eval_mode(model), seeded("kernels", model=model), torch.enable_grad():
+            logits = classify(model, images)
+            if logits.requires_grad:
+                torch.autograd.grad(logits.sum(), [images, *weights], allow_unused=True)
+    except RuntimeError as error:
+        # Any other fault is for the real pass to raise, or needs gradients that nobody asks for.
+        if "deterministic" in str(error):
+            return str(error).splitlines()[0].split(", but")[0]
+    return None
+
+
+@contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Eval mode and no weight gradients, as an attack needs. Every flag is put back."""
-    modes = [(module, module.training) for module in model.modules()]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
-        model.eval()
         for parameter in trainable:
             parameter.requires_grad_(False)
+        with _eval_mode(model):
+            yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
         yield
     finally:
         for module, training in modes:
             module.training = training
-        for parameter in trainable:
-            parameter.requires_grad_(True)
 
 
 @contextmanager

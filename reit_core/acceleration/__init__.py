@@ -1,0 +1,1 @@
+"""Compiled and graph-captured passes, each checked against the eager one."""

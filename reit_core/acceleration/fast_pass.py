@@ -1,0 +1,175 @@
+"""A model's pass, compiled whole for one batch size, and on a GPU replayed as a CUDA graph."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
+from reit_core.acceleration.trial import Trial
+from reit_core.method.fixed import FixedPass
+from reit_core.method.sampler import entangled_layers
+from reit_core.runtime.classifiers import classify, logits_of
+from reit_core.runtime.progress import notice
+from reit_core.runtime.seeds import seeded
+
+LEAST_FILL = 1 / 4  # a smaller share of a batch is not worth padding, and runs eagerly
+FLOAT16_TOLERANCE = 1e-2  # a model that float16 changes by more is searched in float32
+
+
+def wants_compile(choice: bool | None, device: torch.device) -> bool:
+    return device.type == "cuda" if choice is None else choice
+
+
+def wants_float16(search_precision: str, device: torch.device) -> bool:
+    return device.type == "cuda" if search_precision == "auto" else search_precision == "float16"
+
+
+@dataclass
+class Variant:
+    """One kind of pass, and how it came to run."""
+
+    name: str
+    state: tuple[Any, ...]  # what it was built from, beside its kind
+    fixed: FixedPass | None = None
+    run: Run | None = None
+    how: str = "eager"  # or "compiled", or "compiled and captured"
+    error: float = 0.0  # against the eager float32 pass, on its first batch
+    fallback: str | None = None  # why it is slower than was asked
+
+
+class FastPass:
+    """`fast(images)` gives the model's logits, whatever its mode and whichever gradients are due.
+
+    Each kind of pass is compiled when it first comes, for `batch_size` images (by default, as many
+    as the first call has), and is checked against the eager pass on that batch. If it fails, a
+    slower way takes its place, with a notice.
+
+    A pass in eval mode over frozen weights, as in any attack, is padded to size and captured. Any
+    other is only compiled, so that gradient accumulation, DistributedDataParallel and the
+    optimiser meet ordinary tensors.
+    """
+
+    def __init__(
+        self, model: nn.Module, batch_size: int | None = None, autocast: torch.dtype | None = None
+    ) -> None:
+        self.model, self.batch_size, self.autocast = model, batch_size, autocast
+        self.variants: dict[tuple[Any, ...], Variant] = {}
+        self._modules, self._layers = list(model.modules()), entangled_layers(model)
+        self._weights = list(model.parameters())
+        self._said: set[str] = set()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        count = len(images)
+        size = self.batch_size = self.batch_size or count
+        learning = torch.is_grad_enabled() and any(w.requires_grad for w in self._weights)
+        pure = not learning and not any(module.training for module in self._modules)
+        if not (count == size or (pure and LEAST_FILL * size <= count < size)):
+            return self._eager(images)
+        needs_gradient = learning or (torch.is_grad_enabled() and images.requires_grad)
+        with (
+            torch.set_grad_enabled(needs_gradient),
+            torch.autocast(images.device.type, None, False),
+        ):
+            # A copy with the usual strides, since the compiler tells layouts apart.
+            batch = images.clone(memory_format=torch.contiguous_format)
+            if count < size:
+                batch = F.pad(batch, [0, 0] * (batch.ndim - 1) + [0, size - count])
+            variant = self._variant(batch, learning, pure)
+            if variant.run is None or variant.fixed is None:
+                return self._eager(images)
+            return variant.run(batch, variant.fixed.draw())[:count]
+
+    def _eager(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, self.autocast, self.autocast is not None):
+            return classify(self.model, images).to(images.dtype)
+
+    def _variant(self, images: Tensor, learning: bool, pure: bool) -> Variant:
+        modes = tuple(layer.sampler.mode_of(layer) for layer in self._layers)
+        kind = (images.shape, images.dtype, images.requires_grad, learning, pure, modes)
+        # A graph reads the weights where they lay, so it follows updates in place and no others.
+        state = (
+            [(weight.data_ptr(), weight.requires_grad) for weight in self._weights],
+            [module.training for module in self._modules],
+            [(layer.sampler.settings, layer.term_scale, id(layer.mean)) for layer in self._layers],
+        )
+        if kind not in self.variants or self.variants[kind].state != state:
+            what = "input gradient" if images.requires_grad else "logits"
+            name = "weight gradient" if learning else what
+            variant = self.variants[kind] = Variant(name, state)
+            try:
+                self._build(variant, images, pure)
+            except BaseException:  # an interrupted build is begun again
+                del self.variants[kind]
+                raise
+        return self.variants[kind]
+
+    def _build(self, variant: Variant, images: Tensor, pure: bool) -> None:
+        fixed = variant.fixed = FixedPass(self.model, images.detach())
+        with seeded("trial", model=self.model):
+            noise = fixed.draw()
+        trial = Trial(self.model, partial(_logits, fixed, None), images, noise)
+        eager_error = trial.error(partial(_logits, fixed, self.autocast)) if self.autocast else 0.0
+        if self.autocast == torch.float16 and not eager_error <= FLOAT16_TOLERANCE:
+            self._fall_back(variant, "float32", f"float16 changes the model by {eager_error:.1e}")
+            self.autocast, eager_error = None, 0.0
+        if pure and (impurity := trial.impurity()):
+            self._fall_back(variant, "eager", impurity)
+            return
+
+        compiled = _compiled(fixed, self.autocast)
+        run = Repeatable(compiled) if pure else compiled
+        try:
+            variant.error = trial.require_close(run, eager_error)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers fail in many ways; the eager pass has just run
+            self._fall_back(variant, "eager", f"torch.compile failed ({_first_line(error)})")
+            return
+        variant.run, variant.how = run, "compiled"
+
+        if pure and can_capture(images.device):
+            try:
+                run = Repeatable(captured(compiled, images, noise))
+                variant.error = trial.require_close(run, eager_error)
+            except Exception as error:  # also for want of memory, since a graph keeps its own
+                self._fall_back(
+                    variant, "compiled", f"the CUDA graph failed ({_first_line(error)})"
+                )
+                return
+            variant.run, variant.how = run, "compiled and captured"
+
+    def _fall_back(self, variant: Variant, slower: str, cause: str) -> None:
+        variant.fallback = cause
+        message = f"The pass for the {variant.name} falls back to {slower}: {cause}."
+        if message not in self._said:
+            self._said.add(message)
+            notice(message)
+
+
+def _logits(
+    fixed: FixedPass, autocast: torch.dtype | None, images: Tensor, noise: Tensor
+) -> Tensor:
+    # Autocast's cache would hand a graph copies of the weights that no later step updates.
+    with torch.autocast(images.device.type, autocast, autocast is not None, cache_enabled=False):
+        return logits_of(fixed(images.clone(), noise)).to(images.dtype)
+
+
+def _compiled(fixed: FixedPass, autocast: torch.dtype | None) -> Run:
+    # With eager's own dropout masks, the two passes can be compared.
+    whole = torch.compile(_logits, fullgraph=True, dynamic=False, options={"fallback_random": True})
+
+    def run(images: Tensor, noise: Tensor) -> Tensor:
+        # All models and kinds share one function, whose compiled forms the limit counts.
+        with torch._dynamo.config.patch(recompile_limit=256, optimize_ddp=False):
+            return whole(fixed, autocast, images, noise)
+
+    return run
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]

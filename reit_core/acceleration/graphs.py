@@ -1,0 +1,75 @@
+"""CUDA graphs for a pass over frozen weights, made safe to call in any order.
+
+A graph has one set of buffers. Each replay overwrites the logits and the activations of the last,
+and a backward replay spoils the activations that it reads.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Run = Callable[[Tensor, Tensor], Tensor]  # images and noise to logits
+
+
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def captured(run: Run, images: Tensor, noise: Tensor) -> Run:
+    """`run` as one graph, and its input gradient as another if `images` requires one."""
+    # The graph's inputs start from other values, so one that ignores its input fails the check.
+    inputs = torch.zeros_like(images, requires_grad=images.requires_grad), torch.ones_like(noise)
+    # A failed capture does not return to the caller's stream by itself.
+    with torch.cuda.stream(torch.cuda.current_stream()):
+        # A data loader's or NCCL's thread may use the GPU meanwhile.
+        graph: Any = torch.cuda.make_graphed_callables(
+            run, inputs, capture_error_mode="thread_local"
+        )
+    return graph
+
+
+class Repeatable:
+    """A pure `run` whose results the caller may keep, and differentiate late or many times.
+
+    It holds the activations of its latest call alone. The gradient of any other call repeats that
+    call first, on the same images and noise.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.latest: tuple[object, Tensor, Tensor] | None = None  # a call, its input and its logits
+
+    def __call__(self, images: Tensor, noise: Tensor) -> Tensor:
+        if not images.requires_grad:
+            return self.run(images, noise).clone()
+        return _Call.apply(self, images, noise)
+
+    def start(self, call: object, images: Tensor, noise: Tensor) -> Tensor:
+        self.latest = None  # frees the last call's activations first
+        with torch.enable_grad():
+            leaf = images.detach().requires_grad_()
+            logits = self.run(leaf, noise)
+        self.latest = call, leaf, logits
+        return logits.detach().clone()
+
+    def gradient(self, call: object, images: Tensor, noise: Tensor, upstream: Tensor) -> Tensor:
+        if self.latest is None or self.latest[0] is not call:
+            self.start(call, images, noise)
+        assert self.latest is not None
+        (_, leaf, logits), self.latest = self.latest, None
+        return torch.autograd.grad(logits, leaf, upstream)[0].clone()
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, owner: Repeatable, images: Tensor, noise: Tensor) -> Tensor:
+        context.owner, context.call = owner, object()
+        context.save_for_backward(images, noise)
+        return owner.start(context.call, images, noise)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[None, Tensor, None]:
+        return None, context.owner.gradient(context.call, *context.saved_tensors, upstream), None
