@@ -8,10 +8,14 @@ from reit_core.aliases import Aliases
 
 if TYPE_CHECKING:
     from reit_core.data.datasets import load_data as load_data
+    from reit_core.evaluation.comparison import compare as compare
     from reit_core.evaluation.evaluate import evaluate as evaluate
     from reit_core.evaluation.results import Result as Result
     from reit_core.evaluation.results import paired_difference as paired_difference
+    from reit_core.method.architectures import register_attention as register_attention
     from reit_core.method.backbones import build_classifier as build_classifier
+    from reit_core.method.calibration import calibrate as calibrate
+    from reit_core.method.calibration import term_sizes as term_sizes
     from reit_core.method.layer import entangle as entangle
     from reit_core.method.sampler import seed_tokens as seed_tokens
     from reit_core.method.sampler import token_mode as token_mode
@@ -41,6 +45,10 @@ _HOMES = {
     "search_partner": "method.tokens",
     "seed_tokens": "method.sampler",
     "token_mode": "method.sampler",
+    "calibrate": "method.calibration",
+    "term_sizes": "method.calibration",
+    "register_attention": "method.architectures",
+    "compare": "evaluation.comparison",
     "train": "training.loop",
 }
 __all__ = list(_HOMES)

@@ -257,3 +257,51 @@ def test_refusal_names_the_cause_and_leaves_the_model_alone(build, message):
 def test_bad_arguments(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         entangle(tiny(), **bad)
+
+
+@pytest.mark.parametrize("weight", ["qkv.weight", "qkv.bias", "proj.weight"])
+@torch.no_grad()
+def test_small_batches_never_use_tokens_prepared_for_other_weights(weight):
+    model, x = entangle(tiny(depth=1), seed=0), pictures(1)
+    model(x)
+    model.blocks[0].attn.get_parameter(weight).data.neg_()  # no version counter sees this
+    (layer,) = entangled_layers(model)
+    unprepared = copy.deepcopy(model)
+    unprepared.blocks[0].attn.sampler.reserve = None
+    ours, plain = model(x), tiny(depth=1)
+    plain.load_state_dict(model.state_dict())
+    assert relative_error(ours, with_term_added(plain, [layer.draw.values])(x)) < 1e-12
+    assert torch.equal(ours, unprepared(x))
+
+
+@torch.no_grad()
+def test_small_batches_use_each_token_once_and_half_are_searched():
+    model, x = entangle(tiny(depth=1), seed=0), pictures(3)
+    seen = watch_tokens(model)
+    for _ in range(200):
+        model(x)
+    tokens = torch.cat(seen)
+    assert len(tokens.unique(dim=0)) == 600
+    assert ((tokens.std(1) - 0.1).abs() < 1e-9).double().mean() == pytest.approx(0.5, abs=0.07)
+
+
+def test_a_pass_that_ends_early_leaves_nothing_for_the_next():
+    model, x = entangle(tiny(), seed=0), pictures(10)
+    last = entangled_layers(model)[1]
+    model.forward_intermediates(x, indices=[0], stop_early=True, intermediates_only=True)
+    unused = last.sampler.ahead[1].values
+    model(x)
+    assert not torch.equal(last.draw.values, unused)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_a_block_by_hand_is_exact_or_refused(reentrant):
+    model, x = entangle(tiny(), seed=0), torch.randn(10, 4, 12).double().requires_grad_()
+    block = model.blocks[0]
+    checkpoint(block, x, use_reentrant=reentrant).square().sum().backward()
+    seed_tokens(model, 0)
+    (expected,) = torch.autograd.grad(block(x).square().sum(), x)
+    assert relative_error(x.grad, expected) < 1e-12
+    twice = [checkpoint(block, x, use_reentrant=reentrant) for _ in range(2)]
+    with pytest.raises(RuntimeError, match="once for each input"):
+        sum(twice).sum().backward()

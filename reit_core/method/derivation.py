@@ -97,7 +97,11 @@ def searching_literally(model: nn.Module) -> Iterator[None]:
     def search(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         settings, r1 = layer.sampler.settings, layer.draw.values
         r2 = literal_search(
-            *(layer.qkv, layer.num_heads, inputs[0], r1, settings.std * torch.randn_like(r1)),
+            layer.qkv,
+            layer.num_heads,
+            inputs[0],
+            r1,
+            settings.std * torch.randn_like(r1),
             std=settings.std,
             steps=settings.steps,
             step_size=settings.step_size,

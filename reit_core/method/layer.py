@@ -1,205 +1,206 @@
-"""`entangle`: the token layer inside timm's attention, with timm's own forward code."""
+"""`entangle`: R added in a hook on each attention module, whose own forward runs untouched."""
 
-import copy
-import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention
-from timm.models.swin_transformer import SwinTransformerBlock, WindowAttention
 from torch import Tensor, nn
 
-from reit_core.method.sampler import Draw, Sampler, TokenSettings
+from reit_core.method import replay
+from reit_core.method.architectures import Attention, attribute, find_attention
+from reit_core.method.drawing import draw
+from reit_core.method.mean_field import mean_term
+from reit_core.method.projections import read_projections
+from reit_core.method.sampler import Draw, Sampler, TokenSettings, entangled_layers, seed_tokens
+from reit_core.method.tokens import add_term, factors
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class _Spliced:
-    """Stands in for `self` during one call of timm's forward, and adds R just before `proj`."""
-
-    def __init__(self, layer: Any, draw: Draw) -> None:
-        self.layer, self.draw = layer, draw
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layer, name)
-
-    def qkv(self, x: Tensor) -> Tensor:
-        self.projected = self.layer.qkv(x)
-        return self.projected
-
-    def proj(self, attended: Tensor) -> Tensor:
-        layer, (kind, values) = self.layer, self.draw
-        if kind == "token":
-            return layer.proj(attended + values[:, None])
-        rows, tokens, width = attended.shape
-        heads, qkv, scale = layer.num_heads, layer.qkv, layer.term_scale
-        q = self.projected.view(rows, tokens, 3, heads, -1).select(2, 0)  # (B, N, H, D)
-        attended = attended.reshape(q.shape)
-        if kind == "mean":
-            attended = attended.add(torch.einsum("bnhd,hde->bnhe", q, values), alpha=scale)
-        else:
-            _, k, v = F.linear(values, qkv.weight, qkv.bias).view(rows, 3, heads, -1).chunk(3, 1)
-            attended = attended.addcmul((q * k).sum(-1, True, dtype=q.dtype), v, value=scale)
-        return layer.proj(attended.reshape(rows, tokens, width))
-
-
-class _Entangled:
-    stock: Any  # the timm class
-    sampler: Sampler
-    term_scale: float
-    draw: Draw | None = None  # set for the length of one forward pass
-    mean: Draw | None = None  # set inside token_mode(model, "mean")
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        draw = self.draw
-        # A block called by itself has no tokens yet, and an unusual input size has too few.
-        if draw is None or (draw is not self.mean and _misfits(draw, x)):
-            (draw,) = self.sampler.draw([self], [len(x)])
-            if self.draw is not None:
-                self.draw = draw
-        layer = self if draw.kind == "off" else _Spliced(self, draw)
-        return self.stock.forward(layer, x, *args, **kwargs)
-
-
-def _misfits(draw: Draw, x: Tensor) -> bool:
-    return draw.kind in ("entangled", "token") and draw.values.shape[0] != x.shape[0]
-
-
-class EntangledAttention(_Entangled, Attention):
-    """II-ReSA in ViT and DeiT."""
-
-    stock = Attention
-
-
-class EntangledWindowAttention(_Entangled, WindowAttention):
-    """II-ReSA in Swin: one token per window."""
-
-    stock = WindowAttention
-
-
-_ENTANGLED = {cls.stock: cls for cls in (EntangledAttention, EntangledWindowAttention)}
 
 
 def entangle(
     model: Model,
     *,
-    std: float = 0.1,
-    steps: int = 10,
-    step_size: float = 0.01,
-    optimizer: str = "sign",
-    inference: str = "entangled",
+    std: float | Sequence[float | None] = 0.1,
+    steps: int | Sequence[int] = 10,
+    step_size: float | Sequence[float] = 0.01,
+    optimizer: str | Sequence[str] = "sign",
+    inference: str | Sequence[str] = "entangled",
     seed: int | None = None,
-    renormalize: bool = True,
+    renormalize: bool | Sequence[bool] = True,
+    bias: bool | Sequence[bool] = True,
 ) -> Model:
-    """Add a random token to each attention layer of a timm ViT, DeiT or Swin, in place.
+    """Add a random token to each attention layer of a vision transformer, in place.
 
     train() uses one token. eval() searches `steps` steps for a partner, and picks one of the two
     by a coin. `inference="token"` adds the chosen token itself in place of R, as the authors'
     released code does. `std=0` is the plain model. Without a `seed`, tokens are unpredictable.
-    The state_dict does not change, and a second call replaces the settings of the first.
-    Train afterwards: under weights that never saw it, R can drown the features.
+    `bias=False` leaves the layer's biases out of the token's k and v.
+
+    A list gives each layer its own value, and a `std` of None leaves that layer as it is. `model`
+    may also be a part of a model, such as one block. The state_dict does not change, and a second
+    call replaces the settings of the first.
+
+    The defaults are the paper's. Under pretrained weights they can drown the features: follow
+    with `calibrate`.
     """
-    settings = TokenSettings(std, steps, step_size, optimizer, inference, renormalize)
-    layers = _attention_layers(model, settings)
-    sampler = Sampler(settings, seed)
-    for layer in layers:
-        layer.__class__ = _ENTANGLED.get(type(layer), type(layer))
-        layer.sampler = sampler
-        layer.term_scale = layer.scale if isinstance(layer, WindowAttention) else 1.0
-    for host in model.modules():
-        # Paths, not modules, so that the call follows a block that is later replaced or removed.
-        paths = [name.split(".") for name, m in host.named_modules() if isinstance(m, _Entangled)]
-        for method in ("forward_features", "forward_intermediates"):
-            if paths and hasattr(type(host), method):
-                setattr(host, method, partial(_call_with_tokens, host, paths, method))
+    found = find_attention(model)
+    for attention in found:
+        if attention.layout is None:
+            reason = "is an unknown kind of attention. `register_attention` can describe it"
+            raise _refusal(model, attention, reason)
+    arguments = {
+        "std": std,
+        "steps": steps,
+        "step_size": step_size,
+        "optimizer": optimizer,
+        "inference": inference,
+        "renormalize": renormalize,
+        "bias": bias,
+    }
+    entangle_layers(model, found, arguments, seed)
     return model
 
 
-def _attention_layers(model: nn.Module, settings: TokenSettings) -> list[Any]:
-    layers = []
-    for name, module in model.named_modules():
-        known = type(module) in _ENTANGLED or isinstance(module, _Entangled)
-        if not known and not hasattr(module, "qkv"):
-            continue
-        reason = _obstacle(module, settings) if known else "is an unknown kind of attention"
-        if reason:
-            layer = f"{name} ({type(module).__name__})"
-            raise ValueError(f"Cannot entangle {type(model).__name__}: {layer} {reason}.")
-        layers.append(module)
-    if not layers:
+def entangle_layers(
+    model: nn.Module, found: list[Attention], arguments: dict[str, Any], seed: int | None
+) -> None:
+    """Check every layer first, so that a refusal leaves the model untouched."""
+    if not found:
         raise ValueError(
-            f"Cannot entangle {type(model).__name__}: it has neither timm's standard Attention "
-            "nor Swin's WindowAttention."
+            f"Cannot entangle {type(model).__name__}: it has neither the attention of timm's ViT, "
+            "Swin, BEiT or EVA, nor that of Hugging Face's or torchvision's ViTs. "
+            "`register_attention` can describe another."
         )
-    return layers
+    pairs = zip(found, _settings_by_layer(arguments, len(found)), strict=True)
+    chosen = [(attention, settings) for attention, settings in pairs if settings is not None]
+    for attention, settings in chosen:
+        try:
+            _require_exact(attention, settings)
+        except ValueError as error:
+            raise _refusal(model, attention, str(error)) from None
+    for attention, settings in chosen:
+        _install(attention, settings)
+    peers = entangled_layers(model)
+    for layer in peers:
+        layer.sampler.peers = peers
+    if seed is not None:
+        seed_tokens(model, seed)
 
 
-def _obstacle(layer: Any, settings: TokenSettings) -> str | None:
+def _settings_by_layer(arguments: dict[str, Any], count: int) -> list[TokenSettings | None]:
+    columns = {}
+    for name, given in arguments.items():
+        value = given.tolist() if hasattr(given, "tolist") else given  # NumPy's or torch's
+        columns[name] = list(value) if isinstance(value, list | tuple) else [value] * count
+        if len(columns[name]) != count:
+            raise ValueError(f"{name} has {len(value)} values for {count} attention layers.")
+    if all(value is None for value in columns["std"]):
+        raise ValueError("std must be a number for at least one layer.")
+    rows = [{name: column[index] for name, column in columns.items()} for index in range(count)]
+    return [None if row["std"] is None else TokenSettings(**row) for row in rows]
+
+
+def _require_exact(attention: Attention, settings: TokenSettings) -> None:
+    layer, layout = attention.module, attention.layout
+    assert layout is not None
     for norm in ("q_norm", "k_norm"):
-        if not isinstance(getattr(layer, norm, nn.Identity()), nn.Identity):
-            return f"has {norm} (qk_norm), under which the closed form of S7 does not hold"
-    if type(layer.qkv).forward is not nn.Linear.forward:
-        return f"has a {type(layer.qkv).__name__} as qkv, where the closed form needs an nn.Linear"
-    if settings.inference == "token" and layer.qkv.out_features != 3 * layer.qkv.in_features:
-        return 'has heads of another width than its input, which inference="token" cannot add to'
-    return None
+        if not isinstance(getattr(layer, norm, None), nn.Identity | None):
+            raise ValueError(f"has {norm} (qk_norm), under which the closed form of S7 fails")
+    if not getattr(layer, "batch_first", True):
+        raise ValueError("takes its tokens first and its images second")
+    if not isinstance(attribute(layer, layout.heads), int):
+        raise ValueError(f"has no number of heads in `{layout.heads}`")
+    projections = read_projections(layer, layout)
+    inner_width = projections.out.shape[1]
+    if sum(len(matrix) for matrix in projections.matrices) != 3 * inner_width:
+        raise ValueError("has q, k and v of unlike widths")
+    if settings.inference == "token" and projections.matrices[0].shape[1] != inner_width:
+        raise ValueError('has heads of another width than the token that inference="token" adds')
 
 
-def _call_with_tokens(host: Any, paths: list[list[str]], method: str, *args: Any, **kw: Any) -> Any:
-    """Draw every layer's tokens before the first block runs, and keep them for this call only."""
-    host, layers = _draw_for_call(host, paths, args[0] if args else kw.get("x"))
-    try:
-        return getattr(type(host), method)(host, *args, **kw)
-    finally:
-        for layer in layers:
-            vars(layer)["draw"] = None
+def _refusal(model: nn.Module, attention: Attention, reason: str) -> ValueError:
+    layer = f"{attention.name} ({type(attention.module).__name__})"
+    return ValueError(f"Cannot entangle {type(model).__name__}: {layer} {reason}.")
 
 
-@torch.compiler.disable
-def _draw_for_call(host: Any, paths: list[list[str]], images: Any) -> tuple[Any, list[Any]]:
-    """The module to run, and the layers that must forget their tokens afterwards."""
-    chains = _chains(host, paths)
-    # Checkpointing runs blocks again during backward, maybe after other calls. Such a call gets
-    # module objects of its own, which share the weights and keep this call's tokens.
-    private = torch.is_grad_enabled() and any(
-        vars(module).get("grad_checkpointing") for chain in chains for module in chain
-    )
-    if private:
-        host = _copy_modules(host)
-        chains = _chains(host, paths)
-    layers = [chain[-1] for chain in chains]
-    batch = len(images) if isinstance(images, Tensor) else 1
-    rows = [batch * _windows(chain[-2]) for chain in chains]
-    for layer, draw in zip(layers, layers[0].sampler.draw(layers, rows), strict=True):
-        vars(layer)["draw"] = draw  # Module.__setattr__ is slow enough to show at batch 1
-    return host, [] if private else layers
+def _install(attention: Attention, settings: TokenSettings) -> None:
+    layer, layout = attention.module, attention.layout
+    assert layout is not None
+    if not entangled_layers(layer):
+        layer.register_forward_pre_hook(_draw_tokens, with_kwargs=True)
+        layer.register_forward_hook(_add_to_output, with_kwargs=True, prepend=True)
+        if attention.block is not None:
+            entry = attribute(attention.block, layout.entry) if layout.entry else attention.block
+            entry.register_forward_pre_hook(partial(_enter_block, layer))
+    layer.sampler = Sampler(settings, None)
+    layer.sampler.layout = layout
+    layer.term_scale = 1.0 if layout.scale is None else attribute(layer, layout.scale)
+    layer.draw = None  # that of the latest call; a later pre-hook may replace it
+    layer.mean = None  # set inside token_mode(model, "mean")
 
 
-def _chains(host: Any, paths: list[list[str]]) -> list[list[Any]]:
-    """For each entangled layer, the modules from `host` down to it."""
-    chains = []
-    for path in paths:
-        chain = [host]
-        for name in path:
-            chain.append(getattr(chain[-1], "_modules", {}).get(name))
-        if isinstance(chain[-1], _Entangled):
-            chains.append(chain)
-    return chains
+def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()))
 
 
-def _windows(block: nn.Module) -> int:
-    if not isinstance(block, SwinTransformerBlock):
-        return 1
-    sides = zip(block.input_resolution, block.window_size, strict=True)  # type: ignore[arg-type]
-    return math.prod(math.ceil(side / window) for side, window in sides)
+def _enter_block(layer: Any, block: nn.Module, args: tuple[Any, ...]) -> None:
+    if args and replay.is_concrete(args[0]):
+        layer.sampler.filed = replay.draws_for(args[0])
 
 
-def _copy_modules(module: nn.Module) -> nn.Module:
-    twin = copy.copy(module)
-    twin._modules = {
-        name: None if child is None else _copy_modules(child)
-        for name, child in module._modules.items()
-    }
-    return twin
+def _draw_tokens(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    x, sampler = layer_input(args, kwargs), layer.sampler
+    if isinstance(x, torch.fx.Proxy) and sampler.mode_of(layer) != "off":
+        raise RuntimeError(
+            "torch.fx cannot trace an entangled model's random tokens. Use hooks (in timm, "
+            'method="hook") or torch.export, or trace inside token_mode(model, "off").'
+        )
+    if torch.compiler.is_exporting():
+        return
+    if torch.compiler.is_compiling():
+        layer.draw = draw(layer, x)
+        return
+    filed, sampler.filed = sampler.filed, None
+    if replay.in_backward():
+        drawn = (filed or {}).get(id(layer))
+        if drawn is None and sampler.mode_of(layer) in ("single", "paired"):
+            replay.refuse_new_tokens_in_backward()
+        drawn = drawn or draw(layer, x)
+    else:
+        drawn = draw(layer, x)
+        if filed is not None:  # two draws for one input could not be told apart
+            filed[id(layer)] = None if id(layer) in filed else drawn
+    vars(layer)["draw"] = drawn  # Module.__setattr__ is slow enough to show at batch 1
+
+
+def _add_to_output(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    x = layer_input(args, kwargs)
+    drawn = draw(layer, x) if torch.compiler.is_exporting() else layer.draw
+    if drawn.kind == "off":
+        return None
+    if isinstance(output, tuple):
+        return (with_draw(layer, x, output[0], drawn), *output[1:])
+    return with_draw(layer, x, output, drawn)
+
+
+def with_draw(layer: Any, x: Tensor, output: Tensor, drawn: Draw) -> Tensor:
+    """The attention module's `output` for x, plus what `drawn` stands for."""
+    if x.ndim != 3 or output.ndim != 3:
+        shapes = f"takes {tuple(x.shape)} and returns {tuple(output.shape)}"
+        raise ValueError(f"An entangled {type(layer).__name__} {shapes}, not (images, N, C).")
+    if drawn.kind == "entangled" and drawn.factors is not None and not _is_learning(layer):
+        return add_term(output, x, drawn.factors, layer.term_scale)
+    projections = layer.sampler.projections(layer)
+    if drawn.kind == "token":
+        return output + F.linear(drawn.values, projections.out)[:, None]
+    weights = projections.weights(layer.sampler.settings.bias)
+    if drawn.kind == "mean":
+        term = mean_term(x, weights, projections.out, drawn.values)
+        return output.add(term, alpha=layer.term_scale)
+    return add_term(output, x, factors(weights, projections.out, drawn.values), layer.term_scale)
+
+
+def _is_learning(layer: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())

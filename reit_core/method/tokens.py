@@ -1,9 +1,14 @@
 """The idea of ReiT: the entangled term R, and the search for a token that opposes another.
 
 A layer has N tokens of width C and H heads of width D. A random token r passes through the
-layer's own qkv projection, and each head adds R(X, r)[n] = (q(x_n) · k(r)) v(r) to its output.
-R is affine in X, so its input gradient g(r) = Σ_h s_h(r) Wq_hᵀ k_h(r), with s_h = sum(v_h), holds
-no image. The search for r₂ minimises g(r₁) · g(r₂), and so needs the weights alone.
+layer's own key and value projections, and each head adds
+
+    R(X, r)[n] = (q(x_n) · k(r)) v(r)
+
+to its output. R is affine in X, which gives two shortcuts. After the output projection, R is an
+update of rank H whose factors hold no image. And its input gradient g(r) = Σ_h s_h Wq_hᵀ k_h(r),
+with s_h = sum(v_h(r)), holds none either, so the search for the r₂ that minimises g(r₁) · g(r₂)
+needs the weights alone. Every entangled model runs the code in this file.
 """
 
 from collections.abc import Sequence
@@ -16,18 +21,50 @@ from torch import Tensor, nn
 OPTIMIZERS = ("sign", "adam")
 
 
-def split_heads(projected: Tensor, heads: int) -> tuple[Tensor, ...]:
-    """q, k and v, each (..., H, D), from the output of a qkv projection."""
-    return projected.unflatten(-1, (3, heads, -1)).unbind(-3)
+class Weights(NamedTuple):
+    """A layer's projections, head by head. The search takes those of L layers, stacked."""
+
+    q: Tensor  # (H, D, C), as are k and v
+    k: Tensor
+    v: Tensor
+    q_bias: Tensor  # (H, 1, D), as are the other two
+    k_bias: Tensor
+    v_bias: Tensor
+
+    @classmethod
+    def of(cls, qkv: nn.Linear, heads: int) -> "Weights":
+        bias = qkv.weight.new_zeros(qkv.out_features) if qkv.bias is None else qkv.bias
+        return cls(*qkv.weight.unflatten(0, (3, heads, -1)), *bias.view(3, heads, 1, -1))
+
+    @classmethod
+    def stacked(cls, layers: Sequence["Weights"], dtype: torch.dtype) -> "Weights":
+        return cls(*(torch.stack(parts).to(dtype) for parts in zip(*layers, strict=True)))
 
 
-def entangled_term(
-    qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0
-) -> Tensor:
-    """R(X, r) of shape (B, N, C), for x of shape (B, N, C) and one token (B, C) per image."""
-    q, _, _ = split_heads(qkv(x), heads)  # (B, N, H, D)
-    _, k, v = split_heads(qkv(r[:, None]), heads)  # (B, 1, H, D)
-    return (scale * (q * k).sum(-1, keepdim=True) * v).flatten(-2)
+class Factors(NamedTuple):
+    """R after the output projection is (X A + a) B, with one set of factors for each image."""
+
+    A: Tensor  # (images, C, H)
+    a: Tensor  # (images, 1, H)
+    B: Tensor  # (images, H, C)
+
+
+def factors(weights: Weights, out: Tensor, r: Tensor) -> Factors:
+    """For tokens r (images, C), and the matrix `out` (C, H·D) of the output projection."""
+    k = r @ weights.k.mT + weights.k_bias  # (H, images, D)
+    v = r @ weights.v.mT + weights.v_bias
+    out_by_head = out.T.unflatten(0, (len(v), -1))  # (H, D, C)
+    return Factors(
+        A=(k @ weights.q).permute(1, 2, 0),
+        a=(k @ weights.q_bias.mT).permute(1, 2, 0),
+        B=(v @ out_by_head).transpose(0, 1),
+    )
+
+
+def add_term(output: Tensor, x: Tensor, term: Factors, scale: float = 1.0) -> Tensor:
+    """`output` + `scale` R, for the layer's input x (images, N, C)."""
+    scores = torch.baddbmm(term.a, x, term.A)  # q(x_n) · k(r), of shape (images, N, H)
+    return torch.baddbmm(output, scores, term.B, alpha=scale)
 
 
 class Opposition(NamedTuple):
@@ -39,45 +76,64 @@ class Opposition(NamedTuple):
     s0: Tensor  # (L, 1, H)
 
     @classmethod
-    def to(cls, r1: Tensor, layers: Sequence[nn.Linear], heads: int) -> "Opposition":
-        """The objective against r1 (L, B, C), for the qkv projections of L layers of one shape."""
-        width = r1.shape[-1]
-        weights = torch.stack([qkv.weight.view(3, -1, width) for qkv in layers], dim=1)
-        wq, wk, wv = weights.to(r1.dtype).unbind()  # (L, HD, C)
-        zero = wq.new_zeros(layers[0].out_features)
-        biases = torch.stack([zero if qkv.bias is None else qkv.bias for qkv in layers])
-        _, bk, bv = split_heads(biases.to(r1.dtype)[:, None], heads)  # (L, 1, H, D)
-        c, s0 = wv.unflatten(1, (heads, -1)).sum(2), bv.sum(-1)
-        k1 = (r1 @ wk.mT).unflatten(-1, (heads, -1)) + bk  # (L, B, H, D)
-        g1 = ((r1 @ c.mT + s0)[..., None] * k1).flatten(-2) @ wq  # (L, B, C)
+    def to(cls, r1: Tensor, layers: Sequence[Weights | nn.Linear], heads: int) -> "Opposition":
+        """The objective against r1 (L, B, C), for L layers of one shape."""
+        layers = [Weights.of(w, heads) if isinstance(w, nn.Linear) else w for w in layers]
+        w = Weights.stacked(layers, r1.dtype)  # type: ignore[arg-type]
+        wq, wk = w.q.flatten(1, 2), w.k.flatten(1, 2)  # (L, H·D, C)
+        k_bias = w.k_bias.transpose(1, 2)  # (L, 1, H, D)
+        c, s0 = w.v.sum(2), w.v_bias.sum(-1).mT
+        k1 = (r1 @ wk.mT).unflatten(-1, (heads, -1)) + k_bias  # (L, B, H, D)
+        s1 = r1 @ c.mT + s0  # (L, B, H)
+        g1 = (s1[..., None] * k1).flatten(-2) @ wq  # (L, B, C)
         u = (g1 @ wq.mT).unflatten(-1, (heads, -1))  # (L, B, H, D)
-        a = u.transpose(1, 2) @ wk.unflatten(1, (heads, -1))  # (L, H, B, C)
-        return cls(a.transpose(1, 2).contiguous(), (u * bk).sum(-1), c, s0)
+        a = (u.transpose(1, 2) @ w.k).transpose(1, 2)
+        return cls(a.contiguous(), (u * k_bias).sum(-1), c, s0)
 
     def gradient(self, r2: Tensor) -> Tensor:
         """S7 at r2 (L, B, C), without the constant that would sink it below Adam's epsilon."""
-        p = (self.a * r2.unsqueeze(2)).sum(-1) + self.p0  # (L, B, H)
+        p = (r2.unsqueeze(2) @ self.a.mT).squeeze(2) + self.p0  # (L, B, H)
         s = self.s0.baddbmm(r2, self.c.mT)
-        return (s.unsqueeze(-1) * self.a).sum(2).baddbmm(p, self.c)  # Σ_h s_h a_h + p_h c_h
+        return (s.unsqueeze(2) @ self.a).squeeze(2).baddbmm(p, self.c)  # Σ_h s_h a_h + p_h c_h
 
     def descend(
-        self, r2: Tensor, std: float, steps: int, step_size: float, optimizer: str, rescale: bool
+        self,
+        r2: Tensor,
+        std: float | Tensor,
+        steps: int,
+        step_size: float | Tensor,
+        optimizer: str,
+        rescale: bool,
     ) -> Tensor:
         """The last iterate. With `rescale`, each is centred and has unbiased deviation `std`."""
         width = r2.shape[-1]
-        gain = r2.new_full((width,), std * ((width - 1) / width) ** 0.5)
+        gain = std * ((width - 1) / width) ** 0.5
         first = second = r2.new_zeros(())
         for step in range(1, steps + 1):
             gradient = self.gradient(r2)
             if optimizer == "sign":
                 direction = gradient.sign()
             else:
-                first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+                first = 0.9 * first + 0.1 * gradient
+                second = 0.999 * second + 0.001 * gradient**2
                 direction = first / (1 - 0.9**step) / ((second / (1 - 0.999**step)).sqrt() + 1e-8)
-            r2 = r2.sub(direction, alpha=step_size)
+            r2 = r2 - step_size * direction
             if rescale:
-                r2 = F.layer_norm(r2, (width,), gain, eps=1e-30)
+                r2 = gain * F.layer_norm(r2, (width,), eps=1e-30)
         return r2
+
+
+# The same three things for one nn.Linear that holds q, k and v, as the notebooks use them.
+
+
+def entangled_term(
+    qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0
+) -> Tensor:
+    """R(X, r) of shape (B, N, C), for x of shape (B, N, C) and one token (B, C) per image."""
+    no_projection = torch.eye(qkv.out_features // 3, dtype=x.dtype, device=x.device)
+    images = max(len(x), len(r))  # one image may meet many tokens, and one token many images
+    term = factors(Weights.of(qkv, heads), no_projection, r.expand(images, -1))
+    return add_term(x.new_zeros(()), x.expand(images, -1, -1), term, scale)
 
 
 def s7_gradient(
@@ -108,3 +164,8 @@ def search_partner(
         objective = Opposition.to(r1[None], [qkv], heads)
         found = objective.descend(r2[None], std, steps, step_size, optimizer, renormalize)
     return found[0].detach()
+
+
+def split_heads(projected: Tensor, heads: int) -> tuple[Tensor, ...]:
+    """q, k and v, each (..., H, D), from the output of a qkv projection."""
+    return projected.unflatten(-1, (3, heads, -1)).unbind(-3)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import random
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,7 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.sampler import samplers, seed_tokens
+
+class Stream(ABC):
+    """A source of randomness that a module keeps as an attribute, and that `seeded` controls."""
+
+    @abstractmethod
+    def reseed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def get_state(self) -> Any:
+        """A state that stays as it is once `reseed` has been called."""
+
+    @abstractmethod
+    def set_state(self, state: Any) -> None: ...
 
 
 def digest(*parts: Any) -> str:
@@ -34,21 +47,19 @@ def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
     """Seed the global generators and the model's own from `names`, then put them all back."""
     generators: list[Any] = [torch.default_generator, random, np.random]
     kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-    for module in model.modules() if model is not None else ():
-        generators += [value for value in vars(module).values() if isinstance(value, kinds)]
+    modules = [] if model is None else model.modules()
+    attributes = [value for module in modules for value in vars(module).values()]
+    generators += [value for value in attributes if isinstance(value, kinds)]
     with ExitStack() as restore:
         for index, generator in enumerate(generators):
             _seed(generator, derive_seed(*names, index), restore)
         # One seed for every GPU, so that a result does not depend on which of them computes it.
-        for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
-            _seed(generator, derive_seed(*names, "cuda"), restore)
-        if model is not None:
-            for sampler in samplers(model):
-                stream: Mapping[str, Any] = {
-                    key: getattr(sampler, key) for key in ("seed", "coins", "generators")
-                }
-                restore.callback(vars(sampler).update, stream)
-            seed_tokens(model, derive_seed(*names, "tokens"))
+        if torch.cuda.is_initialized():
+            for generator in torch.cuda.default_generators:
+                _seed(generator, derive_seed(*names, "cuda"), restore)
+        for index, stream in enumerate(value for value in attributes if isinstance(value, Stream)):
+            restore.callback(stream.set_state, stream.get_state())
+            stream.reseed(derive_seed(*names, "tokens", index))
         yield
 
 

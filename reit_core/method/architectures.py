@@ -1,0 +1,131 @@
+"""Where each architecture keeps the weights of its attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Attributes of an attention module, by their dotted names."""
+
+    qkv: tuple[str, ...]  # one linear layer for q, k and v, in that order, or one for each
+    out: str  # the output projection
+    heads: str  # their number
+    scale: str | None = None  # a factor on the q in R
+    biases: tuple[str, ...] = ()  # of q, k and v, if they are kept outside `qkv`
+    # Attributes of the block around the attention module:
+    block: str | None = None  # its class, if the attention's own is used for other things too
+    entry: str = ""  # its first module, if checkpointing reruns its forward without its hooks
+
+    def fits(self, module: nn.Module, block: nn.Module | None) -> bool:
+        if self.block is not None and _name(type(block)) != self.block:
+            return False
+        return all(attribute(module, name) is not None for name in (*self.qkv, self.out))
+
+
+_TIMM = Layout(("qkv",), "proj", "num_heads")
+_BEIT = replace(_TIMM, biases=("q_bias", "k_bias", "v_bias"))
+_SEPARATE = ("q_proj", "k_proj", "v_proj")
+
+
+def _transformers(entry: str) -> list[Layout]:
+    nested = ("attention.query", "attention.key", "attention.value")  # in older releases
+    return [
+        Layout(_SEPARATE, "o_proj", "num_attention_heads", entry=entry),
+        Layout(nested, "output.dense", "attention.num_attention_heads", entry=entry),
+    ]
+
+
+# By name, so that none of these libraries has to be imported. The first layout that fits is used.
+ARCHITECTURES: dict[str, list[Layout]] = {
+    "timm.layers.attention.Attention": [_TIMM],
+    "timm.models.swin_transformer.WindowAttention": [replace(_TIMM, scale="scale")],
+    "timm.models.beit.Attention": [_BEIT],
+    "timm.models.eva.EvaAttention": [_BEIT, replace(_TIMM, qkv=_SEPARATE)],
+    "transformers.models.vit.modeling_vit.ViTAttention": _transformers("layernorm_before"),
+    "transformers.models.deit.modeling_deit.DeiTAttention": _transformers("layernorm_before"),
+    "transformers.models.dinov2.modeling_dinov2.Dinov2Attention": _transformers("norm1"),
+    "transformers.models.dinov2_with_registers.modeling_dinov2_with_registers"
+    ".Dinov2WithRegistersAttention": _transformers("norm1"),
+    "torch.nn.modules.activation.MultiheadAttention": [
+        Layout(
+            ("in_proj_weight",),
+            "out_proj",
+            "num_heads",
+            biases=("in_proj_bias",),
+            block="torchvision.models.vision_transformer.EncoderBlock",
+        )
+    ],
+}
+
+
+def register_attention(
+    attention: type[nn.Module],
+    *,
+    qkv: str | Sequence[str],
+    out: str,
+    heads: str,
+    scale: str | None = None,
+    biases: str | Sequence[str] = (),
+) -> None:
+    """Teach `entangle` a class of attention, by the (dotted) names of its attributes.
+
+    The module must take (images, N, C) as its first argument, and return the result of its output
+    projection `out`, alone or first in a tuple. `qkv` is one linear layer that gives q, k and v
+    in that order, each head after head, or three layers. `heads` holds the number of heads,
+    `scale` a factor on R, and `biases` any biases of q, k and v that are outside `qkv`.
+    """
+    projections = (qkv,) if isinstance(qkv, str) else tuple(qkv)
+    if len(projections) not in (1, 3):
+        raise ValueError(f"qkv must name one linear layer or three, not {qkv!r}.")
+    outside = (biases,) if isinstance(biases, str) else tuple(biases)
+    ARCHITECTURES[_name(attention)] = [Layout(projections, out, heads, scale, outside)]
+
+
+class Attention(NamedTuple):
+    """An attention module of a model."""
+
+    name: str
+    module: Any
+    block: Any  # its parent; None if the model is the module itself
+    layout: Layout | None  # None if the table does not know it
+
+
+def find_attention(model: nn.Module) -> list[Attention]:
+    """The modules that the table knows, and any other that has a `qkv`, in order."""
+    found = []
+    for name, module in model.named_modules():
+        block = model.get_submodule(name.rpartition(".")[0]) if name else None
+        layouts = _layouts(type(module))
+        layout = next((each for each in layouts if each.fits(module, block)), None)
+        if "sampler" in vars(module):  # entangled already, perhaps before an adapter or a pickle
+            layout = getattr(module.sampler, "layout", layout)
+        expected = any(each.block is None for each in layouts)
+        if layout is not None or expected or "qkv" in module._modules:
+            found.append(Attention(name, module, block, layout))
+    return found
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """The attribute of that dotted name, or None."""
+    value: Any = module
+    for part in name.split("."):
+        value = getattr(value, part, None)
+    return value
+
+
+def _layouts(kind: type[nn.Module]) -> list[Layout]:
+    """A subclass counts as its base for as long as it keeps the base's forward."""
+    for base in kind.__mro__:
+        if _name(base) in ARCHITECTURES:
+            return ARCHITECTURES[_name(base)]
+        if "forward" in vars(base):
+            break
+    return []
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

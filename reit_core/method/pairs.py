@@ -1,0 +1,65 @@
+"""From Gaussian noise to inference's token: r₁ or the searched r₂, by a fair coin."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from reit_core.method.tokens import Opposition, Weights
+
+if TYPE_CHECKING:
+    from reit_core.method.sampler import TokenSettings
+
+
+def pair_width(width: int) -> int:
+    """The noise that one token takes: r₁, the start of r₂, and a coin."""
+    return 2 * width + 1
+
+
+def choose_tokens(
+    noise: Tensor, layers: Sequence[Weights], settings: Sequence["TokenSettings"], *, fixed: bool
+) -> Tensor:
+    """Tokens (L, B, C) from standard noise (L, B, 2C + 1), for L layers of one shape.
+
+    With `fixed`, every row is searched, so that no shape depends on a coin and none is read. A CPU
+    loses nothing by reading them, and can leave out the rows that will keep r₁.
+    """
+    std = _by_layer([each.std for each in settings], noise)
+    r1, r2 = (std * noise[..., :-1]).chunk(2, dim=-1)
+    takes_partner = noise[..., -1:] > 0
+    if fixed:
+        return torch.where(takes_partner, partners(r1, r2, layers, settings), r1)
+    most = max(takes_partner.sum((1, 2)).tolist())
+    rows = takes_partner.argsort(dim=1, descending=True)[:, :most].expand(-1, -1, r1.shape[-1])
+    searched = partners(r1.gather(1, rows), r2.gather(1, rows), layers, settings)
+    return torch.where(takes_partner, r1.scatter(1, rows, searched), r1)
+
+
+def partners(
+    r1: Tensor, r2: Tensor, layers: Sequence[Weights], settings: Sequence["TokenSettings"]
+) -> Tensor:
+    """r2 (L, B, C) after the search, a constant. Only `std` and `step_size` may differ."""
+    std = _by_layer([each.std for each in settings], r1)
+    step_size = _by_layer([each.step_size for each in settings], r1)
+    first = settings[0]
+    constants = [Weights(*[part.detach() for part in weights]) for weights in layers]
+    with _without_autocast(r1):
+        objective = Opposition.to(r1, constants, heads=len(layers[0].q))
+        return objective.descend(
+            r2, std, first.steps, step_size, first.optimizer, first.renormalize
+        )
+
+
+def _without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    # Only where it is on: torch.export could not load a program that has such a region.
+    if not like.is_meta and torch.is_autocast_enabled(like.device.type):
+        return torch.autocast(like.device.type, enabled=False)
+    return nullcontext()
+
+
+def _by_layer(values: list[float], like: Tensor) -> float | Tensor:
+    if all(value == values[0] for value in values):
+        return values[0]
+    return torch.stack([like.new_full((1, 1), value) for value in values])  # no copy from the host
