@@ -1,49 +1,61 @@
-"""What is left of a pretrained model's features after the patch adaptation, and after `entangle`.
+"""What `entangle` and `calibrate` leave of a pretrained model's features, with no training.
 
-python benchmarks/pretrained.py [--backbone NAME] [--weights FILE] [--data DIR]
+python benchmarks/pretrained.py --backbone dinov2_s --weights facebook/dinov2-small --image-size 56
 """
 
 import argparse
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
-from reit_core import build_classifier, entangle, load_data, token_mode
-from reit_core.runtime.seeds import seeded
+from reit_core import build_classifier, calibrate, entangle, load_data, term_sizes
+
+CALIBRATION_IMAGES = 64
 
 
 @torch.no_grad()
 def features(model: nn.Module, images: Tensor) -> Tensor:
-    return torch.cat([model(batch / 255) for batch in images.split(50)])
+    return torch.cat([model(batch) for batch in images.split(50)])
 
 
-def main(backbone: str, weights: str, source: str, count: int) -> None:
-    data = load_data(source)
+def main(backbone: str, weights: str, source: str, count: int, image_size: int = 32) -> None:
+    data = load_data(source, validation_images=max(count, 1000))
     fitted, scored = data.train.head(count), data.validation.head(count)
     assert isinstance(fitted.images, Tensor) and isinstance(scored.images, Tensor)
-    variants = {
-        "random weights": (None, 0.0),
-        "pretrained, adapted": (weights, 0.0),
-        "entangled, σ = 1e-6 (the biases' part of R)": (weights, 1e-6),
-        "entangled, σ = 0.01": (weights, 0.01),
-        "entangled, σ = 0.1": (weights, 0.1),
+    fitted_images, scored_images = (
+        F.interpolate(images / 255, image_size, mode="bilinear")
+        for images in (fitted.images, scored.images)
+    )
+    sample = fitted_images[:CALIBRATION_IMAGES]
+    model = build_classifier(
+        backbone, data.classes, image_size=image_size, statistics=data.statistics, weights=weights
+    ).eval()
+    model.backbone.reset_classifier(0)  # type: ignore[operator]
+    variants: dict[str, Callable[[], object]] = {
+        "plain": lambda: entangle(model, std=0),
+        "as published": lambda: entangle(model, seed=0),
+        "σ = 0.01": lambda: entangle(model, std=0.01, step_size=0.001, seed=0),
+        "bias=False": lambda: entangle(model, bias=False, seed=0),
+        "calibrated": lambda: calibrate(entangle(model, seed=0), sample),
     }
-    print(f"Accuracy of a linear probe, fitted for each row on {len(fitted)} training images")
-    for label, (start, std) in variants.items():
-        with seeded("probe"):
-            model = build_classifier(
-                backbone, data.classes, statistics=data.statistics, weights=start
-            )
-        model.backbone.reset_classifier(0)  # type: ignore[operator]
-        entangle(model.eval(), std=std, seed=0)
+    print(f"A linear probe, fitted on {len(fitted)} images and scored on {len(scored)} others")
+    print(f"{'':<16}{'accuracy':<12}{'two draws differ by':<24}R over the layer's output")
+    for label, change in variants.items():
+        change()
         probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
-        with token_mode(model, "single"):  # as training begins
-            probe.fit(features(model, fitted.images), fitted.labels)
-            accuracy = probe.score(features(model, scored.images), scored.labels)
-        print(f"{label:<46}{accuracy:.1%} of {len(scored)} validation images", flush=True)
+        probe.fit(features(model, fitted_images), fitted.labels)
+        first = features(model, scored_images)
+        accuracy = probe.score(first, scored.labels)
+        second = features(model, scored_images[:200])
+        difference = (first[:200] - second).norm() / second.norm()
+        sizes = list(term_sizes(model, sample).values()) or [0.0]
+        span = f"{min(sizes):.2f} to {max(sizes):.2f}"
+        print(f"{label:<16}{accuracy:<12.1%}{difference:<24.1%}{span}", flush=True)
 
 
 if __name__ == "__main__":
@@ -52,5 +64,6 @@ if __name__ == "__main__":
     parser.add_argument("--weights", default="timm")
     parser.add_argument("--data", default="cifar10")
     parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--image-size", type=int, default=32)
     args = parser.parse_args()
-    main(args.backbone, args.weights, args.data, args.images)
+    main(args.backbone, args.weights, args.data, args.images, args.image_size)

@@ -2,25 +2,48 @@
 
 import difflib
 import json
-from collections.abc import Iterable
-from fractions import Fraction
+import re
+from collections.abc import Iterable, Sized
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+MAX_COUNT = 100_000_000  # of epochs, steps, images, draws or queries
+MAX_IMAGE_SIZE = 2048  # px along a side
+MAX_LIST = 1000
+
 
 def number(value: Any) -> Any:
-    """Read "8/255" and "1e-3". Anything else is left for the field to judge."""
-    try:
-        return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
-    except (ValueError, ZeroDivisionError):
+    """Read "8/255", "8./255" and "1e-3". Anything else is left for the field to judge."""
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    if hasattr(value, "tolist"):  # NumPy's or torch's
+        return value.tolist()
+    if not isinstance(value, str):
         return value
+    with suppress(ValueError):
+        return int(value)
+    with suppress(ValueError, ZeroDivisionError):
+        above, slash, below = value.partition("/")
+        return float(above) / float(below) if slash else float(above)
+    return value
 
 
 def _items(value: Any) -> Any:
+    """A list as Python or NumPy holds it, or as typed with commas, semicolons or spaces."""
     if isinstance(value, str):
-        return [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
-    return [value] if isinstance(value, int | float) else value
+        text = re.sub(r"\s*/\s*", "/", value.strip("[](){} \t\r\n"))
+        value = [item.strip("'\"") for item in re.split(r"[,;\s]+", text) if item]
+        if any(re.match(r"0\d", item) for item in value[1:]):
+            raise ValueError("this may be one number or several. Write 0.03, 1000 or [0, 3]")
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, int | float):
+        return [value]
+    if isinstance(value, Sized) and len(value) > MAX_LIST:
+        raise ValueError(f"a list has at most {MAX_LIST:,} values")
+    return sorted(value) if isinstance(value, set | frozenset) else value
 
 
 def pixel_radius(eps: float) -> float:
@@ -38,9 +61,11 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
 Number = Annotated[float, BeforeValidator(number), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Radius = Annotated[Number, AfterValidator(pixel_radius)]
-Natural = Annotated[int, BeforeValidator(number), Field(ge=0)]
-Count = Annotated[Natural, Field(ge=1)]
-Listed, Distinct = BeforeValidator(_items), AfterValidator(_distinct)
+Natural = Annotated[int, BeforeValidator(number), Field(ge=0, lt=2**63)]
+Count = Annotated[Natural, Field(ge=1, le=MAX_COUNT)]
+ImageSize = Annotated[Natural, Field(ge=1, le=MAX_IMAGE_SIZE)]
+Listed = BeforeValidator(_items)
+Distinct = AfterValidator(_distinct)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -61,7 +86,7 @@ class StrictSettings(BaseModel):
         for name, value in values.items():
             if name not in cls.model_fields:
                 raise ValueError(unknown("setting", name, cls.model_fields))
-            if isinstance(value, str) and value.lower() in ("none", "null"):
+            if isinstance(value, str) and value.strip().lower() in ("none", "null"):
                 values[name] = None
         try:
             return cls(**values)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from reit_core.runtime.settings import (
+    MAX_IMAGE_SIZE,
     Count,
     Listed,
     Natural,
@@ -37,13 +38,13 @@ class TrainSettings(StrictSettings):
     momentum: Annotated[Number, Field(lt=1)] = 0.9
     weight_decay: Number = 1e-4
     clip_norm: Positive = 1.0
-    crop_padding: Natural = 4
+    crop_padding: Annotated[Natural, Field(le=MAX_IMAGE_SIZE)] = 4
     flip: bool = True
     precision: Literal["auto", "float32", "bf16"] = "auto"
 
     micro_batch: Count | None = None
     compile: bool | None = None  # None compiles on a GPU only
-    workers: Natural = 0
+    workers: Annotated[Natural, Field(le=1024)] = 0
     save_seconds: Number = 60.0
 
     @model_validator(mode="after")
