@@ -153,8 +153,8 @@ def test_one_folder_of_classes_is_split_by_content(clean, tmp_path):
 
 
 def test_splits_under_other_names_are_not_taken_for_classes(clean):
-    (clean / "train").rename(clean / "seg_train")
-    (clean / "test").rename(clean / "seg_test")
+    (clean / "train").rename(clean / "monday")
+    (clean / "test").rename(clean / "tuesday")
     with pytest.raises(ValueError, match="look like splits"):
         load_data(clean)
 

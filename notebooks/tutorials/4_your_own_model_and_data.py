@@ -24,6 +24,17 @@
 # so it fits any timm model that is built from the standard or Swin's window attention. The weights
 # and their names stay as they are.
 
+# %% [markdown]
+# ## A folder of images
+#
+# Put the path of yours in the next cell. One folder for each class is enough, and the images may be
+# of any size and ordinary format. It is only read. Left at `None`, the notebook makes a temporary
+# folder from three of the digits, so that it runs offline.
+
+# %% tags=["parameters"]
+folder = None  # such as "~/photos"
+image_size = 16  # a multiple of 8; photographs need 32 or more
+
 # %%
 import tempfile
 from pathlib import Path
@@ -37,12 +48,46 @@ from torchvision.transforms.functional import to_pil_image
 import reit_core
 from reit_study.report.plots import panels
 
+scratch = tempfile.TemporaryDirectory()  # everything that this notebook writes goes here
+
+
+def example_folder():
+    example = Path(scratch.name, "three digits")
+    names = {3: "three", 5: "five", 8: "eight"}
+    for number, (image, label) in enumerate(reit_core.load_data("digits").train):
+        if label in names:
+            (example / names[label]).mkdir(parents=True, exist_ok=True)
+            to_pil_image(image).save(example / names[label] / f"{number}.png")
+    return example
+
+
+data = reit_core.load_data(folder or example_folder(), image_size=image_size)
+
+# %% [markdown]
+# The last line says what was found, and a warning would name any image that was left out. The
+# splits depend on the pixels alone, so every copy of the folder gives the same ones. `train/` and
+# `test/` folders, Parquet files and NumPy arrays load too.
+#
+# ## Your model
+#
+# Here it is a small distilled DeiT, with one output for each class that was found. Attacks work on
+# pixels in $[0, 1]$, so the normalisation belongs inside the model.
+
+# %%
+shape = {"img_size": image_size, "patch_size": 8, "embed_dim": 48, "depth": 2}
+
+
+def new_model():
+    classes = len(data.classes)
+    deit = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=classes, **shape)
+    return torch.nn.Sequential(Normalize(*data.statistics), deit)
+
+
 torch.manual_seed(0)
-shape = {"img_size": 16, "patch_size": 8, "embed_dim": 48, "depth": 2}
-deit = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, **shape)
-keys = list(deit.state_dict())
-reit_core.entangle(deit)
-print("same keys:", list(deit.state_dict()) == keys)
+model = new_model()
+keys = list(model.state_dict())
+reit_core.entangle(model)
+print("same keys:", list(model.state_dict()) == keys)
 
 # %% [markdown]
 # Where the closed form of the search would be wrong, `entangle` says why and changes nothing.
@@ -54,36 +99,26 @@ except ValueError as error:
     print(error)
 
 # %% [markdown]
-# ## A folder of images
-#
-# One folder for each class is enough. We make one from the digits, so that this runs offline; put
-# the path of yours in its place. Images may be of any size and ordinary format. The splits depend
-# on the pixels alone, so every copy of the folder gives the same ones.
-
-# %%
-scratch = tempfile.TemporaryDirectory()
-folder = Path(scratch.name, "my photos")
-names = {3: "three", 5: "five", 8: "eight"}
-for number, (image, label) in enumerate(reit_core.load_data("digits").train):
-    if label in names:
-        (folder / names[label]).mkdir(parents=True, exist_ok=True)
-        to_pil_image(image).save(folder / names[label] / f"{number}.png")
-
-data = reit_core.load_data(folder, image_size=16)
-data.classes, len(data.train), len(data.validation), len(data.test)
-
-# %% [markdown]
 # ## Training
 #
-# Attacks work on pixels in $[0, 1]$, so the normalisation belongs inside the model. `train` takes
-# any `Dataset` of (image, label). With `out`, running the cell again resumes it.
+# `train` takes any `Dataset` of (image, label). Add `out="runs/mine"` to make a long run resumable.
 
 # %%
-model = torch.nn.Sequential(Normalize([0.3] * 3, [0.38] * 3), deit)
-recipe = {"trainer": "pgd", "attack_steps": 4, "eps": 8 / 255, "optimizer": "muon", "lr": 0.005}
-recipe |= {"epochs": 12, "batch_size": 32, "schedule": "linear", "crop_padding": 0, "flip": False}
 run = reit_core.train(
-    model, data.train, data.validation, out=Path(scratch.name, "run"), progress=False, **recipe
+    model,
+    data.train,
+    data.validation,
+    trainer="pgd",
+    attack_steps=4,
+    eps=8 / 255,
+    optimizer="muon",
+    lr=0.005,
+    schedule="linear",
+    epochs=12,
+    batch_size=32,
+    crop_padding=0,
+    flip=False,
+    progress=folder is not None,
 )
 
 figure, panel = panels(height=2.4)
@@ -102,14 +137,16 @@ plt.show()
 
 # %%
 path = reit_core.save_checkpoint(model, Path(scratch.name, "model.safetensors"))
-plain = timm.create_model("deit_tiny_distilled_patch16_224", num_classes=3, **shape)
-restored = reit_core.load_checkpoint(path, model=torch.nn.Sequential(model[0], plain))
+restored = reit_core.load_checkpoint(path, model=new_model())
 
 result = reit_core.evaluate(restored, data.test, attacks=["eot_pgd"], progress=False)["eot_pgd"]
-print("scored on", result.draws, "draws; mostly right under attack:", result.accuracy > 0.5)
-scratch.cleanup()
+print("scored on", result.draws, "fresh draws of the tokens")
+
+# %% tags=["nbval-ignore-output"]
+low, high = result.interval
+print(f"accuracy under EoT PGD: {result.accuracy:.0%} (95% over images: {low:.0%} to {high:.0%})")
 
 # %% [markdown]
 # The command line does all of this for any supported timm name:
 #
-#     reit train --method reit --data "my photos" --set backbone=deit_tiny_distilled_patch16_224
+#     reit train --method reit --data photos --set backbone=deit_tiny_distilled_patch16_224

@@ -13,7 +13,7 @@ import torch
 from reit_core.data.classes import given_classes
 from reit_core.data.layout import Splits
 from reit_core.data.limits import MAX_IMAGE_SIZE, MAX_IMAGES, require_count
-from reit_core.data.parts import HOW_TO_NAME_SPLITS, Rows, some, warn
+from reit_core.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, some, warn
 from reit_core.data.sources import Found, find_images, labelled, parquet_rows
 from reit_core.data.split import LARGEST_IN_MEMORY as LARGEST_IN_MEMORY
 from reit_core.data.split import Split as Split
@@ -193,8 +193,8 @@ def _announce(data: Data, notes: dict[str, str]) -> None:
     for first, second in combinations(splits, 2):
         if shared := set(splits[first].hashes) & set(splits[second].hashes):
             warn(
-                f"{len(shared):,} images of {data.name} are in both the {first} and the {second} "
-                f"split, so {second} accuracy will be too high."
+                f"In {data.name}, the {first} and {second} splits share "
+                f"{counted(len(shared), 'image')}, so {second} accuracy will be too high."
             )
     pairs = {
         pair
@@ -203,7 +203,7 @@ def _announce(data: Data, notes: dict[str, str]) -> None:
     }
     classes_of = Counter(image for image, _ in pairs)
     if torn := sum(count > 1 for count in classes_of.values()):
-        warn(f"{torn:,} images of {data.name} are in more than one class.")
+        warn(f"{data.name} has {counted(torn, 'image')} in more than one class.")
 
 
 def _digits(classes: list[str] | None) -> Found:

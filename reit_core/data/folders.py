@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from reit_core.data.classes import loosely
-from reit_core.data.parts import HOW_TO_NAME_SPLITS, Part, Rows, some, split_named, warn
+from reit_core.data.parts import HOW_TO_NAME_SPLITS, Part, Rows, counted, some, split_named, warn
 from reit_core.data.tree import File, Folder
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
@@ -36,7 +36,8 @@ class ClassFolders(Part):
             if file.suffix not in IMAGE_SUFFIXES and file.suffix not in NO_IMAGE_SUFFIXES
         ]
         if unread:
-            warn(f"Left out {len(unread):,} files with no image extension, such as {unread[0]}.")
+            count = counted(len(unread), "file")
+            warn(f"Left out {count} with no image extension, such as {unread[0]}.")
         class_of = {file: name for name, folder in classes.items() for file in _images(folder)}
         paths = [file.path for file in self.files]
         return Rows(list(paths), [class_of.get(file) for file in self.files])

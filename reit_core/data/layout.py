@@ -10,7 +10,15 @@ from pathlib import Path
 from reit_core.data.arrays import array_parts
 from reit_core.data.folders import IMAGE_SUFFIXES, folder_parts, has_class_folders, whole_folder
 from reit_core.data.parquet import parquet_parts, refuse_table
-from reit_core.data.parts import HOW_TO_NAME_SPLITS, SPLIT_WORDS, Part, some, split_named, warn
+from reit_core.data.parts import (
+    HOW_TO_NAME_SPLITS,
+    SPLIT_WORDS,
+    Part,
+    counted,
+    some,
+    split_named,
+    warn,
+)
 from reit_core.data.tree import File, Folder, list_tree
 from reit_core.runtime.settings import unknown
 
@@ -55,7 +63,7 @@ def report_left_out(tree: Folder, chosen: Mapping[str, list[Part]]) -> None:
         if file.real not in used and _may_hold_images(file, chosen)
     )
     if places:
-        warn(f"Left out {places.total():,} files that are in no split: {some(places)}.")
+        warn(f"Left out {counted(places.total(), 'file')} in no split: {some(places)}.")
     read = {part.identity(file) for part in parts for file in part.files}
     archives = Folder(tree.path, [f for f in tree.all_files() if f.real in used])
     if skipped := [p.name for p in array_parts(archives) if p.identity(p.files[0]) not in read]:

@@ -87,6 +87,10 @@ def label_names(values: list[Any]) -> list[str | None]:
     return [name(value) for value in values]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def some(names: Iterable[object], shown: int = 5) -> str:
     """A list for a message."""
     texts = list(map(str, names))

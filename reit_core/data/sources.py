@@ -12,7 +12,7 @@ from reit_core.data.folders import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from reit_core.data.images import Source
 from reit_core.data.layout import Splits, choose_parts, report_left_out
 from reit_core.data.parquet import parquet_parts
-from reit_core.data.parts import HOW_TO_NAME_SPLITS, SPLIT_WORDS, Part, Rows, some, warn
+from reit_core.data.parts import HOW_TO_NAME_SPLITS, SPLIT_WORDS, Part, Rows, counted, some, warn
 from reit_core.data.tree import Folder, list_tree
 
 TEST_NAMES = (*SPLIT_WORDS["test"], *SPLIT_WORDS["validation"])
@@ -164,7 +164,7 @@ def _drop_repeats(part: Part, seen: set[str]) -> None:
         seen.add(identity)
     if repeats:
         warn(
-            f"Left out {len(repeats):,} files that are already read by another path or link, "
+            f"Left out {counted(len(repeats), 'file')} already read by another path or link, "
             f"such as {repeats[0].path}."
         )
     part.files = files
@@ -173,7 +173,8 @@ def _drop_repeats(part: Part, seen: set[str]) -> None:
 def _add_labelled(rows: Rows, part: Part, known: Collection[str]) -> None:
     new = part.read(known)
     if missing := new.names.count(None):
-        warn(f"Left out {missing:,} of the {len(new.names):,} images in {part.name}: no label.")
+        place = "" if part.name == "." else f" in {part.name}"
+        warn(f"Left out {missing:,} of the {len(new.names):,} images{place}: no label.")
     rows.images += [i for i, name in zip(new.images, new.names, strict=True) if name is not None]
     rows.names += [name for name in new.names if name is not None]
     rows.declared = rows.declared or new.declared

@@ -4,68 +4,147 @@ import json
 import shutil
 import warnings
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from torch import Tensor
+
+from reit_core.data.classes import given_classes
+from reit_core.data.datasets import HUB, Data, load_test_images
+from reit_core.data.parts import split_named
+from reit_core.data.split import Split
 from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.evaluate import evaluate
+from reit_core.evaluation.comparison import accuracy
+from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
+from reit_core.evaluation.results import Result
+from reit_core.method.backbones import Classifier
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device
 from reit_core.runtime.seeds import digest
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
-from reit_study.experiments.models import data_of
 from reit_study.report.tables import show
-from reit_study.report.verdicts import accuracy
 from reit_study.settings.profiles import Settings
+
+# The names of data that needs no --data, and what `load_data` calls it.
+BUILT_IN = {"digits": "digits", "CIFAR-10": "cifar10"} | {name: name for name in HUB}
 
 
 def evaluate_command(args: Namespace) -> None:
     model = load_checkpoint(args.checkpoint)
     saved = checkpoint_settings(args.checkpoint)
-    trained_on = saved.get("data_name")
-    if args.data is None and trained_on not in ("digits", "CIFAR-10", "cifar10", "cifar100"):
-        raise ValueError(f"Give --data DIR: {args.checkpoint} was trained on its user's own data.")
-    values = {key: value for key, value in saved.items() if key in Settings.model_fields}
-    values |= {"image_size": model.spec["image_size"], "data": args.data, "device": args.device}
-    given = {"eps": args.eps, "images": args.images, "eval_batch_size": args.batch_size}
-    settings = Settings.read(values | {k: v for k, v in given.items() if v is not None})
-    device, data = choose_device(settings.device), data_of(settings)
-    if data.classes != model.classes:
-        strays = sorted(set(data.classes) ^ set(model.classes))
-        difference = f"only one has {', '.join(map(repr, strays[:5]))}" if strays else "their order"
-        raise ValueError(f"The classes of {args.checkpoint} and of the data differ: {difference}.")
-    if (channels := len(model.spec["mean"])) != len(data.statistics[0]):
-        raise ValueError(f"{args.checkpoint} takes {channels} channel(s), and folders are RGB.")
-    request = (args.attack, args.seed, settings.portable(), model.state_dict(), data.test.digest)
-    unfinished = Path(args.out, f"evaluate-{digest(*request)}")
+    settings = _settings(args, saved)
+    device = choose_device(settings.device)
+    data = _test_images(args, model, saved)
+    images = _in_channels_of(model, data.test.head(settings.images))
+
+    key = digest(args.attack, args.seed, settings.portable(), model.state_dict(), images.digest)
+    out = Path(args.out).expanduser()
+    unfinished = out / f"evaluate-{key}"
     ranks.join(device)
-    with ranks.holding(unfinished), warnings.catch_warnings(action="ignore"):
-        results = evaluate(
-            model.to(device),
-            data.test.head(settings.images),
-            attacks=args.attack,
-            eps=settings.eps,
-            seed=args.seed,
-            draws=settings.draws,
-            batch_size=settings.eval_batch_size,
-            settings=settings.attack_settings(),
-            out=unfinished,
+    # The lock lies outside the folder that is removed, as another run may be waiting for it.
+    with ranks.holding(out / ".locks" / key):
+        with warnings.catch_warnings(action="ignore", category=EvaluationWarning):  # printed below
+            results = evaluate(
+                model.to(device),
+                images,
+                attacks=args.attack,
+                eps=settings.eps,
+                seed=args.seed,
+                draws=settings.draws,
+                batch_size=settings.eval_batch_size,
+                settings=settings.attack_settings(),
+                out=unfinished,
+            )
+        ranks.gather(None)  # every rank has finished with the folder
+        if ranks.rank() > 0:
+            return
+        if args.json:
+            print(_as_json(results, data.name, args.seed))
+        else:
+            print(_as_text(results, data.name, f"eps {255 * settings.eps:.3g}/255"))
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _settings(args: Namespace, saved: dict[str, Any]) -> Settings:
+    """The checkpoint's settings, under those of the command line."""
+    values = {key: value for key, value in saved.items() if key in Settings.model_fields}
+    given = {"eps": args.eps, "images": args.images, "eval_batch_size": args.batch_size}
+    values |= {key: value for key, value in given.items() if value is not None}
+    return Settings.read(values | {"device": args.device})
+
+
+def _test_images(args: Namespace, model: Classifier, saved: dict[str, Any]) -> Data:
+    trained_on = saved.get("data_name")
+    source: str | Path
+    if args.data is None:
+        if trained_on not in BUILT_IN:
+            raise ValueError(f"Give --data DIR: {args.checkpoint} does not name built-in data.")
+        source = BUILT_IN[trained_on]
+    elif args.data in BUILT_IN and not Path(args.data).exists():
+        source = BUILT_IN[args.data]
+    else:
+        source = Path(args.data).expanduser()
+
+    marks = saved.get("training_marks")
+    if marks is None and isinstance(source, Path):
+        name = source.resolve().name
+        is_named_test = split_named(name) in ("test", "validation") and name != trained_on
+        if is_named_test or trained_on in BUILT_IN:
+            marks = []
+
+    classes = given_classes(args.classes) if getattr(args, "classes", None) else model.classes
+    if len(classes) != len(model.classes):
+        raise ValueError(
+            f"--classes has {len(classes)} names, and the model has {len(model.classes)} outputs."
         )
-    if ranks.rank() > 0:
-        return
-    shutil.rmtree(unfinished, ignore_errors=True)
-    if args.json:
-        summary = ("accuracy", "interval", "persistent_accuracy")
-        content = {n: {k: getattr(r, k) for k in summary} | r.to_dict() for n, r in results.items()}
-        header = {"format": "reit evaluation", "format_version": 1, "data": data.name}
-        print(json.dumps(header | {"seed": args.seed, "results": content}))
-        return
+    return load_test_images(
+        source,
+        image_size=model.spec["image_size"],
+        classes=classes,
+        statistics=(model.spec["mean"], model.spec["deviation"]),
+        marks=marks,
+        splits=getattr(args, "splits", None) or None,
+    )
+
+
+def _in_channels_of(model: Classifier, split: Split) -> Split:
+    """Files are read as RGB, so a grey model gets one channel of images that are grey."""
+    wanted, images = len(model.spec["mean"]), split.images
+    if wanted == 1 and isinstance(images, Tensor) and (images == images[:, :1]).all():
+        return replace(split, images=images[:, :1])
+    first = split[0][0]
+    size = model.spec["image_size"]
+    if first.shape != (wanted, size, size):
+        raise ValueError(
+            f"The model takes {wanted} channel(s) at {size} px, and these images have "
+            f"{len(first)} at {split.size} px."
+        )
+    return split
+
+
+def _as_json(results: dict[str, Result], data_name: str, seed: int) -> str:
+    summary = ("accuracy", "interval", "persistent_accuracy")
+    content = {
+        name: {key: getattr(result, key) for key in summary} | result.to_dict()
+        for name, result in results.items()
+    }
+    header = {"format": "reit evaluation", "format_version": 1, "data": data_name, "seed": seed}
+    return json.dumps(header | {"results": content})
+
+
+def _as_text(results: dict[str, Result], data_name: str, radius: str) -> str:
     first = next(iter(results.values()))
-    print(f"{data.name}, {len(first.correct):,} test images, eps {255 * settings.eps:.3g}/255")
+    labels = {name: ATTACKS[name].label for name in results}
+    width = max(26, *map(len, labels.values())) + 2
     repeated = f"right on all {first.draws} draws" if first.draws > 1 else ""
-    print(f"{'attack':<28}{'accuracy % [95%]':<24}{repeated}")
+    lines = [
+        f"{data_name}, {len(first.correct):,} test images, {radius}",
+        f"{'attack':<{width}}{'accuracy % [95% over images]':<31}{repeated}",
+    ]
     for name, result in results.items():
         persistent = f"{100 * result.persistent_accuracy:.1f}" if repeated else ""
-        print(f"{ATTACKS[name].label:<28}{show(accuracy(result)):<24}{persistent}")
-    for result in results.values():
-        for message in result.warnings:
-            print(f"Warning: {message}")
+        lines.append(f"{labels[name]:<{width}}{show(accuracy(result)):<31}{persistent}")
+    messages = dict.fromkeys(message for result in results.values() for message in result.warnings)
+    lines += [f"Warning: {message}" for message in messages]
+    return "\n".join(line.rstrip() for line in lines)
