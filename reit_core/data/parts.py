@@ -26,7 +26,8 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+    # It is about the data, so it shows no line of code, and comes again on every load.
+    warnings.warn_explicit(message, DataWarning, "load_data", 0, module=__name__)
 
 
 @dataclass
