@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
 from reit_core.acceleration.trial import Trial
-from reit_core.method.fixed import FixedPass
+from reit_core.method.fixed import FixedPass, token_state
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime.classifiers import classify, logits_of
 from reit_core.runtime.progress import notice
@@ -95,7 +95,7 @@ class FastPass:
         state = (
             [(weight.data_ptr(), weight.requires_grad) for weight in self._weights],
             [module.training for module in self._modules],
-            [(layer.sampler.settings, layer.term_scale, id(layer.mean)) for layer in self._layers],
+            token_state(self._layers),
         )
         if kind not in self.variants or self.variants[kind].state != state:
             what = "input gradient" if images.requires_grad else "logits"

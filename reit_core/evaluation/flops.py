@@ -1,6 +1,8 @@
 """Multiply-adds for one image: as Table S2 counts them, and in full."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from reit_core.method.fixed import FixedPass
 from reit_core.method.sampler import entangled_layers, token_mode
+from reit_core.runtime.seeds import seeded
 
 
 def paper_count(model: nn.Module, image: Tensor) -> int:
@@ -28,7 +32,8 @@ def paper_count(model: nn.Module, image: Tensor) -> int:
             windows, tokens, _ = inputs[0].shape
             total += windows * module.num_heads * tokens * (3 * tokens - 1)  # softmax
         if module in entangled:
-            total += len(inputs[0]) * module.qkv.weight.numel()  # each token's projection
+            matrices = module.sampler.projections(module).matrices  # each token passes them all
+            total += len(inputs[0]) * sum(matrix.numel() for matrix in matrices)
 
     with ExitStack() as hooks, torch.no_grad(), token_mode(model, "off"):
         for module in model.modules():
@@ -49,7 +54,7 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def matrix_count(model: nn.Module, image: Tensor) -> int:
+def matrix_count(model: Callable[[Tensor], Any], image: Tensor) -> int:
     """The multiply-adds of every matrix product and convolution that one pass really runs."""
     # Fused attention would count as nothing.
     with sdpa_kernel(SDPBackend.MATH), _Counter() as counter:
@@ -58,15 +63,10 @@ def matrix_count(model: nn.Module, image: Tensor) -> int:
 
 
 def full_count(model: nn.Module, image: Tensor) -> int:
-    """`matrix_count`, plus R's products, plus the search for the half of the tokens that use it."""
-    shapes: list[tuple[Any, torch.Size]] = []
-    with ExitStack() as hooks, token_mode(model, "single"):
-        for layer in entangled_layers(model):
-            hook = layer.register_forward_pre_hook(lambda m, x: shapes.append((m, x[0].shape)))
-            hooks.enter_context(hook)
-        total = matrix_count(model, image)
-    for layer, (rows, tokens, width) in shapes:
-        # Four products with a C × C matrix set the search up, and each step has four of H × C.
-        search = 4 * width**2 + 4 * layer.sampler.settings.steps * layer.num_heads * width
-        total += rows * (2 * tokens * width + search // 2)
-    return total
+    """`matrix_count` of inference with R and the search, which here runs for every token.
+
+    That is the pass of fixed shape. A CPU spares the search for the tokens whose coin keeps r₁.
+    """
+    with torch.no_grad(), token_mode(model, "paired"), seeded("count", model=model):
+        fixed = FixedPass(model, image[None])
+        return matrix_count(partial(fixed, noise=fixed.draw()), image)

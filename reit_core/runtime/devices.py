@@ -91,8 +91,8 @@ def true_float32(device: torch.device) -> Iterator[None]:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        if gpu_products == "tf32":
-            torch.set_float32_matmul_precision("medium" if cpu_products == "bf16" else "high")
+        reduced = "medium" if cpu_products == "bf16" else "high"
+        torch.set_float32_matmul_precision(reduced if gpu_products == "tf32" else "highest")
         backends.cudnn.allow_tf32 = convolutions == "tf32"
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision

@@ -1,4 +1,4 @@
-"""bf16 and torch.compile, where they help."""
+"""The precision of training, and compiling block by block."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ def compiled_blocks(
 ) -> Iterator[None]:
     """Compile each transformer block whole. If `trial` then fails, go on eagerly and say so.
 
-    Like blocks share one graph, and the tokens, drawn before the first block, are inputs to it.
+    For a loop of your own. `train` uses `FastPass`, which compiles the whole pass and checks it.
     """
     blocks = [module for module in model.modules() if "attn" in module._modules]
     with ExitStack() as undo:

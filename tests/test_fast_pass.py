@@ -1,0 +1,290 @@
+"""Compiled and captured passes against eager ones, with a stand-in for CUDA graphs on the CPU."""
+
+import copy
+import random
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import Mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import pictures, relative_error, tiny
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from reit_core import entangle, seed_tokens, token_mode
+from reit_core.acceleration import fast_pass
+from reit_core.acceleration.fast_pass import FastPass
+from reit_core.method.fixed import FixedPass
+from reit_core.runtime.devices import frozen
+
+VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Traces as Inductor would, but generates no code. Gives the list of what was traced."""
+    traced, real = [], torch.compile
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, options, **k: real(f, backend=backend, **k))
+    return traced
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+class Tape(TorchDispatchMode):
+    """A CUDA graph's ways: a replay runs no Python, and writes into the tensors of the capture."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
+            self.steps.append((partial(func, *args, **kwargs or {}), result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        Tape.replays += 1
+        for step, result in self.steps:
+            for old, new in zip(tree_leaves(result), tree_leaves(step()), strict=True):
+                if old is not None:
+                    old.data.copy_(new)
+
+
+@pytest.fixture
+def tapes(monkeypatch, no_compiler):
+    """torch's own `make_graphed_callables`, over tapes."""
+    monkeypatch.setattr(fast_pass, "can_capture", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+    monkeypatch.setattr(torch.cuda, "graph", lambda tape, **_: tape)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
+    monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", Mock())
+    for name in ("Stream", "current_stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(Tape, "replays", 0)
+
+
+def eager(model):
+    """The pass that FastPass stands for, on the same noise."""
+
+    def run(x):
+        fixed = FixedPass(model, x.detach())
+        return fixed(x, fixed.draw())
+
+    return run
+
+
+def on_same_draws(model, job, *passes):
+    answers = []
+    for run in passes:
+        seed_tokens(model, 0)
+        torch.manual_seed(0)
+        answers.append(torch.cat([part.flatten() for part in job(run)]))
+    return answers
+
+
+def ways(fast):
+    return {variant.name: variant.how for variant in fast.variants.values()}
+
+
+def gradient(run, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(run(x).square().sum(), x)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [(VIT, {"depth": 1, "drop_rate": 0.3}), (SWIN, {"depths": (2,), "num_heads": (2,)})],
+)
+def test_each_kind_of_pass_compiles_whole_once_and_gives_eager_answers(name, shape, graphs):
+    model, x = entangle(tiny(name, drop_path_rate=0.5, **shape), steps=2).train(), pictures(4)
+    fast = FastPass(model)
+
+    def steps(run):
+        for _ in range(2):
+            with token_mode(model, "single"), frozen(model):
+                yield gradient(run, x)
+            loss = (run(x) * run(1 - x)).sum()  # two passes before one backward, as in TRADES
+            yield from torch.autograd.grad(loss, list(model.parameters()))
+            with frozen(model):
+                yield run(x)
+
+    assert relative_error(*on_same_draws(model, steps, fast, eager(model))) < 1e-9
+    assert ways(fast) == dict.fromkeys(["input gradient", "weight gradient", "logits"], "compiled")
+    assert len(graphs) == 3
+
+
+def test_a_ragged_batch_is_padded_and_a_small_one_is_eager(graphs):
+    model, x = tiny(depth=1).requires_grad_(False), pictures(8)
+    fast = FastPass(model, 8)
+    assert torch.equal(fast(x[:1]), model(x[:1]))
+    assert not graphs
+    for count in (5, 8, 2):
+        assert relative_error(gradient(fast, x[:count]), gradient(model, x[:count])) < 1e-9
+    assert len(graphs) == 1
+
+
+def test_no_replay_spoils_what_the_caller_holds(tapes):
+    model, batches = entangle(tiny()).requires_grad_(False), [pictures(4) for _ in range(3)]
+    fast = FastPass(model)
+
+    def out_of_order(run):
+        kept = [run(x) for x in batches]
+        inputs = [x.clone().requires_grad_() for x in batches]
+        logits = [run(x) for x in inputs]
+        for column in (0, 1):  # twice through one pass, as DeepFool goes
+            loss = sum(z[:, column].square().sum() for z in logits)
+            kept += torch.autograd.grad(loss, inputs, retain_graph=True)
+        return kept + logits
+
+    assert relative_error(*on_same_draws(model, out_of_order, fast, eager(model))) < 1e-9
+    assert set(ways(fast).values()) == {"compiled and captured"}
+
+
+def test_an_attacks_step_is_two_replays_and_a_learning_pass_is_none(tapes):
+    model, x = entangle(tiny()), pictures(4)
+    fast = FastPass(model)
+    with frozen(model):
+        gradient(fast, x)
+        Tape.replays = 0
+        gradient(fast, x)
+    fast(x).sum().backward()
+    assert Tape.replays == 2
+    assert ways(fast)["weight gradient"] == "compiled"
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("mode", ["paired", "single", "mean", "off"])
+def test_a_graph_never_answers_from_stale_weights_or_modes(mode, autocast, tapes):
+    model, x = entangle(tiny(depth=1).float(), steps=2), pictures(4).float()
+    start, fast = copy.deepcopy(model.state_dict()), FastPass(model, autocast=autocast)
+    qkv = model.blocks[0].attn.qkv
+
+    def changes(run):
+        model.load_state_dict(start)
+        for change in (
+            lambda: None,
+            lambda: qkv.weight.data.mul_(2),  # in place, as an optimiser does
+            lambda: setattr(qkv.weight, "data", qkv.weight.data.flip(0)),  # as `.to` does
+        ):
+            change()
+            for current in ("single", mode):
+                with frozen(model), token_mode(model, current):
+                    yield run(x)
+
+    def reference(images):
+        with torch.autocast("cpu", autocast, autocast is not None):
+            return eager(model)(images).float()
+
+    assert relative_error(*on_same_draws(model, changes, fast, reference)) < 1e-6
+    assert ways(fast) == {"logits": "compiled and captured"}
+
+
+def test_a_graph_that_replays_nothing_is_caught(tapes, monkeypatch, capsys):
+    monkeypatch.setattr(Tape, "replay", lambda _: None)
+    model, x = tiny().requires_grad_(False), pictures(4)
+    fast = FastPass(model)
+    assert torch.equal(fast(x), model(x))
+    assert ways(fast) == {"logits": "compiled"}
+    assert "falls back to compiled: the CUDA graph failed" in capsys.readouterr().err
+
+
+def no_toolchain(run, *arguments):
+    raise OSError("no C++ compiler")
+
+
+def wrong_logits(run, *arguments):
+    return 1.01 * run(*arguments)
+
+
+def wrong_gradient(run, *arguments):
+    logits = run(*arguments)
+    return logits + 0.01 * (logits - logits.detach())
+
+
+def one_nan(run, *arguments):
+    return run(*arguments).index_fill(0, torch.tensor([0]), torch.nan)
+
+
+def no_tokens(run, fixed, autocast, images, noise):
+    return run(fixed, autocast, images, 0 * noise)
+
+
+@pytest.mark.parametrize("learning", [False, True])
+@pytest.mark.parametrize("fault", [no_toolchain, wrong_logits, wrong_gradient, one_nan, no_tokens])
+def test_a_faulty_compile_falls_back_with_one_notice(fault, learning, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: partial(fault, function))
+    model, x = entangle(tiny()).requires_grad_(learning), pictures(32)
+    fast = FastPass(model)
+    answers = on_same_draws(model, lambda run: [gradient(run, x) for _ in range(2)], fast, model)
+    assert torch.equal(*answers)
+    assert capsys.readouterr().err.count("falls back to eager: torch.compile failed") == 1
+
+
+class Wrapped(nn.Module):
+    def __init__(self, before):
+        super().__init__()
+        self.before, self.linear = before, nn.Linear(12, 3).requires_grad_(False)
+        self.eval()
+
+    def forward(self, x):
+        return self.linear(self.before(x.flatten(1)))
+
+
+@pytest.mark.parametrize(
+    ("before", "cause"),
+    [
+        (lambda x: x + torch.randn_like(x), "noise of its own"),
+        (lambda x: x * (random.random() > 1e-9), "noise of its own"),
+        (lambda x, own=random.Random(0): x * own.random(), "noise of its own"),  # noqa: B008
+        (lambda x: x - x.mean(0), "mixes the images"),
+    ],
+)
+def test_a_model_that_a_graph_would_falsify_stays_eager(before, cause, tapes, capsys):
+    fast = FastPass(Wrapped(before))
+    fast(torch.rand(4, 3, 2, 2))
+    assert ways(fast) == {"logits": "eager"}
+    assert cause in capsys.readouterr().err
+
+
+def test_the_check_leaves_batch_statistics_and_generators_alone(no_compiler):
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(), nn.Flatten(), nn.Linear(12, 3))
+    twin, x = copy.deepcopy(model), torch.rand(4, 3, 2, 2)
+    assert torch.equal(*on_same_draws(model, lambda run: [run(x), run(x)], FastPass(model), twin))
+    assert all(map(torch.equal, model.buffers(), twin.buffers()))
+
+
+@pytest.mark.parametrize(("scale", "kept"), [(1.0, True), (1e6, False)])
+def test_float16_is_given_up_where_it_overflows(scale, kept, no_compiler, capsys):
+    model, x = Wrapped(lambda x: scale * x), torch.rand(4, 3, 2, 2)
+    logits = FastPass(model, autocast=torch.float16)(x)
+    assert logits.dtype == torch.float32
+    assert torch.equal(logits, model(x)) != kept
+    assert F.cosine_similarity(logits, model(x)).min() > 0.999
+    assert ("falls back to float32" in capsys.readouterr().err) != kept
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [VIT, SWIN])
+def test_real_graphs_give_eager_answers(name):
+    model, x = entangle(tiny(name).float().cuda()).requires_grad_(False), pictures(8).float().cuda()
+    fast = FastPass(model)
+    with token_mode(model, "single"):
+        job = lambda run: [run(x), gradient(run, x), gradient(run, 1 - x)]  # noqa: E731
+        assert relative_error(*on_same_draws(model, job, fast, eager(model))) < 1e-2
+    assert set(ways(fast).values()) == {"compiled and captured"}
