@@ -1,6 +1,7 @@
 """The notebooks and data that travel with the package, and where a result came from."""
 
 import ast
+import hashlib
 import json
 import platform
 import subprocess
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import reit_core
+from reit_core.runtime.settings import unknown
+from reit_study.settings.profiles import NOTEBOOKS
 
 PACKAGE = Path(reit_core.__file__).parent
 HARNESS = Path(__file__).parent
@@ -21,6 +24,18 @@ SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
 
 
+def notebook_file(name: str) -> Path:
+    """One of the paper's notebooks by its name, or the user's own by its path."""
+    if name in NOTEBOOKS:
+        return PAPER_NOTEBOOKS / f"{name}.ipynb"
+    path = Path(name).expanduser()
+    if path.suffix not in (".ipynb", ".py"):
+        raise ValueError(f"{unknown('notebook', name, NOTEBOOKS)} Your own is PATH.ipynb.")
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no notebook {name}.")
+    return path
+
+
 def reported(table: str) -> dict[str, Any]:
     """The paper's numbers for "table_s1" or "table_s2"."""
     return json.loads((ROOT / "data" / "reported" / f"{table}.json").read_text(encoding="utf-8"))
@@ -28,19 +43,43 @@ def reported(table: str) -> dict[str, Any]:
 
 def bare_code(source: str) -> str:
     """Code without its comments, docstrings and layout, none of which change a result."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-        if documented and ast.get_docstring(node):  # type: ignore[arg-type]
-            del node.body[0]  # type: ignore[attr-defined]
-    return ast.unparse(tree)
+    return ast.unparse(_bare_tree(source))
+
+
+def code_of(*patterns: str) -> list[str]:
+    """The bare code of the library's files that match."""
+    files = (file for pattern in patterns for file in sorted(PACKAGE.glob(pattern)))
+    return [bare_code(file.read_text(encoding="utf-8")) for file in files]
 
 
 @cache
-def code_of(*patterns: str) -> list[str]:
-    """The bare code of the package's files that match."""
-    files = (file for pattern in patterns for file in sorted(PACKAGE.glob(pattern)))
-    return [bare_code(file.read_text(encoding="utf-8")) for file in files]
+def source_digest(folder: str) -> str:
+    """A digest of the source in one folder of the library, the same under every Python.
+
+    It only tells a reader that code has changed. Keys use fingerprints of the loaded code.
+    """
+    outlines = []
+    for file in sorted((PACKAGE / folder).glob("*.py")):
+        with suppress(SyntaxError):  # a file that is half edited must not stop a run
+            outlines.append(_outline(_bare_tree(file.read_text(encoding="utf-8"))))
+    return hashlib.sha256(json.dumps(outlines).encode()).hexdigest()[:16]
+
+
+def _bare_tree(source: str) -> ast.Module:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return tree
+
+
+def _outline(node: Any) -> Any:
+    if isinstance(node, ast.AST):  # newer Pythons add fields, which are empty in our code
+        fields = [_outline(value) for _, value in ast.iter_fields(node) if value != []]
+        return [type(node).__name__, *fields]
+    return [_outline(item) for item in node] if isinstance(node, list) else ascii(node)
 
 
 @cache

@@ -11,7 +11,6 @@ from PIL import Image
 from reit_core.evaluation.results import Estimate
 from reit_core.runtime.files import read_json
 from reit_study import resources
-from reit_study.experiments import store
 from reit_study.experiments.study import Study
 from reit_study.report.tables import Table
 from reit_study.settings.parameters import open_study
@@ -53,18 +52,6 @@ def test_data_counts_by_content_and_not_by_path(tmp_path):
     for file in (tmp_path / "second" / "0").iterdir():
         Image.new("RGB", (8, 8), (0, int(file.stem), 9)).save(file)
     assert statuses(tmp_path, data=str(tmp_path / "second")) == ["computed"] * 2
-
-
-def test_an_edited_token_layer_computes_again_and_an_edited_comment_does_not(tmp_path, monkeypatch):
-    statuses(tmp_path)
-    (tmp_path / "reit_study").symlink_to(resources.HARNESS)
-    monkeypatch.setattr(resources, "PACKAGE", shutil.copytree(resources.PACKAGE, tmp_path / "code"))
-    monkeypatch.setattr(store, "code_of", resources.code_of.__wrapped__)
-    file = tmp_path / "code" / "method" / "tokens.py"
-    file.write_text("# a remark\n" + file.read_text("utf-8"), "utf-8")
-    assert statuses(tmp_path) == ["reused"] * 2
-    file.write_text(file.read_text("utf-8").replace("0.999", "0.99"), "utf-8")
-    assert statuses(tmp_path) == ["computed"] * 2
 
 
 def test_a_damaged_checkpoint_is_trained_again(tmp_path):

@@ -25,16 +25,16 @@
 # only. The paper reports no ablation that we hold, so every number here is measured.
 
 # %% tags=["parameters"]
-profile = "cpu"  # quick, cpu or paper
+profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
-# None keeps the profile's value. Any other setting may be added here.
-seeds = None
-eps = None
-retrained_stds = None
-sweep_images = None
+# ... keeps the profile's value. Any other setting may be added here.
+seeds = ...
+eps = ...
+retrained_stds = ...
+sweep_images = ...
 
 # %%
 from reit_study.settings.parameters import open_study

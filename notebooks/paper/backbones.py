@@ -26,18 +26,18 @@
 # APGD 10 steps where the original gives 100, and the release gives its Square stage 100 queries.
 
 # %% tags=["parameters"]
-profile = "cpu"  # quick, cpu or paper
+profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
-# None keeps the profile's value. Any other setting may be added here.
-seeds = None
-eps = None
-backbones = None
-trainers = None
-backbone_attacks = None
-backbone_steps = None
+# ... keeps the profile's value. Any other setting may be added here.
+seeds = ...
+eps = ...
+backbones = ...
+trainers = ...
+backbone_attacks = ...
+backbone_steps = ...
 
 # %%
 from reit_study.settings.parameters import open_study

@@ -7,13 +7,15 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
+from reit_core.runtime.seeds import digest
+
 _PADDING = ("NOP", "EXTENDED_ARG")  # they come and go with the layout
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 @cache
-def operations(code: CodeType) -> list[Any]:
-    """The function's arguments and instructions, as JSON values."""
+def operations(code: CodeType) -> str:
+    """A digest of the function's arguments and instructions."""
     bytecode: Any = dis.Bytecode(code)
     instructions = [step for step in bytecode if step.opname not in _PADDING]
     offsets = [step.offset for step in instructions]
@@ -36,7 +38,7 @@ def operations(code: CodeType) -> list[Any]:
         for entry in bytecode.exception_entries
     ]
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return [arguments, steps[::-1], handlers]
+    return digest(arguments, steps[::-1], handlers)
 
 
 @cache

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from reit_core.runtime.progress import notice
 
-# Raise a number only together with a migration in `_checked`: old files must keep opening.
+# The newest version of each. Older files must keep opening, if need be through `_checked`.
 FORMAT_VERSIONS = {
-    "checkpoint": 1,
+    "checkpoint": 2,  # 2 only adds keys and token settings for each layer
     "training state": 1,
     "attack state": 1,
     "record": 1,
+    "begun result": 1,
     "study": 1,
     "page": 1,
     "image index": 1,
@@ -104,9 +105,9 @@ def _checked(path: Path, kind: str, content: Any) -> dict[str, Any]:
     if not isinstance(content, dict) or content.pop("format", None) != f"reit {kind}":
         raise ValueError(f"{path} is not a reit {kind}.")
     version = content.pop("format_version", None)
-    if version != FORMAT_VERSIONS[kind]:
+    if version not in range(1, FORMAT_VERSIONS[kind] + 1):
         raise ValueError(
-            f"{path} has format version {version}, and this release reads "
+            f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSIONS[kind]}. Upgrade reit-core."
         )
     return content

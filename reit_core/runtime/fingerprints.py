@@ -39,7 +39,7 @@ PACKAGES = ("reit_core", "reit_study")
 # These move bytes, show progress or refuse input. No edit of theirs changes a number.
 PLUMBING = tuple(
     f"reit_core.runtime.{name}"
-    for name in ("bytecode", "files", "fingerprints", "progress", "settings", "signals")
+    for name in ("bytecode", "deadline", "files", "fingerprints", "progress", "settings", "signals")
 )
 PLUMBING_LIBRARIES = {"pydantic", "pydantic_core", "annotated_types", "tqdm"}
 # Generators are seeded before use, and the rest compute nothing.

@@ -1,49 +1,43 @@
-"""Running paper notebooks through papermill, with their progress in the terminal."""
+"""`reit reproduce`: notebooks in turn, and the page of what they found."""
 
-import logging
 import os
-import shutil
-import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-import papermill
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
-from jupyter_core.utils import run_sync
+from reit_core.runtime.files import read_json
+from reit_core.runtime.progress import notice
+from reit_study.command.kernel import SECONDS_BETWEEN_LOG_LINES, environment, execute, read_notebook
+from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
+from reit_study.resources import notebook_file
+from reit_study.settings.run import STARTED_VARIABLE
 
-from reit_core.runtime.files import read_json, write_atomically
-from reit_core.runtime.progress import BAR, NOTICE, STATUS_VARIABLE, notice
-from reit_core.runtime.signals import stop_requests
-from reit_study.resources import PAPER_NOTEBOOKS
-
-STARTED_VARIABLE = "REIT_STARTED"
-SECONDS_BETWEEN_LOG_LINES = 30
+__all__ = ["SECONDS_BETWEEN_LOG_LINES", "STARTED_VARIABLE", "dry_run", "reproduce"]
 
 
 def reproduce(names: list[str], parameters: dict[str, Any], out: Path) -> None:
-    """Execute each notebook into `out`, and write index.html. Under torchrun, rank 0 writes."""
-    from reit_study.report.pages import render_notebook, write_index  # slow, and kernels need none
+    """Execute each notebook into `out`, and write index.html. Under torchrun, rank 0 writes.
 
+    A name is one of the paper's notebooks, or the path of the user's own.
+    """
+    paths = _notebooks(names)
     writes = os.environ.get("RANK", "0") == "0"
-    os.environ[STARTED_VARIABLE] = str(time.time())
-    for name in names:
-        notice(f"{name} ...")
-        start, executed = time.monotonic(), out / "notebooks" / f"{name}.ipynb"
-        if writes:
-            executed.parent.mkdir(parents=True, exist_ok=True)
-            (out / "pages" / f"{name}.json").unlink(missing_ok=True)
+    command = " ".join(["reproduce", *names])
+    began = begin_fresh_run(out, command) if parameters.get("fresh") else time.time()
+    for path in paths:
+        notice(f"{path.stem} ...")
+        start = time.monotonic()
+        executed = _cleared_place(out, path) if writes else None
         try:
-            _execute(name, parameters | {"out": str(out)}, executed if writes else None)
+            with environment({STARTED_VARIABLE: repr(began)}):
+                execute(path, parameters | {"out": str(out)}, executed)
         finally:
-            if writes and executed.exists():
-                render_notebook(executed)
-                write_index(out)
+            if executed is not None and executed.exists():
+                _write_pages(executed, out)
         notice(f"  done in {_duration(time.monotonic() - start)}")
     if writes:
+        end_fresh_run(out, command)
         print(out / "index.html")
 
 
@@ -52,99 +46,63 @@ def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("--dry-run times one device. Run it without torchrun.")
     seen: dict[str, float] = {}
-    lines = []
+    lines = [f"{'':<12}{'training':>12}{'attacks':>12}{'other':>12}"]
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
-        for name in names:
-            notice(f"timing {name} ...")
-            _execute(name, parameters | {"out": folder, "dry_run": True}, None)
+        for path in _notebooks(names):
+            notice(f"timing {path.stem} ...")
+            execute(path, parameters | {"out": folder, "dry_run": True}, None)
             stages = {"train": 0.0, "attack": 0.0, "measure": 0.0}
-            for key in read_json(results / f"{name}.json", "study")["records"].values():
+            for key in read_json(results / f"{path.stem}.json", "study")["records"].values():
                 record = read_json(results / "records" / f"{key}.json", "record")
-                stages[record["request"]["kind"]] += 0 if key in seen else record["seconds"]
-                seen[key] = record["seconds"]
-            lines.append(f"{name:<12}" + "".join(f"{_duration(s):>12}" for s in stages.values()))
-    print(f"{'':<12}{'training':>12}{'attacks':>12}{'other':>12}", *lines, sep="\n")
-    print(f"Expected total: {_duration(sum(seen.values()))} on one device, if attacks that stop "
-          "early run on for half of the images.")  # fmt: skip
+                if key not in seen:
+                    stages[record["request"]["kind"]] += record["seconds"]
+                    seen[key] = record["seconds"]
+            times = "".join(f"{_duration(seconds):>12}" for seconds in stages.values())
+            lines.append(f"{path.stem:<12}{times}")
+    print(*lines, sep="\n")
+    print(
+        f"Expected total: {_duration(sum(seen.values()))} on one device, if attacks that stop "
+        "early run on for half of the images."
+    )
+
+
+def _notebooks(names: list[str]) -> list[Path]:
+    """The files, each of them checked before the first one runs."""
+    paths = list(dict.fromkeys(map(notebook_file, names)))
+    for path in paths:
+        read_notebook(path)
+        if sum(other.stem == path.stem for other in paths) > 1:
+            raise ValueError(f"Two notebooks are called {path.stem}, and would share their pages.")
+    return paths
+
+
+def _cleared_place(out: Path, notebook: Path) -> Path:
+    """Where the executed notebook goes, with no page left there from an earlier run."""
+    executed = out / "notebooks" / f"{notebook.stem}.ipynb"
+    if executed.resolve() in (notebook.resolve(), notebook.with_suffix(".ipynb").resolve()):
+        raise ValueError(f"The run would write over {executed}. Choose another --out.")
+    executed.parent.mkdir(parents=True, exist_ok=True)
+    executed.with_suffix(".html").unlink(missing_ok=True)
+    (out / "pages" / f"{notebook.stem}.json").unlink(missing_ok=True)
+    return executed
+
+
+def _write_pages(executed: Path, out: Path) -> None:
+    """A page that fails must neither end the run nor hide the notebook's own error."""
+    from reit_study.report.pages import render_notebook, write_index  # slow, and kernels need none
+
+    for page, write in (
+        (executed.with_suffix(".html"), lambda: render_notebook(executed)),
+        (out / "index.html", lambda: write_index(out)),
+    ):
+        try:
+            write()
+        except Exception as error:  # nbconvert's failures have no common base
+            notice(f"Warning: {page} was not written ({type(error).__name__}: {error}).")
 
 
 def _duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
-
-
-def _execute(name: str, parameters: dict[str, Any], executed: Path | None) -> None:
-    kernels: list[AsyncKernelManager] = []
-
-    class Kernel(AsyncKernelManager):
-        """This interpreter, whichever "python3" kernel the user has installed."""
-
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-            # A private socket file where its path can be short enough; TCP is open to other users.
-            if os.name == "posix" and len(folder) < 90:
-                self.transport, self.ip = "ipc", str(Path(folder, "kernel"))
-            kernels.append(self)
-
-        async def _async_interrupt_kernel(self) -> None:
-            # Shutting down interrupts first, and a kernel that has just finished may log an error.
-            if not self.shutting_down:
-                await super()._async_interrupt_kernel()
-
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory() as folder, stop_requests() as stop:
-        status, output = Path(folder, "status"), Path(folder, "output.ipynb")
-        os.environ[STATUS_VARIABLE] = str(status)
-        # papermill reads braces in a path as a template.
-        source, target = (
-            str(p).replace("{", "{{").replace("}", "}}")
-            for p in (PAPER_NOTEBOOKS / f"{name}.ipynb", output)
-        )
-        # In a thread, papermill leaves the signals to us.
-        with ThreadPoolExecutor(1) as pool, status.open("w+", encoding="utf-8") as lines:
-            options = {"progress_bar": False, "kernel_manager_class": Kernel, "start_timeout": 300}
-            job = pool.submit(papermill.execute_notebook, source, target, parameters, **options)
-            terminal = _Terminal(lines)
-            while not wait([job], timeout=0.25).done:
-                terminal.update()
-                # Again and again, since a kernel between two cells ignores it.
-                if stop.is_set() and kernels and kernels[0].has_kernel:
-                    run_sync(kernels[0].interrupt_kernel)()
-                    wait([job], timeout=2)
-            terminal.update(last=True)
-        del os.environ[STATUS_VARIABLE]
-        if executed is not None and output.exists():
-            write_atomically(executed, output.read_bytes())
-    error = job.exception()
-    if stop.is_set():
-        raise KeyboardInterrupt(f"Stopped in {name}. Run the same command again to resume.")
-    if error is not None:
-        cause, place = f"{type(error).__name__}: {error}", name
-        if isinstance(error, papermill.PapermillExecutionError):
-            cause, place = error.evalue or error.ename, f"{name}, code cell {error.exec_count}"
-        partial = f" Partial output: {executed}" if executed else ""
-        raise ChildProcessError(f"{cause}\nIn {place}.{partial}")
-
-
-class _Terminal:
-    """Shows a kernel's notices, and its bar: live in a terminal, and now and then in a log."""
-
-    def __init__(self, lines: TextIO) -> None:
-        self.lines, self.live = lines, sys.stderr.isatty()
-        self.logged = time.monotonic()
-
-    def update(self, last: bool = False) -> None:
-        erase = "\r\033[K" if self.live else ""
-        for line in self.lines.read().splitlines():
-            if line.startswith(NOTICE):
-                print(f"{erase}  {line.removeprefix(NOTICE)}", file=sys.stderr)
-            elif self.live:
-                shown = line.removeprefix(BAR)[: shutil.get_terminal_size().columns - 3]
-                print(f"{erase}  {shown}", end="", file=sys.stderr, flush=True)
-            elif time.monotonic() - self.logged > SECONDS_BETWEEN_LOG_LINES:
-                print(f"  {line.removeprefix(BAR)}", file=sys.stderr)
-                self.logged = time.monotonic()
-        if last:
-            print(erase, end="", file=sys.stderr, flush=True)

@@ -1,21 +1,27 @@
 """`reit train`: one model, through the store."""
 
 from pathlib import Path
-from time import time
 
 from reit_core.runtime import ranks
 from reit_core.runtime.files import write_atomically
+from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.experiments.study import Study
-from reit_study.settings.profiles import Settings
+from reit_study.settings.profiles import Settings, changed_settings
 
 
-def train_command(method: str, settings: Settings, out: Path, fresh: bool, to: Path) -> None:
-    study = Study("train", settings, out, time() if fresh else None)
-    model = study.train(method)
+def train_command(
+    method: str, settings: Settings, out: Path, fresh: bool, to: Path, keep: str | None = None
+) -> None:
+    command = f"train {method}"
+    since = begin_fresh_run(out, command) if fresh else None
+    study = Study("train", changed_settings(settings, methods=[method]), out, since, keep)
+    (name,) = study.methods
+    model = study.train(name)
     if ranks.rank() > 0:
         return
     assert model.path is not None
     write_atomically(to, model.path.read_bytes())
+    end_fresh_run(out, command)
     ((_, record, status),) = study.served.values()
     best = model.history[record["result"]["best_epoch"] - 1]
     print(

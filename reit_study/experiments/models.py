@@ -1,6 +1,6 @@
 """From settings to the data and models that they name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.data.datasets import Data, load_data
-from reit_core.method.backbones import Classifier, build_classifier
+from reit_core.data.datasets import Data, Split, load_data
+from reit_core.method.backbones import build_classifier
 from reit_core.method.layer import entangle
-from reit_core.method.sampler import entangled_layers, token_mode
+from reit_core.method.sampler import entangled_layers, seed_tokens, token_mode
 from reit_core.runtime.seeds import seeded
 from reit_core.training.checkpoints import load_checkpoint, token_settings
+from reit_study.experiments.methods import Method
+from reit_study.experiments.store import checked_weights
 from reit_study.settings.profiles import Settings
 
 
@@ -28,21 +30,37 @@ def data_of(settings: Settings) -> Data:
         settings.dataset if settings.data is None else Path(settings.data),
         image_size=settings.image_size,
         validation_images=settings.validation_images,
+        splits=settings.splits,
+        classes=settings.classes,
     )
+    data.require_training()
     return replace(data, train=data.train.head(settings.train_images))
 
 
-def initial_model(settings: Settings, data: Data, method: str, seed: int) -> Classifier:
-    """Vanilla and ReiT of one seed start from the same weights."""
+def initial_model(settings: Settings, data: Data, method: str | Method, seed: int) -> Any:
+    """Every method of one seed starts from the same weights."""
+    if isinstance(method, str):
+        method = Method.named(method)
     with seeded("initial weights", seed):
-        model = build_classifier(
+        plain = build_classifier(
             settings.backbone,
             data.classes,
             image_size=settings.image_size,
             statistics=data.statistics,
             weights=settings.weights,
         )
-    return entangle(model, **settings.tokens()) if method == "reit" else model
+    with seeded("method", seed):
+        model = method.apply(
+            plain,
+            settings=lambda: settings,
+            images=lambda: first_images(data.train, settings.calibration_images),
+        )
+    seed_tokens(model, seed)
+    return model
+
+
+def first_images(split: Split, count: int) -> Tensor:
+    return torch.stack([split[row][0] for row in range(min(count, len(split)))])
 
 
 class InputNoise(nn.Module):
@@ -64,10 +82,19 @@ class Trained:
     record: dict[str, Any] = field(repr=False)
     path: Path | None  # None when redrawing from shipped records
     changes: dict[str, Any] = field(default_factory=dict)
+    method: Method = field(default=Method.named("vanilla"), repr=False)
+    # A checkpoint cannot describe a user's method, so this builds the model to load it into.
+    rebuild: Callable[[], nn.Module] | None = field(default=None, repr=False)
 
     @property
     def history(self) -> list[dict[str, float]]:
         return self.record["result"]["history"]
+
+    def own_method(self) -> list[Any] | None:
+        """For a key: what a user's method adds to the weights."""
+        if self.method.built_in:
+            return None
+        return [self.method.own_code(), self.record.get("inputs", {}).get("method's settings")]
 
     def at_inference(self, **changes: Any) -> "Trained":
         """The same weights, run another way.
@@ -76,13 +103,14 @@ class Trained:
         layer's R; and `input_noise`, a deviation in pixels.
         """
         tokens = self.record["request"]["tokens"] or {}
+        if "calibration" in self.record["request"]:  # it has replaced these two
+            tokens = {key: value for key, value in tokens.items() if key not in ("std", "bias")}
         new = {key: value for key, value in changes.items() if tokens.get(key) != value}
         return replace(self, changes=self.changes | new)
 
     @contextmanager
     def opened(self, device: torch.device) -> Iterator[nn.Module]:
-        assert self.path is not None
-        model, changes = load_checkpoint(self.path).to(device), dict(self.changes)
+        model, changes = self._load().to(device), dict(self.changes)
         mode, gains, noise = (changes.pop(key, None) for key in ("mode", "gains", "input_noise"))
         if changes:
             entangle(model, **(token_settings(model) or {}) | changes)
@@ -92,3 +120,13 @@ class Trained:
             if mode is not None:
                 stack.enter_context(token_mode(model, mode))
             yield model if noise is None else InputNoise(model, noise, device)
+
+    def _load(self) -> nn.Module:
+        if self.path is None:
+            raise ValueError(f"Records hold no weights. Set recompute = True to run {self.label}.")
+        weights = checked_weights(self.path, self.record)
+        if self.method.built_in or self.rebuild is None:
+            return load_checkpoint(self.path)
+        model = self.rebuild()
+        model.load_state_dict(weights)
+        return model.eval()

@@ -1,23 +1,34 @@
-"""Redrawing a notebook from the records that ship with the project."""
+"""Drawing a notebook from records: those that ship with the project, or another machine's."""
 
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from reit_core.runtime.files import read_json
-from reit_core.runtime.seeds import digest
-from reit_study.experiments.store import Record
-from reit_study.experiments.study import Request, Study
-from reit_study.resources import SHIPPED_RESULTS
-from reit_study.settings.profiles import Settings
+from reit_study.experiments.requests import Request, request_id
+from reit_study.experiments.store import CODE, Record
+from reit_study.experiments.study import Study
+from reit_study.resources import SHIPPED_RESULTS, source_digest
+from reit_study.settings.profiles import Settings, recorded_settings
+
+_PARTS = {"method": "the method", "training": "training", "evaluation": "the attacks"}
 
 
 class ShippedStudy(Study):
-    """Serves shipped records only. It reads no data set and computes nothing."""
+    """Serves the records of one folder only. It reads no data set and computes nothing."""
 
-    def __init__(self, name: str, settings: Settings, out: Path | None, index: dict[str, Any]):
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        out: Path | None,
+        index: dict[str, Any],
+        folder: Path = SHIPPED_RESULTS,
+    ) -> None:
         super().__init__(name, settings, out)
-        self.index = index
+        self.index, self.folder = index, folder
+        self.origin = "shipped" if folder == SHIPPED_RESULTS else "copied"
 
     @classmethod
     def matching(cls, name: str, settings: Settings, out: Path | None) -> "ShippedStudy | None":
@@ -26,28 +37,72 @@ class ShippedStudy(Study):
         if not path.exists():
             return None
         index = read_json(path, "study")
-        matches = Settings.read(index["settings"]) == settings
+        matches = recorded_settings(index["settings"]) == settings
         return cls(name, settings, out, index) if matches else None
+
+    @classmethod
+    def copied(cls, name: str, folder: Path, out: Path | None) -> "ShippedStudy":
+        """The study of a `results` folder, under the settings that it was run with."""
+        if not (folder / f"{name}.json").exists():
+            raise FileNotFoundError(f"{folder} holds no finished run of {name} ({name}.json).")
+        index = read_json(folder / f"{name}.json", "study")
+        return cls(name, recorded_settings(index["settings"]), out, index, folder)
+
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        """By request."""
+        paths = [self.folder / "records" / f"{key}.json" for key in self.index["records"].values()]
+        if missing := [path for path in paths if not path.exists()]:
+            raise FileNotFoundError(f"{missing[0]} is missing. Copy the whole results folder.")
+        records = [read_json(path, "record") for path in paths]
+        return {request_id(record["request"]): record for record in records}
 
     @property
     def data_name(self) -> str:
         return self.index["data"]
 
+    @property
+    def classes(self) -> int:
+        # An index of release 0.1.0 does not count them.
+        return self.index.get("classes") or (100 if self.data_name == "cifar100" else 10)
+
+    def caveat(self) -> str:
+        """A sentence on the code that has changed since the records were made, if any has."""
+        changed, commits, outdated = set(), set(), 0
+        for record in self.records.values():
+            source = record.get("source", {})
+            parts = CODE[record["request"]["kind"]]
+            if differing := {part for part in parts if source.get(part) != source_digest(part)}:
+                changed |= differing
+                commits.add(record["commit"] or f"release {record['release']}")
+                outdated += 1
+        if not changed:
+            return ""
+        *others, last = (words for part, words in _PARTS.items() if part in changed)
+        parts_named = f"{', '.join(others)} and {last}" if others else last
+        which = "these records" if outdated == len(self.records) else "some of these records"
+        return (
+            f"The code of {parts_named} is no longer the code that made {which} "
+            f"({', '.join(sorted(commits))}), so computing again may give other numbers."
+        )
+
     def require_backbones(self, *backbones: str) -> None:
         pass
 
-    def _checkpoint(self, record: Record) -> None:
+    def require_methods(self) -> None:
+        pass
+
+    def _checkpoint(self, record: Record) -> Path | None:
         return None
 
     def _export(self, folder: Path) -> None:
         pass  # results/ holds only what was computed there
 
     def _serve(self, label: str, request: Request, get: Callable[[], Any]) -> Record:
-        key = self.index["records"].get(digest(request))
-        if key is None:
+        record = self.records.get(request_id(request))
+        if record is None:
             raise ValueError(
-                "No shipped record answers this request, so the notebook has been changed. "
-                "Set recompute = True in its first cell."
+                f"No {self.origin} record answers for {label}. To compute it, set recompute = True "
+                "in the first cell."
             )
-        record = read_json(SHIPPED_RESULTS / "records" / f"{key}.json", "record")
-        return super()._serve(label, request, lambda: (record, "shipped"))
+        return super()._serve(label, request, lambda: (record, self.origin))

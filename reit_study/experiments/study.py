@@ -18,32 +18,47 @@ from reit_core.evaluation.catalog import ATTACKS, resolve_settings
 from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
 from reit_core.evaluation.results import Result
 from reit_core.runtime import ranks
+from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.devices import choose_device, describe, true_float32
 from reit_core.runtime.files import write_json
+from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.seeds import digest, seeded
+from reit_core.runtime.settings import unknown
 from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
-from reit_study.experiments.models import Trained, data_of, initial_model
+from reit_study.experiments.fresh import end_fresh_run
+from reit_study.experiments.methods import BUILT_IN, Change, Method
+from reit_study.experiments.models import Trained, data_of, first_images, initial_model
+from reit_study.experiments.requests import Request, request_id, training_request
 from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
 from reit_study.report.report import Report
 from reit_study.resources import bare_code
-from reit_study.settings.profiles import Settings
+from reit_study.settings.profiles import METHOD_LABELS, Settings, changed_settings
 
-METHODS = {"vanilla": "vanilla", "reit": "ReiT"}  # and their labels
-Request = dict[str, Any]
+METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those of the paper
 
 
 class Study:
     """Each method turns its arguments into a request, and returns what the record of it says."""
 
     def __init__(
-        self, name: str, settings: Settings, out: Path | None, fresh_since: float | None = None
+        self,
+        name: str,
+        settings: Settings,
+        out: Path | None,
+        fresh_since: float | None = None,
+        keep: str | None = None,
     ) -> None:
-        self.name, self.settings, self.out, self.fresh_since = name, settings, out, fresh_since
+        self.name, self.settings, self.out = name, settings, out
+        self.fresh_since, self.keep = fresh_since, keep
         self.served: dict[str, tuple[str, Record, str]] = {}  # by request: label, record, status
         self.report = Report(name, self.describe, out)
+        self._methods = {method.name: method for method in map(Method.named, settings.methods)}
+
+    def __fingerprint__(self) -> Settings:
+        return self.settings
 
     @cached_property
     def device(self) -> torch.device:
@@ -53,21 +68,41 @@ class Study:
 
     @cached_property
     def data(self) -> Data:
-        return data_of(self.settings)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            data = data_of(self.settings)
+        for warning in caught:
+            self.report.warn(str(warning.message))
+        return data
 
     @cached_property
     def store(self) -> Store:
         assert self.out is not None
-        return Store(self.out / "store", describe(self.device), self.fresh_since)
+        return Store(self.out / "store", describe(self.device), self.fresh_since, self.keep)
+
+    @property
+    def methods(self) -> dict[str, str]:
+        """Names and labels: those of the `methods` setting, then those that were added."""
+        return {name: method.label for name, method in self._methods.items()}
 
     @property
     def data_name(self) -> str:
         return self.data.name
 
     @property
+    def classes(self) -> int:
+        return len(self.data.classes)
+
+    @property
     def has_reported(self) -> bool:
         """Whether the paper's numbers belong beside ours. On a user's own data they do not."""
         return self.data_name in ("CIFAR-10", "digits")
+
+    @property
+    def is_the_papers(self) -> bool:
+        """Whether the model, the data and the recipe are those that Table S1 was reported for."""
+        ours, papers = (training_request("reit", 0, s) for s in (self.settings, Settings()))
+        return self.data_name == "CIFAR-10" and ours == papers
 
     @property
     def hardware(self) -> str:
@@ -80,37 +115,71 @@ class Study:
         model = f"{self.settings.backbone}, {origin}"
         return {"profile": self.settings.profile, "data": self.data_name, "model": model}
 
+    def add_method(self, name: str, change: Change) -> None:
+        """A method of your own, for `train(name)` and a row in Table S1.
+
+        `change(model)` alters a new model in place, or returns another. It also gets some training
+        `images` and the `settings`, if it has parameters of those names.
+        """
+        if name in BUILT_IN or name in METHOD_LABELS.values():
+            raise ValueError(f"{name!r} is a built-in method. Give yours another name.")
+        if not isinstance(name, str) or not callable(change):
+            raise ValueError("add_method takes a name, and a function that changes a model.")
+        self._methods[name] = Method(name, name, change)
+
+    def initial_model(self, settings: Settings, method: str, seed: int) -> Any:
+        return initial_model(settings, self.data, self._method(method), seed)
+
     def require_backbones(self, *backbones: str) -> None:
         """Stop now, not hours from now, if a backbone or its weights cannot be had."""
         for backbone in backbones:
-            initial_model(self._changed(backbone=backbone), self.data, "reit", 0)
+            self.initial_model(changed_settings(self.settings, backbone=backbone), "reit", 0)
+
+    def require_methods(self) -> None:
+        """Stop now, not hours from now, if a method cannot make its model."""
+        for method in self.methods:
+            self.initial_model(self.settings, method, 0)
 
     def train(self, method: str, seed: int | None = None, **changes: Any) -> Trained:
-        """A "vanilla" or "reit" model, under the study's settings but for `changes`."""
-        settings = self._changed(**changes)
+        """A model of the named method, under the study's settings but for `changes`."""
+        settings, chosen = changed_settings(self.settings, **changes), self._method(method)
         seed = settings.seeds[0] if seed is None else seed
-        shared = ("backbone", "weights", "image_size", "train_images", "validation_images")
-        request = {
-            "kind": "train",
-            "method": method,
-            "seed": seed,
-            "tokens": settings.tokens() if method == "reit" else None,
-            "recipe": settings.recipe() | {key: settings.portable()[key] for key in shared},
-        }
+        request = training_request(chosen.name, seed, settings)
         details = [str(value) for key, value in changes.items() if key in ("backbone", "trainer")]
-        label = " ".join([METHODS[method], *details, f"seed {seed}"])
+        label = " ".join([chosen.label, *details, f"seed {seed}"])
         record = self._serve(
             f"training {label}", request, lambda: self._train(request, settings, label)
         )
-        return Trained(label, record, self._checkpoint(record))
+
+        def rebuild() -> torch.nn.Module:
+            return initial_model(settings, self.data, chosen, seed)
+
+        return Trained(label, record, self._checkpoint(record), method=chosen, rebuild=rebuild)
 
     def attack(self, model: Trained, name: str, images: int | None, **given: Any) -> Result:
         """One attack on the first `images` test images. `given` is `eps` or the attack's own."""
-        return self._results(model, name, images, given)[name]
+        return self.audit(model, images, name, **given)[name]
 
-    def audit(self, model: Trained, images: int | None) -> dict[str, Result]:
-        """`adaptive` with its sanity checks, and each attack that it is the worst case of."""
-        return self._results(model, "adaptive", images, {})
+    def audit(
+        self, model: Trained, images: int | None, attack: str = "adaptive", **given: Any
+    ) -> dict[str, Result]:
+        """A worst case with its sanity checks, and each attack that it is the worst case of."""
+        eps, budgets = given.pop("eps", self.settings.eps), self.settings.attack_settings()
+        budgets[attack] = budgets.get(attack, {}) | given
+        request = {
+            "kind": "attack",
+            "attack": attack,
+            "model": _model_request(model),
+            "images": images,
+            "eps": eps,
+            "seed": model.record["request"]["seed"],
+            "draws": self.settings.draws,
+            "batch_size": self.settings.eval_batch_size,
+            "settings": resolve_settings([attack], budgets),
+        }
+        label = f"{ATTACKS[attack].label} on {model.label}"
+        record = self._serve(label, request, lambda: self._attack(request, model))
+        return {part: Result(**values) for part, values in record["result"].items()}
 
     def measure(self, function: Callable[..., Any], *models: Trained, **arguments: Any) -> Any:
         """The stored JSON value of `function(*models, images, **arguments)`.
@@ -118,10 +187,11 @@ class Study:
         `images` are validation images on the device. Without models the call is
         `function(device, **arguments)`, and its value holds for this hardware only.
         """
+        source = bare_code(textwrap.dedent(inspect.getsource(function)))
         request = {
             "kind": "measure",
             "function": function.__name__,
-            "source": digest(_source(function).split()),
+            "source": digest(source.split()),
             "models": [_model_request(model) for model in models],
             "arguments": arguments,
         }
@@ -131,8 +201,14 @@ class Study:
 
     def finish(self) -> None:
         """Write the records that this notebook used, and show where each came from."""
+        set_time_limit(None)
         if self.out is not None and ranks.rank() == 0:
             self._export(self.out / "results")
+            end_fresh_run(self.out, self.name)
+        records = [record for _, record, _ in self.served.values()]
+        if kept := [record["kept"] for record in records if record.get("kept")]:
+            changes = ", ".join(sorted({name for names in kept for name in names}))
+            self.report.note(f"{len(kept)} of these results come from other code ({changes}).")
         rows = [
             {"result": label, "status": status, "seconds": record["seconds"]}
             | {key: record[key] for key in ("hardware", "commit")}
@@ -142,69 +218,77 @@ class Study:
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         self.report.finish(f"Results: {summary}." if rows else "Nothing needed storing.", rows)
 
-    def _changed(self, **changes: Any) -> Settings:
-        return Settings.read(self.settings.model_dump() | changes)
+    def _method(self, name: str) -> Method:
+        if name in self._methods:
+            return self._methods[name]
+        if name not in BUILT_IN:
+            raise ValueError(unknown("method", str(name), {**BUILT_IN, **self._methods}))
+        return Method.named(name)
 
     def _checkpoint(self, record: Record) -> Path | None:
         return self.store.folder(record["key"]) / CHECKPOINT
 
     def _serve(self, label: str, request: Request, get: Callable[[], tuple[Record, str]]) -> Record:
-        if digest(request) not in self.served:
-            self.served[digest(request)] = (label, *get())
-        return self.served[digest(request)][1]
-
-    def _results(
-        self, model: Trained, name: str, images: int | None, given: dict[str, Any]
-    ) -> dict[str, Result]:
-        eps, budgets = given.pop("eps", self.settings.eps), self.settings.attack_settings()
-        request = {
-            "kind": "attack",
-            "attack": name,
-            "model": _model_request(model),
-            "images": images,
-            "eps": eps,
-            "seed": model.record["request"]["seed"],
-            "draws": self.settings.draws,
-            "batch_size": self.settings.eval_batch_size,
-            "settings": resolve_settings([name], budgets | {name: budgets.get(name, {}) | given}),
-        }
-        label = f"{ATTACKS[name].label} on {model.label}"
-        record = self._serve(label, request, lambda: self._attack(request, model))
-        return {part: Result(**values) for part, values in record["result"].items()}
+        """The store is asked every time, since code can change between two cells."""
+        _, before, status = self.served.get(request_id(request), (label, None, None))
+        if before is not None and status == "estimated":
+            return before
+        record, status = get()
+        if before is None or before["key"] != record["key"]:
+            self.served[request_id(request)] = (label, record, status)
+        return record
 
     def _train(self, request: Request, settings: Settings, label: str) -> tuple[Record, str]:
         device, data, seed = self.device, self.data, request["seed"]
-        model = initial_model(settings, data, request["method"], seed)
+        method = self._method(request["method"])
+        model = self.initial_model(settings, method.name, seed)
+        splits = [data.train.digest, data.validation.digest]
         inputs = {
-            "data": digest(data.train.digest, data.validation.digest, model.spec),
+            "data": digest(*splits, getattr(model, "spec", None)),
+            "splits": splits,
             "weights": digest(model.state_dict()),
             "bf16": uses_bf16(settings.precision, device),
+            "method": method.own_code(),
+            "method's settings": method.settings_read(settings),
         }
+        found = fingerprint(train, method.change, model, weights=False)
+        code = found.code | {"the model's structure": found.own}
 
         def compute(folder: Path) -> dict[str, Any]:
-            recipe = settings.model_dump(include=set(TrainSettings.model_fields))
             run = train(
-                *(model, data.train, data.validation),
-                **{"seed": seed, "out": folder / WORK, "device": str(device)} | recipe,
+                model,
+                data.train,
+                data.validation,
+                seed=seed,
+                out=folder / WORK,
+                device=str(device),
                 progress=f"training {label}",
+                **settings.model_dump(include=set(TrainSettings.model_fields)),
             )
-            kept = settings.portable() | {"seeds": [seed], "data_name": data.name}
-            ranks.on_first_rank(lambda: save_checkpoint(model, folder / CHECKPOINT, settings=kept))
+            kept = settings.portable()
+            kept |= {"seeds": [seed], "data_name": data.name, "training_marks": data.marks}
+            saved = model if method.built_in else _as_own_class(model)
+            ranks.on_first_rank(lambda: save_checkpoint(saved, folder / CHECKPOINT, settings=kept))
             return vars(run) | {"weights": digest(model.state_dict())}
 
-        return self.store.get(request, inputs, compute)
+        return self.store.get(request, inputs, compute, code)
 
     def _attack(self, request: Request, model: Trained) -> tuple[Record, str]:
         test = self.data.test.head(request["images"])
         options = {key: request[key] for key in ("eps", "seed", "draws", "batch_size", "settings")}
-        inputs = {"data": test.digest, "weights": model.record["result"]["weights"]}
+        inputs = {
+            "data": test.digest,
+            "weights": model.record["result"]["weights"],
+            "method": model.own_method(),
+        }
 
         def compute(folder: Path) -> dict[str, Any]:
             # The warnings are in the results, and the notebooks show them.
             quiet = warnings.catch_warnings(action="ignore", category=EvaluationWarning)
             with model.opened(self.device) as module, quiet:
                 results = evaluate(
-                    *(module, test),
+                    module,
+                    test,
                     attacks=[request["attack"]],
                     out=folder / WORK,
                     progress=model.label,
@@ -212,43 +296,56 @@ class Study:
                 )
             return {name: result.to_dict() for name, result in results.items()}
 
-        return self.store.get(request, inputs, compute)
+        return self.store.get(request, inputs, compute, _code_that_runs(evaluate, model))
 
     def _measure(
         self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
     ) -> tuple[Record, str]:
+        inputs: dict[str, Any] = {"function": fingerprint(function).own}
+        if models:
+            sample = first_images(self.data.validation, self.settings.eval_batch_size)
+            inputs["data"] = digest(sample)
+            inputs["weights"] = [model.record["result"]["weights"] for model in models]
+            inputs["methods"] = [model.own_method() for model in models]
+        else:
+            inputs["hardware"] = describe(self.device)
+
         def compute(_: Path) -> Any:
             with ExitStack() as stack:
                 given: list[Any] = [stack.enter_context(m.opened(self.device)) for m in models]
                 stack.enter_context(seeded("measure", model=torch.nn.ModuleList(given)))
                 stack.enter_context(true_float32(self.device))
-                given.append(self._sample() if models else self.device)
+                given.append(sample.to(self.device) if models else self.device)
                 value = function(*given, **request["arguments"])
             return ranks.gather(json.loads(json.dumps(value)))[0]
 
-        inputs: dict[str, Any] = {"hardware": describe(self.device)}
-        if models:
-            weights = [model.record["result"]["weights"] for model in models]
-            inputs = {"data": digest(self._sample()), "weights": weights}
-        return self.store.get(request, inputs | {"source": digest(_source(function))}, compute)
-
-    def _sample(self) -> torch.Tensor:
-        images = self.data.validation.head(self.settings.eval_batch_size)
-        return torch.stack([images[row][0] for row in range(len(images))]).to(self.device)
+        return self.store.get(request, inputs, compute, _code_that_runs(function, *models))
 
     def _export(self, folder: Path) -> None:
         for _, record, _ in self.served.values():
             write_json(folder / "records" / f"{record['key']}.json", "record", record)
-        content = {
+        write_json(folder / f"{self.name}.json", "study", self._index())
+
+    def _index(self) -> dict[str, Any]:
+        has_data = "data" in vars(self)  # a notebook that needs none has loaded none
+        return {
             "settings": self.settings.portable(),
-            "data": self.data_name if "data" in vars(self) else None,
+            "data": self.data_name if has_data else None,
+            "classes": self.classes if has_data else None,
             "records": {request: record["key"] for request, (_, record, _) in self.served.items()},
         }
-        write_json(folder / f"{self.name}.json", "study", content)
 
 
-def _source(function: Callable[..., Any]) -> str:
-    return bare_code(textwrap.dedent(inspect.getsource(function)))
+def _as_own_class(model: torch.nn.Module) -> torch.nn.Module:
+    """The same weights, in a module that no checkpoint claims it can build again."""
+    twin = torch.nn.Module()
+    vars(twin).update(vars(model))
+    return twin
+
+
+def _code_that_runs(function: Callable[..., Any], *models: Trained) -> dict[str, str]:
+    changes = [model.method.change for model in models]
+    return fingerprint(function, Trained if models else None, changes).code
 
 
 def _model_request(model: Trained) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import html
 import re
 from pathlib import Path
+from urllib.parse import quote
 
 import nbformat
 from latex2mathml.converter import convert
@@ -28,8 +29,9 @@ img { max-width: 100% }
 .verdict { border-left: 4px solid #0072B2; background: #f0f6fa; padding: 0.5rem 0.8rem }
 </style>
 <h1>ReiT: results</h1>
-<p>Measured numbers come from this run. Reported numbers are the paper's, for a pretrained DeiT-T
-on CIFAR-10; a run on a smaller model or other data cannot confirm or refute them.
+<p>Measured numbers come from this folder's runs, and each section names its settings. Reported
+numbers are the paper's, for a pretrained DeiT-T on CIFAR-10; a run on a smaller model or other data
+cannot confirm or refute them.
 Brackets and bands are 95% intervals, unless a caption says otherwise.</p>
 """
 
@@ -51,17 +53,24 @@ def _mathml(match: re.Match[str]) -> str:
 
 
 def write_index(out: Path) -> Path:
-    """One page of all that the notebooks under `out` found."""
+    """One page of all that the notebooks under `out` found, the paper's before the user's own."""
+    files = {path.stem: path for path in sorted(out.glob("notebooks/*.ipynb"))}
+    files |= {path.stem: path for path in sorted(out.glob("notebooks/*.html"))}
     links, sections = [], []
-    for name in NOTEBOOKS:
-        page = out / "pages" / f"{name}.json"
-        if not (out / "notebooks" / f"{name}.html").exists():
-            continue
-        unfinished = f"<p>{html.escape(name)} did not finish. Its notebook shows where.</p>"
-        blocks = read_json(page, "page")["blocks"] if page.exists() else [unfinished]
-        links.append(f'<a href="#{name}">{name}</a>')
-        notebook = f'<small><a href="notebooks/{name}.html">notebook</a></small>'
-        sections += [f'<h2 id="{name}">{name} {notebook}</h2>', *blocks]
+    for name in dict.fromkeys([*(name for name in NOTEBOOKS if name in files), *files]):
+        title, anchor = html.escape(name), quote(name)
+        links.append(f'<a href="#{anchor}">{title}</a>')
+        notebook = f'<small><a href="notebooks/{quote(files[name].name)}">notebook</a></small>'
+        sections += [f'<h2 id="{anchor}">{title} {notebook}</h2>', *_blocks(out, name)]
     navigation = f"<nav>{' · '.join(links)}</nav>"
     write_atomically(out / "index.html", "\n".join([_HEAD, navigation, *sections, "</html>\n"]))
     return out / "index.html"
+
+
+def _blocks(out: Path, name: str) -> list[str]:
+    try:
+        return read_json(out / "pages" / f"{name}.json", "page")["blocks"]
+    except FileNotFoundError:
+        return [f"<p>{html.escape(name)} did not finish. Its notebook shows where.</p>"]
+    except ValueError:
+        return [f"<p>The page of {html.escape(name)} cannot be read. Run that notebook again.</p>"]

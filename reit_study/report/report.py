@@ -67,6 +67,11 @@ class Report:
     def note(self, text: str) -> None:
         self._add(f'<p class="note"><em>{html.escape(text)}</em></p>')
 
+    def warn(self, text: str) -> None:
+        """Tell the user at once, and keep it for the page."""
+        notice(f"Warning: {text}")
+        self.blocks.append(f'<p class="note"><strong>Warning:</strong> {html.escape(text)}</p>')
+
     def finish(self, summary: str, provenance: list[dict[str, Any]]) -> None:
         table = Table(provenance, "Where each result came from.", {}).html() if provenance else ""
         self._add(f"<details><summary>{html.escape(summary)}</summary>{table}</details>")

@@ -1,62 +1,109 @@
 """From a notebook's parameters to its study."""
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from reit_core.method.backbones import timm_name
-from reit_core.runtime.settings import StrictSettings, unknown
-from reit_study.command.runner import STARTED_VARIABLE
+from reit_core.runtime.deadline import set_time_limit
+from reit_core.runtime.settings import unknown
 from reit_study.experiments.dry_run import DryRun
+from reit_study.experiments.fresh import begin_fresh_run
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
-from reit_study.settings.profiles import Settings, Text, profile_settings
+from reit_study.report.errors import show_refusals_in_one_line
+from reit_study.settings.cells import read_parameters
+from reit_study.settings.profiles import Settings, changed_settings, departures, profile_settings
+from reit_study.settings.run import NOTEBOOK_VARIABLE, STARTED_VARIABLE, Run, results_folder
 
-
-class _Run(StrictSettings):
-    """The parameters that say where and whether to compute, and are not settings."""
-
-    out: Text | None = None
-    recompute: bool = False
-    fresh: bool = False
-    dry_run: bool = False
+_FIELDS = Settings.model_fields | Run.model_fields
 
 
 def open_study(name: str, namespace: dict[str, Any]) -> Study:
-    """The study that a notebook's variables ask for. Call it right after the parameters.
+    """The study that a notebook's parameters ask for. Call it right after their cell.
 
-    papermill only warns about a misspelt parameter, so any plain variable that is not one is
-    refused here. A parameter left at None keeps the profile's value.
+    papermill only warns about a misspelt parameter, so any plain variable of that cell which is
+    not one is refused here. A parameter left at `...` keeps the profile's value.
     """
-    known = [*Settings.model_fields, *_Run.model_fields]
-    plain = (str, int, float, list, tuple, dict, Path)
-    given: dict[str, Any] = {
-        key: value
-        for key, value in namespace.items()
-        if isinstance(value, plain) and not key.startswith("_") and key not in ("In", "Out")
-    }
-    # On a second "Run All" the notebook's own variables are there too.
-    for key in () if "study" in namespace else given:
-        if key not in known:
-            raise ValueError(unknown("parameter", key, known))
-    run = _Run.read({key: given[key] for key in _Run.model_fields if key in given})
-    settings = profile_settings(
-        **{key: given[key] for key in Settings.model_fields if key in given}
-    )
-    for backbone in (settings.backbone, *settings.backbones, *settings.timed_backbones):
-        timm_name(backbone)  # a misspelt one stops the first notebook, not the one that uses it
+    show_refusals_in_one_line()
+    name = os.environ.get(NOTEBOOK_VARIABLE, name)
+    given = read_parameters(namespace, _FIELDS)
+    for key in given:
+        if key not in _FIELDS:
+            raise ValueError(unknown("parameter", key, _FIELDS))
+    given = {key: value for key, value in given.items() if value is not None or _may_be_none(key)}
+    run = Run.read({key: given.pop(key) for key in Run.model_fields if key in given})
+    if NOTEBOOK_VARIABLE not in os.environ:  # or the limit is the command's
+        set_time_limit(run.time_limit)
     out = None if run.out is None else Path(run.out).expanduser()
-    computes = run.recompute or run.fresh or run.dry_run
-    if not computes and (shipped := ShippedStudy.matching(name, settings, out)):
-        shipped.report.note(
-            "Redrawn from the shipped records: nothing was trained or attacked here. "
-            "Set recompute = True, or change any setting, to compute."
-        )
-        return shipped
-    # `reit reproduce --fresh` ignores what is older than the command, so its notebooks still share.
-    since = float(os.environ.get(STARTED_VARIABLE, time.time())) if run.fresh else None
-    kind = DryRun if run.dry_run else Study
-    study = kind(name, settings, out or Path("runs", settings.profile), since)
+
+    study: Study
+    if run.records is not None:
+        study = _from_copied_records(name, run.records, given, out)
+    else:
+        settings = profile_settings(**given)
+        for backbone in (settings.backbone, *settings.backbones, *settings.timed_backbones):
+            timm_name(backbone)  # a misspelt one stops the first notebook, not the one that uses it
+        computes = run.recompute or run.fresh or run.dry_run
+        shipped = None if computes else ShippedStudy.matching(name, settings, out)
+        study = shipped or _computing(name, settings, run)
+    if isinstance(study, ShippedStudy):
+        study.report.note(_origin(study))
+    study.report.note(_settings_in_words(study.settings))
+    return study
+
+
+def _may_be_none(key: str) -> bool:
+    """Where it may not, None keeps the profile's value, as it did in release 0.1.0."""
+    try:
+        return TypeAdapter(_FIELDS[key].annotation).validate_python(None) is None
+    except ValidationError:
+        return False
+
+
+def _computing(name: str, settings: Settings, run: Run) -> Study:
+    out, since = run.folder(settings), None
+    if run.fresh and STARTED_VARIABLE in os.environ:  # so the command's notebooks still share
+        since = float(os.environ[STARTED_VARIABLE])
+    elif run.fresh and not run.dry_run:
+        since = begin_fresh_run(out, name)
+    study = (DryRun if run.dry_run else Study)(name, settings, out, since, run.keep)
     study.device  # noqa: B018  (a missing GPU stops the run here)
     return study
+
+
+def _from_copied_records(name: str, folder: str, given: dict[str, Any], out: Path | None) -> Study:
+    study = ShippedStudy.copied(name, results_folder(folder), out)
+    changes = {key: value for key, value in given.items() if key not in ("profile", "data")}
+    asked, recorded = changed_settings(study.settings, **changes), study.settings
+    for key in changes:
+        if getattr(asked, key) != getattr(recorded, key):
+            raise ValueError(
+                f"The records were made with {key} = {getattr(recorded, key)}, and records can "
+                f"only be drawn as they are. Leave out `{key}`, or `records`."
+            )
+    return study
+
+
+def _origin(study: ShippedStudy) -> str:
+    text = f"Redrawn from the {study.origin} records: nothing was trained or attacked here."
+    if study.origin == "shipped":
+        text += " Set recompute = True, or change any setting, to compute."
+    return f"{text} {study.caveat()}".strip()
+
+
+def _settings_in_words(settings: Settings) -> str:
+    changes = [
+        f"{key} = {_shown(ours)} (for {_shown(usual)})"
+        for key, (ours, usual) in departures(settings).items()
+    ]
+    how = f"with {'; '.join(changes)}" if changes else "unchanged"
+    return f"Settings: the {settings.profile} profile, {how}."
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,24 +1,63 @@
-"""Every setting of a study, and the three profiles. A profile is settings and nothing else."""
+"""Every setting of a study, and the profiles. A profile is settings and nothing else."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from reit_core.evaluation.catalog import ATTACKS
 from reit_core.runtime.settings import (
     Count,
     Distinct,
+    ImageSize,
     Listed,
     Natural,
     Number,
     Positive,
+    number,
     unknown,
 )
-from reit_core.training.settings import Trainer, TrainSettings
+from reit_core.training.settings import EXECUTION, Trainer, TrainSettings
 
 NOTEBOOKS = ("derivation", "table_s1", "table_s2", "audit", "ablations", "backbones", "cost")
-Text = Annotated[str, BeforeValidator(str)]  # papermill turns a folder named 2024 into a number
+METHOD_LABELS = {"vanilla": "vanilla", "reit": "ReiT", "reit_calibrated": "ReiT calibrated"}
+
+
+def method_name(typed: str) -> str:
+    """A built-in method by its name or its label, or a user's as FILE.py:FUNCTION."""
+    if ":" in typed:
+        function = typed.rpartition(":")[2]
+        if function in METHOD_LABELS:
+            raise ValueError(f"{function!r} is a built-in method. Give yours another name.")
+        return typed
+    name = re.sub(r"[ -]", "_", typed.lower())
+    if name not in METHOD_LABELS:
+        raise ValueError(f"{unknown('method', typed, METHOD_LABELS)} Your own is FILE.py:FUNCTION.")
+    return name
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, float):  # papermill's reading of 2024.10, or of 1e3
+        raise ValueError("it was read as a number, which may have changed it. Put it in quotes")
+    return str(value)
+
+
+def _one_or_each(value: Any) -> Any:
+    """A single σ stays a number, since a list of one is for a model of one layer."""
+    if isinstance(value, str) and not value.strip().startswith(("[", "(")):
+        single = number(value)
+        if isinstance(single, float):
+            return single
+    if getattr(value, "ndim", None) == 0 or isinstance(value, int | float):
+        return value
+    return _STDS.validate_python(value)
+
+
+Text = Annotated[str, BeforeValidator(_text)]
 Filled = Field(min_length=1)
+MethodName = Annotated[str, AfterValidator(method_name)]
+_STDS: Any = TypeAdapter(Annotated[tuple[Number, ...], Listed, Filled])
 
 
 class Settings(TrainSettings):
@@ -29,20 +68,26 @@ class Settings(TrainSettings):
 
     dataset: Literal["digits", "cifar10", "cifar100", "imagenette", "imagenet"] = "cifar10"
     data: Text | None = None
-    image_size: Count = 32
+    splits: dict[str, str] | str | None = None  # these two are read by `load_data`
+    classes: list[Text] | Text | None = None
+    image_size: ImageSize = 32
     train_images: Count | None = None
     validation_images: Count = 1000
 
     backbone: str = "deit_t"
     weights: Text | None = "timm"
     seeds: Annotated[tuple[Natural, ...], Listed, Distinct, Filled] = (0, 1, 2)
+    methods: Annotated[tuple[MethodName, ...], Listed, Distinct, Filled] = ("vanilla", "reit")
 
-    std: Number = 0.1
+    std: Annotated[Number | tuple[Number, ...], BeforeValidator(_one_or_each)] = 0.1
+    bias: bool = True
     search_steps: Natural = 10
     search_step_size: Number = 0.01
     search_optimizer: Literal["sign", "adam"] = "sign"
     inference: Literal["entangled", "token"] = "entangled"
     renormalize: bool = True
+    calibration_ratio: Positive = 0.05
+    calibration_images: Count = 256
 
     images: Count | None = None
     query_images: Count | None = None
@@ -53,16 +98,30 @@ class Settings(TrainSettings):
     audit_draws: Count = 20
     draws: Count = 20
     eval_batch_size: Count = 256
+    search_precision: Literal["auto", "float32", "float16"] = "auto"
 
     retrained_stds: Annotated[tuple[Positive, ...], Listed, Distinct] = (0.03, 0.3)
     backbones: Annotated[tuple[str, ...], Listed, Distinct, Filled] = (
-        *("vit_t", "vit_s", "deit_t", "deit_s", "swin_t", "swin_s"),
+        "vit_t",
+        "vit_s",
+        "deit_t",
+        "deit_s",
+        "swin_t",
+        "swin_s",
     )
     trainers: Annotated[tuple[Trainer, ...], Listed, Distinct, Filled] = (
-        *("natural", "fgsm", "pgd", "trades"),
+        "natural",
+        "fgsm",
+        "pgd",
+        "trades",
     )
     backbone_attacks: Annotated[tuple[str, ...], Listed, Distinct] = (
-        *("fgsm", "mifgsm", "pgd", "deepfool", "cw", "autoattack"),
+        "fgsm",
+        "mifgsm",
+        "pgd",
+        "deepfool",
+        "cw",
+        "autoattack",
     )
     backbone_steps: Count | None = None
     slow_attack_images: Count = 1000
@@ -74,21 +133,38 @@ class Settings(TrainSettings):
         for name in self.backbone_attacks:
             if name not in ATTACKS:
                 raise ValueError(unknown("attack", name, ATTACKS))
+        if len({name.rpartition(":")[2] for name in self.methods}) < len(self.methods):
+            raise ValueError("Two of the methods have the same name.")
         if self.dataset == "digits" and self.image_size != 8:
             raise ValueError("The digits are 8 px, so image_size cannot change.")
         return self
 
     def portable(self) -> dict[str, Any]:
         """The settings without this machine's paths, for a record."""
-        weights = self.weights if self.weights in (None, "timm") else "file"
-        return self.model_dump(mode="json") | {"data": None, "weights": weights}
+        weights = self.weights
+        if weights not in (None, "timm") and not _is_hub_name(weights):
+            weights = "file"
+        methods = [Path(method).name for method in self.methods]
+        paths = {"data": None, "splits": None, "weights": weights, "methods": methods}
+        return self.model_dump(mode="json") | paths
+
+    def deciding(self) -> dict[str, Any]:
+        """The settings off their defaults, but for those that only choose what runs and how."""
+        ours, defaults = self.portable(), Settings().portable()
+        choosing = EXECUTION | {"device", "seeds", "methods"}
+        return {k: v for k, v in ours.items() if v != defaults[k] and k not in choosing}
 
     def tokens(self) -> dict[str, Any]:
         """The arguments of `entangle`."""
-        search = {
-            key: getattr(self, f"search_{key}") for key in ("steps", "step_size", "optimizer")
+        return {
+            "std": list(self.std) if isinstance(self.std, tuple) else self.std,
+            "steps": self.search_steps,
+            "step_size": self.search_step_size,
+            "optimizer": self.search_optimizer,
+            "inference": self.inference,
+            "renormalize": self.renormalize,
+            "bias": self.bias,
         }
-        return search | {key: getattr(self, key) for key in ("std", "inference", "renormalize")}
 
     def attack_settings(self) -> dict[str, dict[str, Any]]:
         """The budgets of the attacks whose cost a profile sets."""
@@ -99,6 +175,12 @@ class Settings(TrainSettings):
             "mean_field": queries | {"steps": self.audit_steps},
             "averaged_square": queries,
         }
+
+
+def _is_hub_name(weights: str) -> bool:
+    shaped = re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*/[\w.-]+", weights)
+    is_file = weights.endswith((".safetensors", ".pt", ".pth", ".bin")) or Path(weights).exists()
+    return bool(shaped) and not is_file
 
 
 _FROM_SCRATCH: dict[str, Any] = {
@@ -151,6 +233,13 @@ PROFILES: dict[str, dict[str, Any]] = {
         "backbone_steps": 120,
         "slow_attack_images": 64,
     },
+    "pretrained": {
+        "device": "auto",
+        "backbone": "dinov2_s4",
+        "weights": "facebook/dinov2-small",
+        "methods": ("vanilla", "reit", "reit_calibrated"),
+        "seeds": (0,),
+    },
     "paper": {},
 }
 
@@ -172,7 +261,35 @@ def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
     dataset = str(overrides.get("dataset", values.get("dataset", "cifar10")))
     if overrides.get("data") is not None and dataset == "digits":
         dataset = "cifar10"  # a folder of photographs is treated as CIFAR is
-    values |= DATASETS.get(dataset, {})
+    values |= DATASETS.get(dataset, {}) | {"dataset": dataset}
     if (profile, dataset) == ("paper", "imagenet"):
         values |= _PAPER_ON_IMAGENET
-    return Settings.read(values | overrides | {"dataset": dataset})
+    return changed_settings(Settings.read(values), **overrides | {"dataset": dataset})
+
+
+def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
+    """Other values on top. The step schedule's milestones follow `epochs`, unless given too."""
+    changed = Settings.read(settings.model_dump() | changes)
+    if changed.schedule != "step" or changed.epochs == settings.epochs or "milestones" in changes:
+        return changed
+    milestones, earliest = [], 2  # the first epoch, at least, has the full rate
+    for milestone in sorted(settings.milestones):
+        milestones.append(max(round(milestone * changed.epochs / settings.epochs), earliest))
+        earliest = milestones[-1] + 1
+    return changed.model_copy(update={"milestones": tuple(milestones)})
+
+
+def recorded_settings(recorded: dict[str, Any]) -> Settings:
+    """The settings in a study's index. One that was added since has its profile's value."""
+    return profile_settings(**{k: v for k, v in recorded.items() if k in Settings.model_fields})
+
+
+def departures(settings: Settings) -> dict[str, tuple[Any, Any]]:
+    """Each setting that differs from the profile, with its value and the profile's."""
+    ours, profile = settings.portable(), profile_settings(settings.profile).portable()
+    for key in ("data", "weights"):  # a name says enough, and pages get passed on
+        if getattr(settings, key) != ours[key]:
+            ours[key] = Path(getattr(settings, key)).name
+    if settings.splits is not None:
+        ours["splits"] = "chosen by hand"
+    return {key: (value, profile[key]) for key, value in ours.items() if value != profile[key]}

@@ -1,0 +1,135 @@
+"""The command line's words. Nothing here imports torch, so help and mistakes show at once."""
+
+import argparse
+from typing import Any, NoReturn
+
+from reit_core import __version__
+from reit_core.evaluation.catalog import ATTACKS
+from reit_study.settings.profiles import METHOD_LABELS, NOTEBOOKS, PROFILES, Settings
+
+EXAMPLES = """examples:
+  reit reproduce                                 every notebook, on bundled digits, in minutes
+  reit reproduce table_s1 --profile cpu          CIFAR-10 on a laptop
+  reit reproduce table_s1 --profile paper --dry-run
+  reit reproduce table_s1 --profile paper --time-limit 25m      and again, until it ends
+  reit reproduce table_s1 --set methods=vanilla,reit,mine.py:idea
+  reit train --method reit --data photos/ --set epochs=5 eps=4/255
+  reit evaluate runs/quick/reit/model.safetensors --attack square adaptive --images 100
+  reit check                                     try the GPU before a long run
+"""
+_MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        "reit",
+        description="Reproduce and audit ReiT.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=__version__)
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose, add_arguments in (
+        ("reproduce", "run notebooks; write tables, figures and index.html", _reproduce),
+        ("train", "train one model and print the path of its checkpoint", _train),
+        ("evaluate", "attack a checkpoint, by default as it was trained", _evaluate),
+        ("fetch", "download data and weights, so that a run needs no network", _fetch),
+        ("notebooks", "copy the tutorials and the paper's notebooks into a folder", _notebooks),
+        ("check", "check the GPU's fast paths, and estimate Table S1's time", _device),
+    ):
+        add_arguments(commands.add_parser(name, help=purpose, description=purpose))
+    return top
+
+
+def _reproduce(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "notebooks",
+        nargs="*",
+        metavar="NOTEBOOK",
+        help=f"{', '.join(NOTEBOOKS)} (all), or the path of your own",
+    )
+    _settings(command, "quick")
+    _store(command)
+    command.add_argument(
+        "--dry-run", action="store_true", help="time a few steps and print the expected total"
+    )
+    command.add_argument(
+        "--records", metavar="DIR", help="draw a run's copied results/ folder; compute nothing"
+    )
+
+
+def _train(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--method", required=True, help=f"{', '.join(METHOD_LABELS)}, or FILE.py:FUNCTION"
+    )
+    _settings(command, "quick")
+    _store(command)
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("checkpoint")
+    add("--attack", metavar="NAME", help=f"{', '.join(ATTACKS)} (clean eot_pgd)", **_MANY)
+    add("--images", metavar="N", help="use the first N test images")
+    add("--eps", metavar="E", help="the radius, such as 8/255")
+    add("--norm", help="Linf or L2 (Linf)")
+    add("--seed", metavar="S", type=int, default=0)
+    add("--batch-size", metavar="N")
+    add("--out", metavar="DIR", default="runs", help="where unfinished attacks are kept (runs)")
+    add("--json", action="store_true", help="print JSON, with the outcome of each image")
+    _data(command)
+    _device(command)
+    _time_limit(command)
+
+
+def _fetch(command: argparse.ArgumentParser) -> None:
+    _settings(command, "paper")
+    command.add_argument(
+        "--all-backbones", action="store_true", help="also those of the backbones notebook"
+    )
+
+
+def _notebooks(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "folder", nargs="?", default="reit-notebooks", metavar="DIR", help="(reit-notebooks)"
+    )
+
+
+def _settings(command: argparse.ArgumentParser, profile: str) -> None:
+    command.epilog = f"settings: {', '.join(Settings.model_fields)}"
+    command.add_argument("--profile", default=profile, help=f"{', '.join(PROFILES)} ({profile})")
+    command.add_argument("--set", metavar="KEY=VALUE", help="change settings", **_MANY)
+    _data(command)
+
+
+def _data(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--data", metavar="DIR", help="class folders, Parquet, .npz/.npy or CIFAR files")
+    add("--splits", nargs="+", metavar="SPLIT=DIR", help="such as train=day1 test=day2")
+    add("--classes", nargs="+", metavar="NAME", help="the classes' names, in their order")
+
+
+def _store(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", metavar="DIR", help="where to write (runs/PROFILE)")
+    command.add_argument("--fresh", action="store_true", help="ignore stored results")
+    command.add_argument(
+        "--keep",
+        choices=("training", "all"),
+        help="use stored training, or all stored results, though the code has changed since",
+    )
+    _time_limit(command)
+
+
+def _time_limit(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--time-limit", metavar="TIME", help="such as 25m; then save, and stop with status 75"
+    )
+
+
+def _device(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")

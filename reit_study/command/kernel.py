@@ -1,0 +1,168 @@
+"""Executing one notebook through papermill, with its progress in the terminal."""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
+
+from reit_core.runtime.deadline import OutOfTime
+from reit_core.runtime.files import write_atomically
+from reit_core.runtime.progress import BAR, NOTICE, STATUS_VARIABLE
+from reit_core.runtime.signals import stop_requests
+from reit_study.settings.run import NOTEBOOK_VARIABLE
+
+SECONDS_BETWEEN_LOG_LINES = 30
+LONGEST_SOCKET_FOLDER = 90  # characters; the system's limit on the whole path is about 104
+
+
+def read_notebook(path: Path) -> Any:
+    """An .ipynb, or a jupytext .py, that can take parameters."""
+    try:
+        if path.suffix == ".ipynb":
+            notebook = nbformat.read(path, as_version=4)
+        else:
+            import jupytext
+
+            notebook = jupytext.read(path)
+    except (ValueError, nbformat.ValidationError) as error:
+        raise ValueError(f"{path} is not a notebook.") from error
+    if not any("parameters" in cell.metadata.get("tags", []) for cell in notebook.cells):
+        raise ValueError(f'{path} has no cell tagged "parameters", so no setting could reach it.')
+    notebook.metadata.kernelspec = {
+        "name": "python3",
+        "language": "python",
+        "display_name": "Python 3",
+    }
+    return notebook
+
+
+def execute(path: Path, parameters: dict[str, Any], executed: Path | None) -> None:
+    """Run the notebook, and leave it in `executed` as far as it got."""
+    name = path.stem
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "source.ipynb"), Path(folder, "output.ipynb")
+        nbformat.write(read_notebook(path), source)
+        # As in Jupyter, a notebook can import the files beside it.
+        imports = filter(None, [os.environ.get("PYTHONPATH"), str(path.parent.resolve())])
+        variables = {
+            STATUS_VARIABLE: str(Path(folder, "status")),
+            NOTEBOOK_VARIABLE: name,
+            "PYTHONPATH": os.pathsep.join(imports),
+        }
+        with environment(variables):
+            stopped, error = _run_kernel(source, output, parameters)
+        if executed is not None and output.exists():
+            write_atomically(executed, output.read_bytes())
+    if stopped:
+        raise KeyboardInterrupt(f"Stopped in {name}. Run the same command again to resume.")
+    if error is None:
+        return
+    cause, place = f"{type(error).__name__}: {error}", name
+    if isinstance(error, papermill.PapermillExecutionError):
+        if error.ename == OutOfTime.__name__:
+            raise OutOfTime
+        cause, place = error.evalue or error.ename, f"{name}, code cell {error.exec_count}"
+    partial = f" Partial output: {executed}" if executed else ""
+    raise ChildProcessError(f"{cause}\nIn {place}.{partial}")
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Variables for the kernels that start inside the block."""
+    before = {key: os.environ[key] for key in variables if key in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for key in variables:
+            del os.environ[key]
+        os.environ.update(before)
+
+
+def _run_kernel(
+    source: Path, output: Path, parameters: dict[str, Any]
+) -> tuple[bool, BaseException | None]:
+    """Whether a signal stopped it, and its error."""
+    kernels: list[AsyncKernelManager] = []
+
+    class Kernel(AsyncKernelManager):
+        """This interpreter, whichever "python3" kernel the user has installed."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+            # A private socket file where its path can be short enough; TCP is open to other users.
+            if os.name == "posix" and len(str(source.parent)) < LONGEST_SOCKET_FOLDER:
+                self.transport, self.ip = "ipc", str(source.parent / "kernel")
+            kernels.append(self)
+
+        async def _async_interrupt_kernel(self) -> None:
+            # Shutting down interrupts first, and a kernel that has just finished may log an error.
+            if not self.shutting_down:
+                await super()._async_interrupt_kernel()
+
+    status = Path(os.environ[STATUS_VARIABLE])
+    # In a thread, papermill leaves the signals to us.
+    with (
+        stop_requests() as stop,
+        ThreadPoolExecutor(1) as pool,
+        status.open("w+", encoding="utf-8") as lines,
+    ):
+        job = pool.submit(
+            papermill.execute_notebook,
+            _without_template(source),
+            _without_template(output),
+            parameters,
+            progress_bar=False,
+            kernel_manager_class=Kernel,
+            start_timeout=300,
+        )
+        terminal = _Terminal(lines)
+        while not wait([job], timeout=0.25).done:
+            terminal.update()
+            # Again and again, since a kernel between two cells ignores it.
+            if stop.is_set() and kernels and kernels[0].has_kernel:
+                run_sync(kernels[0].interrupt_kernel)()
+                wait([job], timeout=2)
+        terminal.update(last=True)
+    return stop.is_set(), job.exception()
+
+
+def _without_template(path: Path) -> str:
+    """papermill reads braces in a path as a template."""
+    return str(path).replace("{", "{{").replace("}", "}}")
+
+
+class _Terminal:
+    """Shows a kernel's notices, and its bar: live in a terminal, and now and then in a log."""
+
+    def __init__(self, lines: TextIO) -> None:
+        self.lines, self.live = lines, sys.stderr.isatty()
+        self.logged = time.monotonic()
+
+    def update(self, last: bool = False) -> None:
+        erase = "\r\033[K" if self.live else ""
+        for line in self.lines.read().splitlines():
+            if line.startswith(NOTICE):
+                print(f"{erase}  {line.removeprefix(NOTICE)}", file=sys.stderr)
+            elif self.live:
+                shown = line.removeprefix(BAR)[: shutil.get_terminal_size().columns - 3]
+                print(f"{erase}  {shown}", end="", file=sys.stderr, flush=True)
+            elif time.monotonic() - self.logged > SECONDS_BETWEEN_LOG_LINES:
+                print(f"  {line.removeprefix(BAR)}", file=sys.stderr)
+                self.logged = time.monotonic()
+        if last:
+            print(erase, end="", file=sys.stderr, flush=True)

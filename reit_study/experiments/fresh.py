@@ -1,0 +1,34 @@
+"""When a fresh run began. It outlives an interrupt, so that the same command goes on."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from reit_core.runtime.files import write_atomically
+from reit_core.runtime.progress import notice
+from reit_core.runtime.seeds import digest
+
+
+def begin_fresh_run(out: Path, name: str) -> float:
+    """The time before which stored results are ignored: now, or an unfinished run's beginning."""
+    marker = _marker(out, name)
+    with suppress(FileNotFoundError, ValueError):
+        since = float(marker.read_text(encoding="utf-8"))
+        notice(
+            f"Going on with the fresh run of {time.strftime('%d %b, %H:%M', time.localtime(since))}"
+            f", which did not finish. To begin again, delete {marker}."
+        )
+        return since
+    since = time.time()
+    if os.environ.get("RANK", "0") == "0":
+        write_atomically(marker, repr(since))
+    return since
+
+
+def end_fresh_run(out: Path, name: str) -> None:
+    _marker(out, name).unlink(missing_ok=True)
+
+
+def _marker(out: Path, name: str) -> Path:
+    return out / "store" / f"fresh-{digest(name)[:8]}"

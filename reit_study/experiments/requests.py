@@ -1,0 +1,73 @@
+"""Requests: the settings that decide one result, as JSON values.
+
+A record holds its request in full. Requests are compared by what differs from today's defaults,
+so a record made before a setting existed answers for that setting's default.
+"""
+
+import json
+from functools import cache
+from typing import Any
+
+from reit_core.evaluation.catalog import ATTACKS, resolve_settings
+from reit_core.runtime.seeds import digest
+from reit_study.settings.profiles import Settings
+
+Request = dict[str, Any]
+STARTING_POINT = ("backbone", "weights", "image_size", "train_images", "validation_images")
+
+
+def training_request(method: str, seed: int, settings: Settings) -> Request:
+    portable = settings.portable()
+    request = {
+        "kind": "train",
+        "method": method,
+        "seed": seed,
+        "tokens": settings.tokens() if method in ("reit", "reit_calibrated") else None,
+        "recipe": settings.recipe() | {key: portable[key] for key in STARTING_POINT},
+    }
+    if method == "reit_calibrated":
+        request["calibration"] = {
+            "ratio": settings.calibration_ratio,
+            "images": settings.calibration_images,
+        }
+    return request
+
+
+def request_id(request: Request) -> str:
+    """Equal for two requests exactly if they ask for the same result."""
+    return digest(_essence(json.loads(json.dumps(request))))
+
+
+def without_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in values.items() if k not in defaults or v != defaults[k]}
+
+
+def _essence(request: Request) -> Request:
+    essence = dict(request)
+    if request["kind"] == "train":
+        defaults = _training_defaults()
+        essence["recipe"] = without_defaults(request["recipe"], defaults["recipe"])
+        if request["tokens"] is not None:
+            essence["tokens"] = without_defaults(request["tokens"], defaults["tokens"])
+    elif request["kind"] == "attack":
+        essence = without_defaults(request, {"norm": "Linf"})
+        essence["model"] = _essence(request["model"])
+        # Every part stays named, so a worst case that has gained an attack is another request.
+        essence["settings"] = {
+            name: without_defaults(settings, _attack_defaults(name))
+            for name, settings in request["settings"].items()
+        }
+    else:
+        essence["models"] = [_essence(model) for model in request["models"]]
+    return essence
+
+
+@cache
+def _training_defaults() -> Request:
+    return json.loads(json.dumps(training_request("reit", 0, Settings())))
+
+
+@cache
+def _attack_defaults(name: str) -> dict[str, Any]:
+    defaults = resolve_settings([name], {})[name] if name in ATTACKS else {}
+    return json.loads(json.dumps(defaults))
