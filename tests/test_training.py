@@ -2,6 +2,9 @@ import copy
 import errno
 import os
 import signal
+import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +12,9 @@ import torch.nn.functional as F
 import torchattacks
 from helpers import DIGITS_RECIPE, digits_model, relative_error, same_weights, tensors_of
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from reit_core import evaluate, train
+from reit_core import calibrate, evaluate, train
 from reit_core.runtime.files import read_tensors
 from reit_core.training.batches import Batches, augment
 from reit_core.training.objectives import Objective
@@ -216,3 +219,68 @@ def test_a_folder_of_another_run_is_refused(digits, tmp_path):
 def test_bad_data_is_refused_before_training(images, label, message):
     with pytest.raises(ValueError, match=message):
         train(digits_model(), TensorDataset(images, torch.full((4,), label)))
+
+
+class Wrapped(torch.nn.Module):
+    """Normalises in place, and returns its logits as `wrap` says."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.inner, self.wrap = digits_model(), wrap
+
+    def forward(self, x):
+        return self.wrap(self.inner(x.mul_(2) / 2))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "labels"),
+    [
+        (lambda logits: SimpleNamespace(logits=logits), lambda y: F.one_hot(y, 10).float()),
+        (lambda logits: (logits, None), lambda y: y[:, None]),
+        (lambda logits: {"logits": logits}, lambda y: y.int()),
+    ],
+)
+def test_other_outputs_labels_and_a_loader_train_to_the_same_weights(wrap, labels, digits):
+    x, y = tensors_of(digits.train.head(40))
+    recipe = {"trainer": "trades", "attack_steps": 1, "epochs": 1, "device": "cpu"}
+    expected, model = digits_model(), Wrapped(wrap)
+    plain = TensorDataset(x, y)
+    history = train(expected, plain, plain, batch_size=20, **recipe).history
+    loader = DataLoader(TensorDataset(x, labels(y)), batch_size=20, shuffle=True)
+    assert train(model, loader, loader, **recipe).history == history
+    assert same_weights(model.inner, expected)
+
+
+def test_what_training_cannot_use_is_refused(digits):
+    with pytest.raises(ValueError, match=r"nn\.Module"):
+        train(lambda x: x, digits.train)
+    with pytest.raises(ValueError, match="sampler"):
+        train(digits_model(), DataLoader(digits.train, sampler=[0, 1]))
+    with pytest.raises(ValueError, match="TensorDataset"):
+        train(digits_model(), tensors_of(digits.train))
+
+
+def test_a_folder_is_not_reused_after_the_model_or_any_image_has_changed(digits, tmp_path):
+    x, y = tensors_of(digits.train.head(64))
+    model = Wrapped(lambda logits: logits)
+    run = partial(train, dataset=TensorDataset(x, y), out=tmp_path, max_steps=1)
+    run(model)
+    assert run(model).resumed
+    with pytest.raises(ValueError, match="the model's own code"):
+        run(Wrapped(lambda logits: 2 * logits))
+    x[1] = 0  # not among the sampled images
+    with pytest.raises(ValueError, match=r"the training data.*keep=True"):
+        run(model)
+    assert run(model, keep=True).resumed
+
+
+def test_a_term_that_drowns_a_layer_is_pointed_out_before_the_first_step(digits):
+    model = digits_model()
+    model.backbone.blocks[1].attn.qkv.bias.data[48:] = 5
+    start = copy.deepcopy(model.state_dict())
+    with warnings.catch_warnings(action="error"):
+        with pytest.raises(UserWarning, match=r"1 of 2 layers.*blocks\.1\.attn.*calibrate"):
+            train(model, digits.train, max_steps=1)
+        assert same_weights(model, start)
+        calibrate(model, digits.train.images[:32] / 255)
+        assert not train(model, digits.train, max_steps=1).warnings

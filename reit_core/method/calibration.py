@@ -73,8 +73,11 @@ def term_sizes(model: nn.Module, inputs: Any) -> dict[str, float]:
 
     Every layer sees the plain model's activations. The model's tokens are not touched.
     """
-    sizes = {}
+    sizes: dict[str, float] = {}
     names = {layer: name for name, layer in _noisy_layers(model).items()}
+
+    if not names:
+        return sizes
 
     def measure(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         output = output[0] if isinstance(output, tuple) else output

@@ -8,17 +8,9 @@ from torch import Tensor, nn
 
 from reit_core.method.layer import layer_input
 from reit_core.method.pairs import pair_width
-from reit_core.method.sampler import entangled_layers, token_mode
+from reit_core.method.sampler import Draw, entangled_layers, token_mode
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
-
-
-def token_state(layers: list[Any]) -> tuple[Any, ...]:
-    """Changes whenever a FixedPass of these entangled layers would be out of date."""
-    return tuple(
-        (layer.sampler.mode_of(layer), layer.sampler.settings, layer.term_scale, id(layer.mean))
-        for layer in layers
-    )
 
 
 class FixedPass:
@@ -64,7 +56,7 @@ class FixedPass:
             for layer, (mode, mean) in zip(self.layers, before, strict=True):
                 layer.sampler.mode, layer.mean = mode, mean
                 # No tensor may outlive the call: a CUDA graph overwrites its memory.
-                layer.sampler.given = layer.draw = None
+                layer.sampler.given, layer.draw = None, Draw("off")
 
     def _inputs(self, images: Tensor) -> list[tuple[int, torch.Size]]:
         """Each call of an entangled layer in one pass, and the shape of its input."""

@@ -137,7 +137,7 @@ def _install(attention: Attention, settings: TokenSettings) -> None:
     layer.sampler = Sampler(settings, None)
     layer.sampler.layout = layout
     layer.term_scale = 1.0 if layout.scale is None else attribute(layer, layout.scale)
-    layer.draw = None  # that of the latest call; a later pre-hook may replace it
+    layer.draw = Draw("off")  # that of the latest call; a later pre-hook may replace it
     layer.mean = None  # set inside token_mode(model, "mean")
 
 

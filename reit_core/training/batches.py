@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from reit_core.data.datasets import Split
 from reit_core.runtime import ranks
 from reit_core.runtime.seeds import derive_seed, seeded
+from reit_core.training.inputs import collate
 from reit_core.training.settings import TrainSettings
 
 
@@ -71,6 +72,7 @@ class Batches:
             batches = DataLoader(
                 _SeededItems(self.dataset, crop),
                 batch_sampler=requests,
+                collate_fn=collate,
                 num_workers=settings.workers,
                 multiprocessing_context="spawn" if settings.workers else None,
                 worker_init_fn=_leave_signals_to_the_trainer,

@@ -12,17 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
+from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.data.datasets import Split
 from reit_core.method.sampler import token_mode
+from reit_core.method.saved import token_settings
 from reit_core.runtime import ranks
-from reit_core.runtime.devices import choose_device, explaining_memory, frozen
+from reit_core.runtime.deadline import out_of_time, stop_if_out_of_time
+from reit_core.runtime.devices import choose_device, explaining_memory, repeatable
+from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.progress import notice, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.signals import stop_requests
-from reit_core.training.acceleration import compiled_blocks, uses_bf16
+from reit_core.training.acceleration import uses_bf16
 from reit_core.training.batches import Batches
-from reit_core.training.checkpoints import token_settings
+from reit_core.training.inputs import (
+    as_dataset,
+    checked_sample,
+    contents,
+    drowning_warnings,
+    require_module,
+)
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import RunState
@@ -52,14 +63,22 @@ def train(
     out: str | os.PathLike[str] | None = None,
     device: str = "auto",
     progress: bool | str = True,
+    keep: bool = False,
     **settings: Any,
 ) -> Training:
     """Train `model` in place on a Dataset of (float image in [0, 1], label).
 
     `settings` are the fields of `TrainSettings`. The model ends in eval mode, with the weights
     of the epoch that did best on `validation`, or of the last. With `out`, the same call resumes
-    from that folder. `progress` may be a title for the bar.
+    from that folder, and is refused if the settings, the data or any code has changed; `keep`
+    vouches for changed code or data. `progress` may be a title for the bar. Of a DataLoader, the
+    data set and the batch size are used.
     """
+    require_module(model)
+    if isinstance(dataset, DataLoader) and dataset.batch_size:
+        settings.setdefault("batch_size", dataset.batch_size)
+    dataset = as_dataset(dataset)
+    validation = None if validation is None else as_dataset(validation)
     config = TrainSettings.read(settings)
     target = choose_device(device)
     ranks.join(target)
@@ -67,7 +86,8 @@ def train(
     with ranks.holding(folder), explaining_memory(_MEMORY_ADVICE), token_mode(model, "single"):
         run = _Run(model.to(target), dataset, validation, config, seed, target)
         if folder is not None:
-            run.state.restore(folder)
+            run.state.digests = _digests(model, dataset, validation)
+            run.state.restore(folder, keep)
         resumed = run.state.step > 0
         if resumed:
             notice(f"Resuming training at step {run.state.step} of {run.batches.total}.")
@@ -77,6 +97,16 @@ def train(
     model.load_state_dict(state.best_weights)
     model.eval().zero_grad()
     return Training(state.history, state.best_epoch, state.seconds, resumed, run.warnings)
+
+
+def _digests(model: nn.Module, dataset: Any, validation: Any) -> dict[str, str]:
+    """What decides a run beside its settings, under the names that a refusal shows."""
+    found = fingerprint(model, train, weights=False)
+    return found.code | {
+        "the model's own code or attributes": found.own,
+        "the training data": contents(dataset),
+        "the validation data": "" if validation is None else contents(validation),
+    }
 
 
 def take_step(
@@ -114,32 +144,34 @@ class _Run:
     ) -> None:
         self.model, self.validation, self.config = model, validation, config
         self.seed, self.device = seed, device
-        self.sample, self.classes = _checked_sample(model, dataset, device)
+        self.sample, self.classes = checked_sample(model, dataset, device)
         if validation is not None:
-            _checked_sample(model, validation, device)
+            checked_sample(model, validation, device)
         self.batches = Batches(dataset, config, seed, device)
-        self.objective = Objective(model, config, uses_bf16(config.precision, device))
-        identity = config.recipe() | {
-            "seed": seed,
-            "tokens": token_settings(model),
-            "model": digest({key: value.shape for key, value in model.state_dict().items()}),
-            "data": dataset.digest
-            if isinstance(dataset, Split)
-            else digest(len(dataset), self.sample),
-            "validation": validation.digest
-            if isinstance(validation, Split)
-            else len(validation or ()),
-        }
-        self.state = RunState(model, config, identity)
+        bf16, compiles = uses_bf16(config.precision, device), wants_compile(config.compile, device)
+        self.objective = Objective(model, config, bf16, compiles)
+        self.state = RunState(model, config, self._identity(dataset))
         self.warnings: list[str] = []
+        self._warn(drowning_warnings(model, self.sample[0]))
+
+    def _identity(self, dataset: Any) -> dict[str, Any]:
+        shapes = {key: value.shape for key, value in self.model.state_dict().items()}
+        data = dataset.digest if isinstance(dataset, Split) else digest(len(dataset), self.sample)
+        held_out = self.validation
+        return self.config.recipe() | {
+            "seed": self.seed,
+            "tokens": token_settings(self.model),
+            "model": digest(shapes),
+            "data": data,
+            "validation": held_out.digest if isinstance(held_out, Split) else len(held_out or ()),
+        }
 
     def to_the_end(self, folder: Path | None, progress: bool | str) -> None:
         state, config, total = self.state, self.config, self.batches.total
         title = progress if isinstance(progress, str) else "training"
         self.model.train()
         with ExitStack() as stack:
-            if self.device.type == "cuda" if config.compile is None else config.compile:
-                stack.enter_context(compiled_blocks(self.model, self._trial))
+            stack.enter_context(repeatable(self.model, self.sample[0]))
             objective: nn.Module = self.objective
             if ranks.world_size() > 1:
                 objective = DistributedDataParallel(objective, broadcast_buffers=False)
@@ -152,7 +184,8 @@ class _Run:
                 losses.append(self._step(objective, x, y))
                 bar.update()
                 due = time.monotonic() - saved >= config.save_seconds
-                stopping, saving = ranks.any_rank(stop.is_set(), due)
+                late = folder is not None and out_of_time() and state.step < total
+                stopping, saving = ranks.any_rank(stop.is_set() or late, due)
                 saving = saving or stopping or state.step == total
                 epoch_ends = state.step % self.batches.per_epoch == 0 or state.step == total
                 if saving or epoch_ends or len(losses) == STEPS_BETWEEN_READINGS:
@@ -166,9 +199,10 @@ class _Run:
                 if saving:
                     saved = time.monotonic()
                 if stopping:
+                    stop_if_out_of_time()
                     kept = "Run the same command again to resume." if folder else ""
                     raise KeyboardInterrupt(f"Stopped at step {state.step} of {total}. {kept}")
-        self._warn()
+        self._warn(training_warnings(state.history, self.classes, config))
 
     def _schedule(self, step: int) -> dict[str, float]:
         epoch, share = step // self.batches.per_epoch + 1, (step + 0.5) / self.batches.total
@@ -188,18 +222,6 @@ class _Run:
             )
         state.step += 1
         return loss
-
-    def _trial(self) -> None:
-        """A step's passes at their real shape, with nothing changed."""
-        count = min(self.config.micro_batch or 2**62, self.batches.size // ranks.world_size())
-        x, y = (part[:1].repeat_interleave(count, 0) for part in self.sample)
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
-        try:
-            with seeded("trial", model=self.model):
-                self.objective(x, y, self.config.eps).backward()
-        finally:
-            for buffer, before in zip(self.model.buffers(), buffers, strict=True):
-                buffer.copy_(before)
 
     def _read(self, losses: list[Tensor]) -> float:
         for per_rank in zip(*ranks.gather(torch.stack(losses).tolist()), strict=True):
@@ -227,36 +249,10 @@ class _Run:
             state.best_epoch = len(state.history)
             state.best_weights = {k: v.clone() for k, v in self.model.state_dict().items()}
         if len(state.history) >= 3:
-            self._warn()
+            self._warn(training_warnings(state.history, self.classes, self.config))
 
-    def _warn(self) -> None:
-        for message in training_warnings(self.state.history, self.classes, self.config):
+    def _warn(self, messages: list[str]) -> None:
+        for message in messages:
             if message not in self.warnings:
                 self.warnings.append(message)
                 warnings.warn(message, stacklevel=1)
-
-
-def _checked_sample(
-    model: nn.Module, dataset: Any, device: torch.device
-) -> tuple[tuple[Tensor, Tensor], int]:
-    """A few images and labels, spread over the data set, and the model's number of classes."""
-    if len(dataset) == 0:
-        raise ValueError("The data set is empty.")
-    with seeded("sample", model=model), frozen(model):
-        items = [dataset[row] for row in range(0, len(dataset), max(1, len(dataset) // 16))]
-        for image, _ in items:
-            if not isinstance(image, Tensor) or not image.is_floating_point() or image.ndim != 3:
-                raise ValueError(
-                    "Each image must be a float tensor (C, H, W), as ToTensor() gives."
-                )
-            if not 0 <= image.min() <= image.max() <= 1:
-                raise ValueError("Pixels must lie in [0, 1]. Normalise inside the model.")
-        x = torch.stack([image for image, _ in items]).to(device)
-        classes = model(x[:2]).shape[1]
-    y = torch.tensor([int(label) for _, label in items], device=device)
-    labels = dataset.labels if isinstance(dataset, Split) else y
-    if not 0 <= labels.min() <= labels.max() < classes:
-        raise ValueError(
-            f"Labels must run from 0 to {classes - 1}: the model has {classes} logits."
-        )
-    return (x, y), classes

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reit_core.acceleration.fast_pass import FastPass
+from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import frozen
 from reit_core.training.settings import TrainSettings
 
@@ -37,14 +39,19 @@ def divergence(logits: Tensor, target: Tensor) -> Tensor:
 class Objective(nn.Module):
     """The attack and the loss as one forward pass, as DistributedDataParallel wants them."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings, bf16: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, settings: TrainSettings, bf16: bool = False, compile: bool = False
+    ) -> None:
         super().__init__()
         self.model, self.settings, self.bf16 = model, settings, bf16
+        self.fast = FastPass(model, autocast=torch.bfloat16 if bf16 else None) if compile else None
 
     def logits(self, x: Tensor) -> Tensor:
+        if self.fast is not None:
+            return self.fast(x)
         # Only the model is cast: in bf16, an ε of 8/255 would round to as much as 8.47/255.
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
-            return self.model(x).to(x.dtype)
+            return classify(self.model, x).to(x.dtype)
 
     def attack(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
         trainer, steps = self.settings.trainer, self.settings.attack_steps

@@ -1,5 +1,6 @@
 """What a training run needs to go on: weights, optimisers, the best epoch and the history."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
+from reit_core.runtime.fingerprints import changed_code
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 from reit_core.training.settings import TrainSettings
@@ -22,13 +24,17 @@ def build_optimizers(model: nn.Module, s: TrainSettings) -> list[torch.optim.Opt
     if s.optimizer == "adamw":
         return [torch.optim.AdamW(named.values(), **common)]
     # Muon is made for the matrices inside the blocks. AdamW takes the rest, at the same rate.
-    hidden = {n: p for n, p in named.items() if p.ndim == 2 and "blocks" in n and "weight" in n}
+    in_block = re.compile(r"blocks.*weight|layers?\..*weight")
+    hidden = {name: p for name, p in named.items() if p.ndim == 2 and in_block.search(name)}
+    if any("blocks" in name for name in hidden):  # between Swin's blocks lie its merging layers
+        hidden = {name: p for name, p in hidden.items() if "blocks" in name}
     if not hidden:
-        raise ValueError("optimizer=muon needs a model with `blocks`. Use adamw or sgd.")
-    return [
-        torch.optim.Muon(list(hidden.values()), adjust_lr_fn="match_rms_adamw", **common),
-        torch.optim.AdamW([p for name, p in named.items() if name not in hidden], **common),
-    ]
+        raise ValueError(
+            "optimizer=muon needs `blocks` or `layers` in the model. Use adamw."
+        )
+    muon = torch.optim.Muon(list(hidden.values()), adjust_lr_fn="match_rms_adamw", **common)
+    rest = [p for name, p in named.items() if name not in hidden]  # none, with adapters alone
+    return [muon, torch.optim.AdamW(rest, **common)] if rest else [muon]
 
 
 class RunState:
@@ -38,6 +44,8 @@ class RunState:
         self.model, self.identity = model, identity
         self.optimizers = build_optimizers(model, settings)
         self.start = digest(model.state_dict())
+        # Of the model's code, ours and all the data. The first release's states have none.
+        self.digests: dict[str, str] = {}
         self.step = 0
         self.seconds = 0.0
         self.epoch_loss = 0.0  # summed over the steps of the current epoch
@@ -55,11 +63,11 @@ class RunState:
         for number, optimizer in enumerate(self.optimizers):
             for index, slots in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer{number}/{index}/{k}": v for k, v in slots.items()}
-        content = {name: getattr(self, name) for name in self._PLAIN}
+        content = {name: getattr(self, name) for name in self._PLAIN} | {"digests": self.digests}
         backup = folder / PREVIOUS_STATE
         write_tensors(folder / STATE, "training state", tensors, content, backup=backup)
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Path, keep: bool = False) -> None:
         """Go on from the newest whole state in `folder`, if there is one."""
         for path in (folder / STATE, folder / PREVIOUS_STATE):
             try:
@@ -74,6 +82,12 @@ class RunState:
                 raise ValueError(
                     f"{folder} holds a run that differs in {', '.join(changed)}. "
                     "Choose another folder, or delete that one."
+                )
+            stale = changed_code(content.get("digests") or self.digests, self.digests)
+            if stale and not keep:
+                raise ValueError(
+                    f"{folder} holds a run that differs in {', '.join(stale)}. Choose another "
+                    "folder, or pass keep=True if that cannot change the result."
                 )
             if content["start"] != self.start:  # no error: an unseeded script must resume too
                 notice(f"{folder} began from other weights than this model's, and replaces them.")

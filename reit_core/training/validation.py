@@ -1,14 +1,16 @@
 """Accuracy on the validation split after each epoch, and warnings about a run that goes wrong."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import default_collate
 
 from reit_core.runtime import ranks
+from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import frozen, true_float32
 from reit_core.runtime.seeds import seeded
+from reit_core.training.inputs import collate
 from reit_core.training.objectives import pgd
 from reit_core.training.settings import TrainSettings
 
@@ -18,14 +20,15 @@ def validate(
 ) -> dict[str, float]:
     """Clean and PGD-10 accuracy. Every epoch meets the same random starts and tokens."""
     size = settings.micro_batch or settings.batch_size
+    logits = partial(classify, model)
     correct = torch.zeros(2, device=device)
-    with frozen(model), true_float32(device), torch.compiler.set_stance("force_eager"):
+    with frozen(model), true_float32(device):
         for start in range(0, len(dataset), size)[ranks.rank() :: ranks.world_size()]:
             with seeded("validation", start, model=model):
                 items = [dataset[row] for row in range(start, min(start + size, len(dataset)))]
-                x, y = (part.to(device) for part in default_collate(items))
-                versions = (x, pgd(model, x, y.long(), settings.eps, 10))
-                correct += torch.stack([(model(z).argmax(1) == y).sum() for z in versions])
+                x, y = (part.to(device) for part in collate(items))
+                versions = (x, pgd(logits, x, y, settings.eps, 10))
+                correct += torch.stack([(logits(z).argmax(1) == y).sum() for z in versions])
     clean, robust = torch.tensor(ranks.gather(correct.tolist())).sum(0).tolist()
     return {"clean": clean / len(dataset), "robust": robust / len(dataset)}
 

@@ -1,0 +1,115 @@
+"""The user's model and data sets, checked before the first step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from reit_core.data.datasets import Split
+from reit_core.method.calibration import term_sizes
+from reit_core.runtime.classifiers import class_numbers, classify
+from reit_core.runtime.devices import frozen
+from reit_core.runtime.progress import progress_bar
+from reit_core.runtime.seeds import digest, seeded
+
+ITEMS_AT_ONCE = 256
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"Training needs an nn.Module, not a {type(model).__name__}.")
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise ValueError("The model has no weight that requires a gradient.")
+
+
+def as_dataset(source: Any) -> Any:
+    """A Dataset, or that of a DataLoader which adds nothing to it."""
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        raise ValueError(
+            f"Training shuffles and resumes by index, which a {type(dataset).__name__} does not "
+            "allow. Give a Dataset with __len__ and __getitem__."
+        )
+    if isinstance(source, DataLoader):
+        sampler = getattr(source.batch_sampler, "sampler", None)
+        whole = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(dataset)
+        if not whole or source.collate_fn is not default_collate:
+            raise ValueError(
+                "Training makes its own batches, and would ignore this DataLoader's sampler or "
+                "collate_fn. Give a Dataset that does their work, such as a Subset."
+            )
+    if len(dataset) == 0:
+        raise ValueError("The data set is empty.")
+    return dataset
+
+
+def collate(items: list[Any]) -> tuple[Tensor, Tensor]:
+    """Images and class numbers, on the host."""
+    for item in items:
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise ValueError(
+                f"Each item of a data set must be a pair (image, label), not a "
+                f"{type(item).__name__}. For tensors, use TensorDataset(images, labels)."
+            )
+        image = item[0]
+        if not isinstance(image, Tensor) or not image.is_floating_point() or image.ndim != 3:
+            raise ValueError("Each image must be a float tensor (C, H, W), as ToTensor() gives.")
+        if image.shape != items[0][0].shape:
+            sizes = f"{tuple(items[0][0].shape)} and {tuple(image.shape)}"
+            raise ValueError(f"The images differ in size, as {sizes} do. Resize them.")
+    images, labels = default_collate([tuple(item) for item in items])
+    if isinstance(labels, list):  # each label was a list, so they come by column
+        labels = torch.stack(labels, dim=1)
+    if not 0 <= images.min() <= images.max() <= 1:
+        raise ValueError("Pixels must lie in [0, 1]. Normalise inside the model.")
+    return images, class_numbers(labels, len(images))
+
+
+def checked_sample(
+    model: nn.Module, dataset: Any, device: torch.device
+) -> tuple[tuple[Tensor, Tensor], int]:
+    """A few images and labels, spread over the data set, and the model's number of classes."""
+    with seeded("sample", model=model), frozen(model):
+        rows = range(0, len(dataset), max(1, len(dataset) // 16))
+        x, y = (part.to(device) for part in collate([dataset[row] for row in rows]))
+        classes = classify(model, x[:2]).shape[1]
+    labels = dataset.labels if isinstance(dataset, Split) else y
+    if not 0 <= labels.min() <= labels.max() < classes:
+        raise ValueError(
+            f"Labels must run from 0 to {classes - 1}: the model has {classes} logits."
+        )
+    return (x, y), classes
+
+
+def contents(dataset: Any) -> str:
+    """A digest of every image and label. A random transform counts by one seeded draw."""
+    if isinstance(dataset, Split):
+        return dataset.digest
+    parts = []
+    with progress_bar("reading the data", len(dataset), "image") as bar, seeded("contents"):
+        for start in range(0, len(dataset), ITEMS_AT_ONCE):
+            rows = range(start, min(start + ITEMS_AT_ONCE, len(dataset)))
+            parts.append(digest(collate([dataset[row] for row in rows])))
+            bar.update(len(rows))
+    return digest(parts)
+
+
+def drowning_warnings(model: nn.Module, images: Tensor) -> list[str]:
+    """Under pretrained weights, R can be far larger than what the layer has learnt."""
+    sizes = term_sizes(model, images)
+    drowned = [name for name, size in sizes.items() if size > 1]
+    if not drowned:
+        return []
+    worst = max(drowned, key=sizes.__getitem__)
+    return [
+        f"R outweighs the attention's own output in {len(drowned)} of {len(sizes)} layers, "
+        f"{sizes[worst]:.3g} times in {worst}, and can drown pretrained features. Call "
+        "reit_core.calibrate(model, images) before training (in a study, the method `calibrated`)."
+    ]
