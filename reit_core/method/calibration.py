@@ -100,13 +100,14 @@ def term_sizes(model: nn.Module, inputs: Any) -> dict[str, float]:
 def _term_energy(layer: Any, x: Tensor) -> Tensor:
     """The mean square of R, over the rows of x and over tokens that are the same on every call."""
     settings = layer.sampler.settings
-    weights = layer.sampler.projections(layer).weights(settings.bias)
+    projections = layer.sampler.projections(layer)
+    weights = projections.weights(settings.bias)
     count = max(TOKENS, len(x))
     noise = normal(new_stream(0), [1, count, pair_width(x.shape[-1])], x)
     tokens = choose_tokens(noise, [weights], [settings], fixed=not x.is_cpu)[0].to(x.dtype)
     total = x.new_zeros((), dtype=torch.float32)
     for rows in torch.arange(count, device=x.device).split(CHUNK):
-        nothing = x.new_zeros(1, 1, 1)
+        nothing = x.new_zeros(len(rows), x.shape[1], len(projections.out))
         term = with_draw(layer, x[rows % len(x)], nothing, Draw(settings.inference, tokens[rows]))
         total += term.float().square().mean() * len(rows) / count
     return total

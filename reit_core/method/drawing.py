@@ -24,7 +24,7 @@ def draw(layer: Any, x: Tensor) -> Draw:
             return drawn
     projections = sampler.projections(layer)
     if mode == "single":
-        tokens = sampler.settings.std * sampler.normal(rows, x.shape[-1], projections.out)
+        tokens = sampler.settings.std * sampler.normal(rows, x.shape[-1], x)
         return Draw("entangled", tokens.to(projections.out.dtype))
     may_read = x.is_cpu and is_concrete(x) and sampler.given is None
     if may_read and reserve.suits(x, projections):

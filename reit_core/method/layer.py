@@ -12,6 +12,7 @@ from reit_core.method import replay
 from reit_core.method.architectures import Attention, attribute, find_attention
 from reit_core.method.drawing import draw
 from reit_core.method.mean_field import mean_term
+from reit_core.method.pairs import autocasts
 from reit_core.method.projections import read_projections
 from reit_core.method.sampler import Draw, Sampler, TokenSettings, entangled_layers, seed_tokens
 from reit_core.method.tokens import add_term, factors
@@ -190,16 +191,19 @@ def with_draw(layer: Any, x: Tensor, output: Tensor, drawn: Draw) -> Tensor:
     if x.ndim != 3 or output.ndim != 3:
         shapes = f"takes {tuple(x.shape)} and returns {tuple(output.shape)}"
         raise ValueError(f"An entangled {type(layer).__name__} {shapes}, not (images, N, C).")
+    # Without autograd or autocast nothing else needs the output as it was, which spares a copy.
+    in_place = not torch.is_grad_enabled() and not autocasts(x) and replay.is_concrete(x)
     if drawn.kind == "entangled" and drawn.factors is not None and not _is_learning(layer):
-        return add_term(output, x, drawn.factors, layer.term_scale)
+        return add_term(output, x, drawn.factors, layer.term_scale, in_place)
     projections = layer.sampler.projections(layer)
     if drawn.kind == "token":
         return output + F.linear(drawn.values, projections.out)[:, None]
     weights = projections.weights(layer.sampler.settings.bias)
     if drawn.kind == "mean":
-        term = mean_term(x, weights, projections.out, drawn.values)
-        return output.add(term, alpha=layer.term_scale)
-    return add_term(output, x, factors(weights, projections.out, drawn.values), layer.term_scale)
+        mean = mean_term(x, weights, projections.out, drawn.values)
+        return output.add(mean, alpha=layer.term_scale)
+    term = factors(weights, projections.out, drawn.values)
+    return add_term(output, x, term, layer.term_scale, in_place)
 
 
 def _is_learning(layer: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from reit_core.method.replay import refuse_new_tokens_in_backward
+from reit_core.method.replay import is_concrete, refuse_new_tokens_in_backward
 
 
 def new_stream(seed: int) -> Tensor:
@@ -25,7 +25,8 @@ def normal(stream: Tensor, shape: list[int], like: Tensor) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=like.device)
     if like.is_meta:
         return like.new_empty(shape, dtype=dtype)
-    return _draw(stream, shape, dtype, like.device)
+    draw = _draw if is_concrete(like) else _operator  # an operator's dispatch takes as long again
+    return draw(stream, shape, dtype, like.device)
 
 
 @cache
@@ -33,15 +34,18 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.Generator(device)
 
 
-@torch.library.custom_op("reit::normal", mutates_args=("stream",))
 def _draw(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     refuse_new_tokens_in_backward()
-    seed = int(stream)  # on the host, so no GPU is awaited
-    stream.fill_((6364136223846793005 * seed + 1442695040888963407) % 2**63)  # Knuth's generator
+    state = stream.numpy()  # on the host, so no GPU is awaited
+    seed = int(state)
+    state[()] = (6364136223846793005 * seed + 1442695040888963407) % 2**63  # Knuth's generator
     generator = _generator(device).manual_seed(seed)
     return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
 
-@_draw.register_fake
+_operator = torch.library.custom_op("reit::normal", _draw, mutates_args=("stream",))
+
+
+@_operator.register_fake
 def _(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)

@@ -1,7 +1,7 @@
 """From Gaussian noise to inference's token: r₁ or the searched r₂, by a fair coin."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,18 +45,16 @@ def partners(
     step_size = _by_layer([each.step_size for each in settings], r1)
     first = settings[0]
     constants = [Weights(*[part.detach() for part in weights]) for weights in layers]
-    with _without_autocast(r1):
+    # Only where it is on: torch.export could not load a program that has such a region.
+    with torch.autocast(r1.device.type, enabled=False) if autocasts(r1) else nullcontext():
         objective = Opposition.to(r1, constants, heads=len(layers[0].q))
         return objective.descend(
             r2, std, first.steps, step_size, first.optimizer, first.renormalize
         )
 
 
-def _without_autocast(like: Tensor) -> AbstractContextManager[object]:
-    # Only where it is on: torch.export could not load a program that has such a region.
-    if not like.is_meta and torch.is_autocast_enabled(like.device.type):
-        return torch.autocast(like.device.type, enabled=False)
-    return nullcontext()
+def autocasts(like: Tensor) -> bool:
+    return not like.is_meta and torch.is_autocast_enabled(like.device.type)
 
 
 def _by_layer(values: list[float], like: Tensor) -> float | Tensor:

@@ -16,7 +16,7 @@ from reit_core.method.projections import Projections
 from reit_core.method.sampler import Draw, Sampler
 from reit_core.method.tokens import Factors, factors
 
-SIZE = 64
+SIZE = 128
 SMALL_BATCH = 8
 
 

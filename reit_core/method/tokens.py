@@ -42,29 +42,33 @@ class Weights(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """R after the output projection is (X A + a) B, with one set of factors for each image."""
+    """R after the output projection is (X Aᵀ + aᵀ) B, with one set of factors for each image."""
 
-    A: Tensor  # (images, C, H)
-    a: Tensor  # (images, 1, H)
-    B: Tensor  # (images, H, C)
+    A: Tensor  # (images, H, C): Wq_hᵀ k_h(r)
+    a: Tensor  # (images, H, 1): bq_h · k_h(r)
+    B: Tensor  # (images, H, C): Wo_h v_h(r)
 
 
 def factors(weights: Weights, out: Tensor, r: Tensor) -> Factors:
     """For tokens r (images, C), and the matrix `out` (C, H·D) of the output projection."""
-    k = r @ weights.k.mT + weights.k_bias  # (H, images, D)
-    v = r @ weights.v.mT + weights.v_bias
-    out_by_head = out.T.unflatten(0, (len(v), -1))  # (H, D, C)
+    heads = weights.q.shape[0]
+    r = r.expand(heads, -1, -1)
+    k = torch.baddbmm(weights.k_bias, r, weights.k.mT)  # (H, images, D)
+    v = torch.baddbmm(weights.v_bias, r, weights.v.mT)
     return Factors(
-        A=(k @ weights.q).permute(1, 2, 0),
-        a=(k @ weights.q_bias.mT).permute(1, 2, 0),
-        B=(v @ out_by_head).transpose(0, 1),
+        A=torch.bmm(k, weights.q).transpose(0, 1),
+        a=torch.bmm(k, weights.q_bias.mT).transpose(0, 1),
+        B=torch.bmm(v, out.T.unflatten(0, (heads, -1))).transpose(0, 1),
     )
 
 
-def add_term(output: Tensor, x: Tensor, term: Factors, scale: float = 1.0) -> Tensor:
+def add_term(
+    output: Tensor, x: Tensor, term: Factors, scale: float = 1.0, in_place: bool = False
+) -> Tensor:
     """`output` + `scale` R, for the layer's input x (images, N, C)."""
-    scores = torch.baddbmm(term.a, x, term.A)  # q(x_n) · k(r), of shape (images, N, H)
-    return torch.baddbmm(output, scores, term.B, alpha=scale)
+    scores = torch.baddbmm(term.a, term.A, x.mT).mT  # q(x_n) · k(r), of shape (images, N, H)
+    add = output.baddbmm_ if in_place else output.baddbmm
+    return add(scores, term.B, alpha=scale)
 
 
 class Opposition(NamedTuple):
@@ -108,6 +112,8 @@ class Opposition(NamedTuple):
         """The last iterate. With `rescale`, each is centred and has unbiased deviation `std`."""
         width = r2.shape[-1]
         gain = std * ((width - 1) / width) ** 0.5
+        if not isinstance(step_size, Tensor):
+            step_size = r2.new_full((), step_size)
         first = second = r2.new_zeros(())
         for step in range(1, steps + 1):
             gradient = self.gradient(r2)
@@ -117,9 +123,9 @@ class Opposition(NamedTuple):
                 first = 0.9 * first + 0.1 * gradient
                 second = 0.999 * second + 0.001 * gradient**2
                 direction = first / (1 - 0.9**step) / ((second / (1 - 0.999**step)).sqrt() + 1e-8)
-            r2 = r2 - step_size * direction
+            r2 = r2.addcmul(step_size, direction, value=-1)
             if rescale:
-                r2 = gain * F.layer_norm(r2, (width,), eps=1e-30)
+                r2 = F.layer_norm(r2, (width,), eps=1e-30).mul_(gain)
         return r2
 
 
