@@ -11,6 +11,7 @@ import torchvision
 import transformers
 from helpers import pictures, relative_error, same_weights, tiny
 from torch import nn
+from torch.nn.utils import prune
 
 from reit_core import entangle, register_attention, seed_tokens, token_mode
 from reit_core.method import architectures
@@ -148,6 +149,17 @@ def test_gradients_reach_an_adapter_through_the_term():
 
     (gradient,) = torch.autograd.grad(loss(0), weight)
     assert relative_error(gradient[0, 0], (loss(1e-5) - loss(-1e-5)) / 2e-5) < 1e-6
+
+
+def test_a_pruned_layer_is_read_as_it_is_now():
+    model, x = entangle(tiny()), pictures()
+    qkv = prune.l1_unstructured(model.blocks[0].attn.qkv, "weight", 0.5)
+    qkv.weight_orig.data.neg_()
+    seed_tokens(model, 0)
+    first = model(x)
+    prune.remove(qkv, "weight")
+    seed_tokens(model, 0)
+    assert relative_error(first, model(x)) < 1e-10
 
 
 def test_an_adapter_that_cannot_be_exact_is_refused_before_or_after():

@@ -13,6 +13,14 @@ from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
 
 
+def token_state(layers: list[Any]) -> tuple[Any, ...]:
+    """Changes whenever a FixedPass of these entangled layers would be out of date."""
+    return tuple(
+        (layer.sampler.mode_of(layer), layer.sampler.settings, layer.term_scale, id(layer.mean))
+        for layer in layers
+    )
+
+
 class FixedPass:
     """`fixed(images, fixed.draw())` is `model(images)`, for images of the example's shape.
 

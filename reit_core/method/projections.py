@@ -49,7 +49,10 @@ def _affine_map(layer: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
     if isinstance(linear, Tensor):
         return linear, None
     if type(linear).forward is nn.Linear.forward and "forward" not in linear.__dict__:
-        return linear.weight, linear.bias
+        # Pruning makes `weight` a plain attribute, which only a call brings up to date.
+        pruned = "weight" in linear.__dict__ or "bias" in linear.__dict__
+        if not pruned or _reads_weight_without_calling(layer, name):
+            return linear.weight, linear.bias
     what = f"has a {type(linear).__name__} as {name}"
     if _reads_weight_without_calling(layer, name):
         raise ValueError(f"{what}, which its own forward never calls. Merge the adapter")
