@@ -23,7 +23,7 @@ from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ PLUMBING = tuple(
     for name in ("bytecode", "deadline", "files", "fingerprints", "progress", "settings", "signals")
 )
 PLUMBING_LIBRARIES = {"pydantic", "pydantic_core", "annotated_types", "tqdm"}
+_LITERAL = (str, int, float, NoneType, complex, PurePath, Enum)
 # Generators are seeded before use, and the rest compute nothing.
 _STATELESS = (
     torch.Generator,
@@ -102,17 +103,19 @@ class _Walk:
         return dict(sorted(code.items()))
 
     def describe(self, value: Any) -> str:
-        if value is None or isinstance(value, int | float | complex | str | PurePath | Enum):
+        if isinstance(value, _LITERAL):
             return repr(value)
         if id(value) not in self.seen:
             self.seen[id(value)] = (value, f"the enclosing {type(value).__name__}")
-            self.seen[id(value)] = (value, digest(self._parts(value)))
+            self.seen[id(value)] = (value, _hash(repr(self._parts(value)).encode()))
         return self.seen[id(value)][1]
 
     def _each(self, values: Iterable[Any]) -> list[str]:
         return [self.describe(value) for value in values]
 
     def _parts(self, value: Any) -> Any:
+        if type(value) in (tuple, list):  # by far the most common
+            return self._each(value)
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
@@ -126,7 +129,7 @@ class _Walk:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return [value.shape, str(value.dtype), self.describe(value.tobytes())]
         if isinstance(value, bytes | bytearray):
-            return hashlib.sha256(value).hexdigest()
+            return _hash(value)
         if isinstance(value, set | frozenset):
             return sorted(self._each(value))
         if isinstance(value, torch.device):
@@ -235,6 +238,10 @@ class _Walk:
         return _installed(module)
 
 
+def _hash(content: bytes | bytearray) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def _is_ours(module: str) -> bool:
     return module.partition(".")[0] in PACKAGES
 
@@ -249,8 +256,11 @@ def _installed(module: str) -> bool:
     if package in (*PACKAGES, "__main__"):
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    in_site = bool({"site-packages", "dist-packages"} & set(Path(file).parts))
-    return in_site or package in sys.stdlib_module_names
+    return _in_site_packages(file) or package in sys.stdlib_module_names
+
+
+def _in_site_packages(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def _closure(function: FunctionType) -> list[Any]:
@@ -287,9 +297,10 @@ def _is_local(package: str) -> bool:
     """Whether an import inside a function is of the user's own code. No library is imported."""
     if package in sys.stdlib_module_names or package == "__main__":
         return False
+    if package in sys.modules:
+        return not _installed(package)
     spec = find_spec(package)
-    parts = Path(spec.origin).parts if spec and spec.origin else ("site-packages",)
-    return not {"site-packages", "dist-packages"} & set(parts)
+    return bool(spec and spec.origin and not _in_site_packages(spec.origin))
 
 
 def _contents(module: ModuleType) -> list[Any]:

@@ -261,6 +261,7 @@ class Study:
                 data.validation,
                 seed=seed,
                 out=folder / WORK,
+                keep=True,  # the store has decided which code may go on from this folder
                 device=str(device),
                 progress=f"training {label}",
                 **settings.model_dump(include=set(TrainSettings.model_fields)),

@@ -141,8 +141,10 @@ class Settings(TrainSettings):
 
     def portable(self) -> dict[str, Any]:
         """The settings without this machine's paths, for a record."""
+        from reit_core.method.pretrained import is_hub_name  # `reit --help` must not load torch
+
         weights = self.weights
-        if weights not in (None, "timm") and not _is_hub_name(weights):
+        if weights is not None and weights != "timm" and not is_hub_name(weights):
             weights = "file"
         methods = [Path(method).name for method in self.methods]
         paths = {"data": None, "splits": None, "weights": weights, "methods": methods}
@@ -177,15 +179,10 @@ class Settings(TrainSettings):
         }
 
 
-def _is_hub_name(weights: str) -> bool:
-    shaped = re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*/[\w.-]+", weights)
-    is_file = weights.endswith((".safetensors", ".pt", ".pth", ".bin")) or Path(weights).exists()
-    return bool(shaped) and not is_file
-
-
-_FROM_SCRATCH: dict[str, Any] = {
+_ON_A_CPU: dict[str, Any] = {
     "device": "auto",
     "weights": None,
+    "trainer": "fgsm_rs",
     "optimizer": "muon",
     "weight_decay": 0.05,
     "schedule": "linear",
@@ -196,11 +193,10 @@ _FROM_SCRATCH: dict[str, Any] = {
     "compile": False,
 }
 PROFILES: dict[str, dict[str, Any]] = {
-    "quick": _FROM_SCRATCH
+    "quick": _ON_A_CPU
     | {
         "dataset": "digits",
         "backbone": "vit_micro",
-        "trainer": "fgsm_rs",
         "epochs": 15,
         "lr": 0.01,
         "train_images": 5000,
@@ -221,10 +217,9 @@ PROFILES: dict[str, dict[str, Any]] = {
         "timed_backbones": ("vit_micro", "swin_micro"),
         "timing_rounds": 2,
     },
-    "cpu": _FROM_SCRATCH
+    "cpu": _ON_A_CPU
     | {
         "backbone": "vit_mini",
-        "trainer": "fgsm_rs",
         "epochs": 10,
         "lr": 0.004,
         "query_images": 1000,
@@ -233,12 +228,26 @@ PROFILES: dict[str, dict[str, Any]] = {
         "backbone_steps": 120,
         "slow_attack_images": 64,
     },
-    "pretrained": {
-        "device": "auto",
+    "pretrained": _ON_A_CPU
+    | {
         "backbone": "dinov2_s4",
         "weights": "facebook/dinov2-small",
         "methods": ("vanilla", "reit", "reit_calibrated"),
         "seeds": (0,),
+        "epochs": 1,
+        "batch_size": 64,
+        "optimizer": "adamw",
+        "lr": 3e-4,
+        "validation_images": 500,
+        "calibration_images": 64,
+        "images": 1000,
+        "query_images": 100,
+        "audit_images": 100,
+        "sweep_images": 200,
+        "draws": 10,
+        "backbones": ("dinov2_s4",),
+        "backbone_steps": 20,
+        "slow_attack_images": 16,
     },
     "paper": {},
 }
