@@ -12,7 +12,7 @@ import torch
 
 from reit_core.data.classes import given_classes
 from reit_core.data.layout import Splits
-from reit_core.data.limits import MAX_IMAGE_SIZE, MAX_IMAGES, require_count
+from reit_core.data.limits import MAX_IMAGES, require_count
 from reit_core.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, some, warn
 from reit_core.data.sources import Found, find_images, labelled, parquet_rows
 from reit_core.data.split import LARGEST_IN_MEMORY as LARGEST_IN_MEMORY
@@ -22,6 +22,7 @@ from reit_core.method.backbones import IMAGENET_STATISTICS
 from reit_core.method.pretrained import hub_file
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
+from reit_core.runtime.settings import MAX_IMAGE_SIZE
 
 HUB = {"cifar10": ("uoft-cs/cifar10", "plain_text"), "cifar100": ("uoft-cs/cifar100", "cifar100")}
 CIFAR10_DIGEST = "c24abb7e71b3d02e"

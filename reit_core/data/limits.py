@@ -2,7 +2,6 @@
 
 from numbers import Integral
 
-MAX_IMAGE_SIZE = 2048  # px, after resizing
 MAX_PIXELS = 64_000_000  # of one stored image; ImageNet's largest has about 61 million
 MAX_IMAGES = 20_000_000  # ImageNet-21k has 14 million
 MAX_CLASSES = 100_000

@@ -1,0 +1,137 @@
+"""What was done to a model after it was built, as plain values that can do it again."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reit_core.training.wrappers import plain_submodule, unwrapped
+
+# The layers that a file may ask for, with the arguments that build each.
+LAYERS: dict[str, tuple[str, ...]] = {
+    "Linear": ("in_features", "out_features"),
+    "Conv2d": ("in_channels", "out_channels", "kernel_size", "stride", "padding", "groups"),
+    "LayerNorm": ("normalized_shape", "eps", "elementwise_affine"),
+    "BatchNorm1d": ("num_features", "eps", "momentum", "affine"),
+    "Dropout": ("p",),
+    "Flatten": ("start_dim", "end_dim"),
+    "GELU": ("approximate",),
+    "LeakyReLU": ("negative_slope",),
+    "Softmax": ("dim",),
+    "LogSoftmax": ("dim",),
+    "ReLU": (),
+    "SiLU": (),
+    "Tanh": (),
+    "Sigmoid": (),
+    "Identity": (),
+}
+_PLAIN = (bool, int, float, str)
+
+# "at" is a module's path. Beside it stands one of "layer" (a new layer in its place), "keep" (the
+# children that are left) and "set" (new values of attributes).
+Edit = dict[str, Any]
+
+
+def find_edits(built: nn.Module, live: nn.Module, path: str = "") -> Iterator[Edit]:
+    """The differences that can be described. The caller checks that there are no others."""
+    live = unwrapped(live)
+    if (layer := _describe(live)) is not None:
+        if layer != _describe(built):
+            yield {"at": path, "layer": layer}
+        return
+    if not isinstance(live, type(built)):
+        return
+    if changed := _changed_attributes(built, live):
+        yield {"at": path, "set": changed}
+    left = [name for name in built._modules if name in live._modules]
+    if len(left) < len(built._modules):
+        yield {"at": path, "keep": left}
+    for name in left:
+        old, new = built._modules[name], live._modules[name]
+        if old is not None and new is not None:
+            yield from find_edits(old, new, f"{path}.{name}".lstrip("."))
+
+
+def apply_edits(model: nn.Module, edits: list[Edit]) -> list[nn.Module]:
+    """Returns the new layers. They are on the meta device, as their sizes are not yet checked."""
+    layers = []
+    for edit in edits:
+        module = model.get_submodule(edit["at"])
+        if "layer" in edit:
+            with torch.device("meta"):
+                layers.append(_build(edit["layer"]))
+            model.set_submodule(edit["at"], layers[-1])
+        elif "keep" in edit:
+            for name in set(module._modules) - set(edit["keep"]):
+                delattr(module, name)
+        else:
+            if strays := edit["set"].keys() - _attributes(module).keys():
+                raise ValueError(f"{type(module).__name__} has no setting {min(strays)!r}")
+            vars(module).update(edit["set"])
+    return layers
+
+
+@torch.no_grad()
+def merged_weights(built: nn.Module, live: nn.Module, stored: set[str]) -> dict[str, Tensor]:
+    """Weights of `built` that `live` computes: under an adapter, pruning or a parametrization.
+
+    `live` must be in eval mode and have run since its last update, as pruning works in a hook.
+    """
+    merged = {}
+    for key in built.state_dict():
+        path, _, name = key.rpartition(".")
+        plain, module = built.get_submodule(path), plain_submodule(live, path)
+        if type(plain) is nn.Linear and type(module).forward is not nn.Linear.forward:
+            merged[key] = _affine_map(module, plain.in_features)[name]
+        elif key not in stored:
+            merged[key] = getattr(module, name)
+    return merged
+
+
+def _affine_map(adapted: nn.Module, width: int) -> dict[str, Tensor]:
+    """From a layer's answers to zero and to each unit vector."""
+    like = next(adapted.parameters())
+    inputs = torch.cat([torch.zeros(1, width), torch.eye(width)]).to(like)
+    answers = adapted(inputs[None])[0]
+    return {"bias": answers[0], "weight": (answers[1:] - answers[0]).T}
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) in _PLAIN and not name.startswith("_") and name != "training"
+    }
+
+
+def _changed_attributes(built: nn.Module, live: nn.Module) -> dict[str, Any]:
+    old = _attributes(built)
+    return {
+        name: value for name, value in _attributes(live).items() if old.get(name, value) != value
+    }
+
+
+def _describe(layer: Any) -> dict[str, Any] | None:
+    if type(layer) is nn.Sequential:
+        children = {name: _describe(child) for name, child in layer._modules.items()}
+        return {"kind": "Sequential", "children": children} if all(children.values()) else None
+    for kind, names in LAYERS.items():
+        standard = getattr(nn, kind)
+        if isinstance(layer, standard) and type(layer).forward is standard.forward:
+            arguments = {name: getattr(layer, name) for name in names}
+            if kind in ("Linear", "Conv2d", "LayerNorm"):
+                arguments["bias"] = layer.bias is not None
+            return {"kind": kind, "arguments": arguments}
+    return None
+
+
+def _build(layer: dict[str, Any]) -> nn.Module:
+    kind = layer["kind"]
+    if kind == "Sequential":
+        children = ((name, _build(child)) for name, child in layer["children"].items())
+        return nn.Sequential(OrderedDict(children))
+    if kind not in LAYERS or not {*LAYERS[kind], "bias"}.issuperset(layer["arguments"]):
+        raise ValueError(f"a checkpoint cannot ask for the layer {layer}")
+    return getattr(nn, kind)(**layer["arguments"])
