@@ -31,12 +31,17 @@ class CheckpointWarning(UserWarning):
 
 
 def save_checkpoint(
-    model: nn.Module, path: str | os.PathLike[str], *, settings: dict[str, Any] | None = None
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    settings: dict[str, Any] | None = None,
+    needs_model: bool = False,
 ) -> Path:
     """Write the weights, the token settings and, for a `build_classifier` model, its shape.
 
     Such a model is built again from what will be written, and must give the same logits. If it
     does not, a warning says that loading needs `model=`, as a model of your own class does.
+    `needs_model` asks for such a file, for changes that do not show in the logits.
     `settings` is kept with them; `reit evaluate` takes its defaults from there.
     """
     weights = _weights_of(model)
@@ -45,7 +50,8 @@ def save_checkpoint(
         json.dumps(content)
     except TypeError as error:
         raise ValueError(f"A checkpoint's settings must be plain values: {error}.") from None
-    if isinstance(classifier := unwrapped(model), Classifier):
+    classifier = unwrapped(model)
+    if isinstance(classifier, Classifier) and not needs_model:
         try:
             description, merged = _described(classifier, weights, content["tokens"])
         except (ValueError, RuntimeError, AttributeError, AssertionError, TypeError) as error:
