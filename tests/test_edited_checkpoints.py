@@ -94,7 +94,7 @@ EDITS = {
     "another normalisation": in_place(lambda m: m.mean.fill_(0.1)),
     "tied weights": tie,
     "pruning": in_place(
-        lambda m: prune.l1_unstructured(m.backbone.blocks[0].mlp.fc1, "weight", 0.5)
+        lambda m: prune.l1_unstructured(m.backbone.blocks[0].attn.qkv, "weight", 0.5)
     ),
     "weight norm": in_place(lambda m: parametrizations.weight_norm(m.backbone.head)),
     "one layer entangled": only_the_last_layer,
