@@ -129,6 +129,17 @@ def test_each_kind_of_pass_compiles_whole_once_and_gives_eager_answers(name, sha
     assert len(graphs) == 3
 
 
+def test_another_copy_of_a_model_needs_no_new_compile(graphs):
+    """A study loads its model again for each attack, and takes the mean field for each chunk."""
+    for _ in range(2):
+        model, x = entangle(tiny(depth=1), steps=1).requires_grad_(False), pictures(4)
+        fast = FastPass(model)
+        fast(x)
+        with token_mode(model, "mean"):
+            assert relative_error(fast(x), model(x)) < 1e-9
+        assert len(graphs) == 2
+
+
 def test_a_ragged_batch_is_padded_and_a_small_one_is_eager(graphs):
     model, x = tiny(depth=1).requires_grad_(False), pictures(8)
     fast = FastPass(model, 8)

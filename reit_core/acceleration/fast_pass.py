@@ -18,7 +18,7 @@ from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import seeded
 
 LEAST_FILL = 1 / 4  # a smaller share of a batch is not worth padding, and runs eagerly
-FLOAT16_TOLERANCE = 1e-2  # a model that float16 changes by more is searched in float32
+FLOAT16_TOLERANCE = 5e-3  # a model that float16 changes by more is searched in float32
 
 
 def wants_compile(choice: bool | None, device: torch.device) -> bool:

@@ -4,6 +4,7 @@ A graph has one set of buffers. Each replay overwrites the logits and the activa
 and a backward replay spoils the activations that it reads.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ def captured(run: Run, images: Tensor, noise: Tensor) -> Run:
     """`run` as one graph, and its input gradient as another if `images` requires one."""
     # The graph's inputs start from other values, so one that ignores its input fails the check.
     inputs = torch.zeros_like(images, requires_grad=images.requires_grad), torch.ones_like(noise)
+    gc.collect()  # an old graph that was freed during the capture would void it
     # A failed capture does not return to the caller's stream by itself.
     with torch.cuda.stream(torch.cuda.current_stream()):
         # A data loader's or NCCL's thread may use the GPU meanwhile.

@@ -20,7 +20,7 @@ from reit_core.evaluation.target import margin
 
 Window = tuple[Any, ...]  # an index into a batch of images
 TINY = 1e-12
-FLOAT16_CLEARANCE = 2**-9  # of the largest logit: a few times what float16 rounding moves a margin
+FLOAT16_CLEARANCE = 2**-6  # of the largest logit: several times the error that FastPass allows
 
 
 class Square(torchattacks.Square):
@@ -28,6 +28,7 @@ class Square(torchattacks.Square):
 
     The search stops just past the boundary, and float32 often puts such an image back inside if
     the logits were rounded. With `float16`, it stops only when it is past by more than rounding.
+    That is for a fixed model. A random one keeps torchattacks' rule, as its noise is far larger.
     """
 
     # Queries between two pauses. Most images break early, so the pauses start close together.

@@ -29,9 +29,7 @@ def build_optimizers(model: nn.Module, s: TrainSettings) -> list[torch.optim.Opt
     if any("blocks" in name for name in hidden):  # between Swin's blocks lie its merging layers
         hidden = {name: p for name, p in hidden.items() if "blocks" in name}
     if not hidden:
-        raise ValueError(
-            "optimizer=muon needs `blocks` or `layers` in the model. Use adamw."
-        )
+        raise ValueError("optimizer=muon needs `blocks` or `layers` in the model. Use adamw.")
     muon = torch.optim.Muon(list(hidden.values()), adjust_lr_fn="match_rms_adamw", **common)
     rest = [p for name, p in named.items() if name not in hidden]  # none, with adapters alone
     return [muon, torch.optim.AdamW(rest, **common)] if rest else [muon]
