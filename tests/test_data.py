@@ -164,7 +164,8 @@ def test_a_parquet_test_split_without_labels_gives_way_to_validation(clean, tmp_
     test = folder / "test-00000-of-00001.parquet"
     table = pq.read_table(shutil.copy(test, folder / "validation-0.parquet"))
     pq.write_table(table.drop(["label"]).append_column("label", pa.array([-1] * 12)), test)
-    assert content(folder) == content(clean)
+    with pytest.warns(UserWarning, match="no label"):
+        assert content(folder) == content(clean)
 
 
 def test_mixed_sizes_and_a_class_missing_from_the_test_split(clean):

@@ -63,6 +63,7 @@ def test_classes_are_matched_by_name_and_test_images_are_enough(evaluated, model
     renamed = ["ten" if name == "10" else name for name in NAMES]
     assert sum(evaluated("--data", "new", "--classes", *renamed)["correct"]) == right(model, some)
     assert "has 2 names" in evaluated("--data", "new", "--classes", "a", "b")
+    assert "inside the data folder" in evaluated("--data", ".")
     assert not list(Path("runs").glob("evaluate-*"))
 
 

@@ -99,6 +99,11 @@ def zipped_on_a_mac(root):
     (root / "pets.zip").write_bytes(b"")
 
 
+def splits_inside_classes(root):
+    for split in ("train", "test"):
+        folders(root, split, [f"{label}/{split}" for label in range(3)])
+
+
 def hub_cache(root):
     names = [f"train-0000{n}-of-00003-0a1b2c{n}.parquet" for n in range(3)] + ["test-00000.parquet"]
     snapshot = root / "snapshots" / "0b27" / "data"
@@ -152,6 +157,7 @@ LAYOUTS = {
     "dev": two_folders("train", "dev"),
     "a folder in each archive": two_folders("seg_train/seg_train", "seg_test/seg_test"),
     "a wrapper named test": two_folders("my test/train", "my test/val"),
+    "splits inside classes": splits_inside_classes,
     "zipped on a Mac": zipped_on_a_mac,
     "links into a pool": links_into_a_pool,
     "links that loop": links_that_loop,
@@ -160,6 +166,7 @@ LAYOUTS = {
     "tables with a prefix": two_tables("pets10_train.parquet", "pets10_test.PARQUET"),
     "hub cache": hub_cache,
     "Keras": arrays(),
+    "joined array names": arrays(names=("X{}", "y{}")),
     "MedMNIST": arrays(labels=lambda y: y[:, None], names=("{}_images", "{}_labels")),
     "RobustBench": arrays(lambda x: np.float32(x / 255).transpose(0, 3, 1, 2), archive=False),
     "half floats": arrays(lambda x: np.float16(x / 255), np.float32),
@@ -215,6 +222,9 @@ LEFT_OUT = {
         ),
         "6 of the 36",
     ),
+    "figures beside arrays": (also(arrays(), lambda r: folders(r / "figs", "other")), "figs/0/"),
+    "an unfinished download": (also(TABLES, lambda r: (r / "val.parquet.part").touch()), "val"),
+    "a gap in the shards": (two_tables("train/0000.parquet", "test/0002.parquet"), "gaps"),
     "another array": (
         also(arrays(archive=False), lambda r: np.save(r / "unlabelled", PIXELS["other"])),
         r"unlabelled\.npy",
@@ -280,6 +290,7 @@ def test_what_is_ambiguous_or_partial_is_refused(case, tmp_path):
     [
         (two_folders("set a", "b [1]"), {"train": "set a", "test": "b [1]"}),
         (two_folders("set a", "b"), "train=set a, test=b"),
+        (two_folders("a", "b"), '{"train": "a", "test": "b"}'),
         (two_folders("test", "train"), "train=test test=train"),
         (two_tables("a/train.parquet", "b/train.parquet"), {"train": "a", "test": ["b/*.parquet"]}),
         (arrays(), {"train": "set.npz/x_train", "test": "set.npz/x_test"}),
@@ -396,13 +407,28 @@ def test_numbers_sort_as_numbers_in_every_format(tmp_path):
     assert rows_of(files.train, files.validation, files.test) == rows_in("train")
 
 
-@pytest.mark.parametrize("classes", [["cat", "ant", "dog", "bee"], "Cat, ant,dog,BEE"])
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["cat", "ant", "dog", "bee"],
+        "Cat, ant,dog,BEE",
+        "cat ant dog bee",
+        {"ant": 1, "bee": 3, "cat": 0, "dog": 2},
+        {3: "bee", 2: "dog", 1: "ant", 0: "cat"},
+    ],
+)
 def test_classes_in_any_order(classes, tmp_path):
     folders(tmp_path / "test", "test", PETS)
     expected = sorted(([1, 3, 0][label], pixels) for label, pixels in rows_in("test"))
     assert rows_of(load(tmp_path, classes=classes).test) == expected
     with pytest.raises(ValueError, match="the data has bee"):
         load(tmp_path, classes=["cat", "ant"])
+
+
+def test_two_spellings_of_a_class_are_pointed_out(tmp_path):
+    parquet(tmp_path / "train.parquet", "train", labels=["cat", "Cat ", "dog"] * 10)
+    with pytest.warns(DataWarning, match="'Cat ', 'cat' are separate classes"):
+        load(tmp_path)
 
 
 def test_numbers_with_gaps_can_keep_their_values(tmp_path):

@@ -1,6 +1,7 @@
 """NumPy arrays in .npy and .npz files. Nothing is unpickled."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -16,7 +17,7 @@ from reit_core.data.limits import require_room
 from reit_core.data.parts import Part, Rows, label_names, some, split_named, warn, words_of
 from reit_core.data.tree import File, Folder, list_tree
 
-LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
+LABEL_WORD = re.compile(r"y(train|test|val)?|labels?|targets?")
 CHANNELS = (1, 3, 4)
 
 
@@ -68,9 +69,9 @@ class ArrayPair(Part):
         return Rows(list(images), label_names(_class_of_each(labels)), numbered=numbered)
 
 
-def array_parts(tree: Folder) -> list[Part]:
+def array_parts(tree: Folder) -> list[ArrayPair]:
     """Every array of three or more dimensions is a part."""
-    parts: list[Part] = []
+    parts = []
     for file in tree.all_files():
         way = file.path.relative_to(tree.path)
         for array in _headers(file):
@@ -126,7 +127,7 @@ def _labels_of(images: Array) -> Array | None:
 
     def likeness(array: Array) -> tuple[bool, int]:
         shared = set(array.name.lower().split("_")) & set(images.name.lower().split("_"))
-        return bool(LABEL_WORDS.intersection(words_of(array.name))), len(shared)
+        return any(LABEL_WORD.fullmatch(word) for word in words_of(array.name)), len(shared)
 
     best = [array for array in candidates if likeness(array) == max(map(likeness, candidates))]
     if len(best) > 1:

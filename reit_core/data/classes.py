@@ -3,14 +3,17 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
+from typing import Any
 
 from reit_core.data.limits import MAX_CLASSES
 from reit_core.data.parts import some, warn
 from reit_core.runtime.progress import notice
 
 MISSPELT = {"cra": "crab"}  # class 26 of the hub's CIFAR-100
+
+Classes = Sequence[object] | Mapping[Any, Any] | str
 
 
 def is_number(name: str) -> bool:
@@ -28,6 +31,9 @@ def loosely(name: str) -> str | Decimal:
 def in_order(names: Collection[str], numbered: bool) -> list[str]:
     """Numbers by value, and any other names as text, which is torchvision's order."""
     as_text = sorted(names)
+    spellings = Counter(map(loosely, names))
+    if alike := [repr(name) for name in as_text if spellings[loosely(name)] > 1]:
+        warn(f"{some(alike)} are separate classes, though their names are nearly the same.")
     if not all(map(is_number, names)):
         return as_text
     by_value = sorted(as_text, key=Decimal)
@@ -45,16 +51,27 @@ def corrected(declared: list[str]) -> list[str]:
     return [MISSPELT.get(name, name) for name in declared] if is_cifar100 else declared
 
 
-def given_classes(classes: Sequence[object] | str) -> list[str]:
+def given_classes(classes: Classes) -> list[str]:
     """The user's `classes=`: names or numbers, in a list or separated by commas."""
     if isinstance(classes, int | set):
         raise ValueError(f"classes takes their names in order, not {classes!r}.")
+    if isinstance(classes, Mapping):
+        classes = _by_label(classes)
     if not isinstance(classes, str) and len(classes) == 1:  # --classes cat,dog
         classes = str(classes[0])
     if isinstance(classes, str):
-        classes = [name.strip(" '\"") for name in classes.strip("[]() ,").split(",")]
+        names = classes.strip("[]() ,").split("," if "," in classes else None)
+        classes = [name.strip(" '\"") for name in names]
     require_few(classes)
     return [unicodedata.normalize("NFC", str(name)) for name in classes]
+
+
+def _by_label(classes: Mapping[Any, Any]) -> list[object]:
+    """torchvision's class_to_idx, or Hugging Face's id2label."""
+    for names in ({label: name for name, label in classes.items()}, classes):
+        if set(names) == set(range(len(classes))):
+            return [names[label] for label in range(len(classes))]
+    raise ValueError(f"The labels in classes must run from 0 to {len(classes) - 1}.")
 
 
 def require_few(classes: Collection[object]) -> None:

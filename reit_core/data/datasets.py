@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from reit_core.data.classes import given_classes
+from reit_core.data.classes import Classes, given_classes
 from reit_core.data.layout import Splits
 from reit_core.data.limits import MAX_IMAGES, require_count
 from reit_core.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, some, warn
@@ -66,7 +66,7 @@ def load_data(
     image_size: int = 32,
     validation_images: int = 1000,
     splits: Splits | None = None,
-    classes: Sequence[object] | str | None = None,
+    classes: Classes | None = None,
 ) -> Data:
     """The splits of "digits" (always 8 px), "cifar10", "cifar100", a folder or a file.
 
@@ -109,7 +109,7 @@ def load_test_images(
     source: str | os.PathLike[str],
     *,
     image_size: int,
-    classes: Sequence[object] | str,
+    classes: Classes,
     statistics: Statistics,
     marks: Collection[str] | None,
     splits: Splits | None = None,
@@ -142,7 +142,7 @@ def _find(
     source: str | os.PathLike[str],
     size: int,
     splits: Splits | None,
-    classes: Sequence[object] | str | None,
+    classes: Classes | None,
     for_testing: bool,
 ) -> tuple[Found, int]:
     """The images, and the size at which they are read."""
@@ -185,9 +185,10 @@ def _announce(data: Data, notes: dict[str, str]) -> None:
         if len(split)
     )
     mean, deviation = (" ".join(f"{x:g}" for x in values) for values in data.statistics)
+    shown = 6 if len(data.classes) <= 6 else 3
     data.summary = (
         f"{data.name}: images at {data.test.size} px, {counts}; {len(data.classes):,} classes "
-        f"({some(data.classes, 3)}); models normalise by mean {mean} and deviation {deviation}."
+        f"({some(data.classes, shown)}); models normalise by mean {mean} and deviation {deviation}."
     )
     notice(data.summary)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from reit_core.data.classes import loosely
 from reit_core.data.parts import HOW_TO_NAME_SPLITS, Part, Rows, counted, some, split_named, warn
@@ -25,10 +26,13 @@ class ClassFolders(Part):
         if not classes:
             return Rows([file.path for file in self.files], [None] * len(self.files))
         for name, folder in _unwrapped(self.folder, known).folders.items():
-            if name not in classes and self.split != "test" and not known:
-                _refuse_empty_class(folder)
+            if name not in classes and not known:
+                self._report_empty(folder)
         if nested := [name for name, folder in classes.items() if len(_with_images(folder)) > 1]:
-            warn(f"The subfolders of {some(nested)} are not classes: each joins the one above it.")
+            warn(
+                f"The subfolders of {some(nested)} are not classes: each joins the one above it. "
+                "If they are meant to be, give that folder as the data."
+            )
         unread = [
             file.path
             for folder in classes.values()
@@ -39,15 +43,13 @@ class ClassFolders(Part):
             count = counted(len(unread), "file")
             warn(f"Left out {count} with no image extension, such as {unread[0]}.")
         class_of = {file: name for name, folder in classes.items() for file in _images(folder)}
-        paths = [file.path for file in self.files]
-        return Rows(list(paths), [class_of.get(file) for file in self.files])
+        return Rows([file.path for file in self.files], [class_of.get(file) for file in self.files])
 
-
-def _refuse_empty_class(folder: Folder) -> None:
-    """A folder of notes or code is no class, but a bare one is a class that went missing."""
-    if not any(folder.all_files()):
-        raise ValueError(f"The class {folder.path} has no images. Add some, or remove it.")
-    warn(f"{folder.path} has no images, so it is not a class.")
+    def _report_empty(self, folder: Folder) -> None:
+        """A folder of notes or code is no class, but a bare one is a class that went missing."""
+        if self.split in ("train", None) and not any(folder.all_files()):
+            raise ValueError(f"The class {folder.path} has no images. Add some, or remove it.")
+        warn(f"{folder.path} has no images, so it is not a class.")
 
 
 def has_class_folders(tree: Folder) -> bool:
@@ -70,6 +72,9 @@ def folder_parts(tree: Folder) -> list[Part]:
             for name, folder in folders.items()
         ]
 
+    if parts := _splits_inside_classes(top, way):
+        return parts
+
     has_train = any(re.fullmatch(r"train(ing)?", name, re.IGNORECASE) for name in folders)
     if folders and (all(splits.values()) or (has_train and len({*splits.values()} - {None}) > 1)):
         raise ValueError(
@@ -83,6 +88,23 @@ def folder_parts(tree: Folder) -> list[Part]:
             f"look like splits and not classes. {HOW_TO_NAME_SPLITS}"
         )
     return [whole_folder(tree, ".", split_named(*way.parts))]
+
+
+def _splits_inside_classes(top: Folder, way: Path) -> list[Part]:
+    """CLASS/SPLIT/..., turned into SPLIT/CLASS/..."""
+    turned: dict[str, Folder] = {}
+    for name, folder in _with_images(top).items():
+        children = _with_images(folder)
+        if not children or not all(map(split_named, children)):
+            return []
+        for split, child in children.items():
+            turned.setdefault(split, Folder(top.path)).folders[name] = child
+    if len(turned) < 2:
+        return []
+    return [
+        whole_folder(folder, (way / "*" / name).as_posix(), split_named(name))
+        for name, folder in turned.items()
+    ]
 
 
 def _images(folder: Folder) -> list[File]:

@@ -1,10 +1,12 @@
 """Which parts of a folder make which split: as their names say, or as the user does."""
 
+import ast
 import glob
 import os
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from reit_core.data.arrays import array_parts
@@ -23,7 +25,8 @@ from reit_core.data.tree import File, Folder, list_tree
 from reit_core.runtime.settings import unknown
 
 ARCHIVE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"}
-DATA_SUFFIXES = IMAGE_SUFFIXES | {".parquet", ".npy", ".npz"}
+UNFINISHED_SUFFIXES = {".incomplete", ".crdownload", ".part"}
+DATA_SUFFIXES = IMAGE_SUFFIXES | UNFINISHED_SUFFIXES | {".parquet", ".npy", ".npz"}
 
 _Name = str | os.PathLike[str]
 Splits = Mapping[str, _Name | Sequence[_Name]] | str
@@ -84,27 +87,32 @@ def _place(way: Path) -> str:
 
 
 def _parts(source: Path, tree: Folder) -> list[Part]:
-    """Parquet files with images if there are any, or else class folders, or else arrays."""
+    """Parquet files with images if there are any, or else arrays or files, whichever has more."""
     if parts := parquet_parts(tree, chosen=source.is_file()):
         return parts
-    holders = [f for f in tree.walk() if any(file.suffix in IMAGE_SUFFIXES for file in f.files)]
-    if len(holders) < 2 and (parts := array_parts(tree)):  # one folder of pictures is a figure
-        return parts
+    arrays = array_parts(tree)
+    image_files = sum(file.suffix in IMAGE_SUFFIXES for file in tree.all_files())
+    if sum(part.images.shape[0] for part in arrays) > image_files:
+        return list(arrays)
     if has_class_folders(tree):
         return folder_parts(tree)
     files = [file.path for file in tree.all_files()]
     if tables := [path for path in files if path.suffix.lower() == ".parquet"]:
         raise refuse_table(tables[0])
-    packed = any(path.suffix.lower() in ARCHIVE_SUFFIXES for path in files)
+    is_packed = any(path.suffix.lower() in ARCHIVE_SUFFIXES for path in files)
+    advice = " Unpack archives first." if is_packed else ""
     raise ValueError(
         f"{source} holds no data set, but {some(path.name for path in files) or 'nothing'}. "
-        "Expected a folder of images for each class, Parquet files, .npz or .npy arrays of images "
-        f"and labels, or torchvision's CIFAR.{' Unpack archives first.' if packed else ''}"
+        "Expected a folder of images for each class, Parquet files, .npz or .npy arrays of labels "
+        f"and of (N, H, W, C) images, or torchvision's CIFAR.{advice}"
     )
 
 
 def _parsed(splits: Splits) -> dict[str, list[str]]:
     pairs: list[tuple[str, _Name | Sequence[_Name]]] = []
+    if isinstance(splits, str) and splits.lstrip().startswith("{"):
+        with suppress(ValueError, SyntaxError):
+            splits = ast.literal_eval(splits.strip())
     if isinstance(splits, Mapping):
         pairs += splits.items()
     elif isinstance(splits, str):
@@ -119,7 +127,7 @@ def _parsed(splits: Splits) -> dict[str, list[str]]:
         if meant is None:
             raise ValueError(unknown("split", key, SPLIT_WORDS))
         listed = [names] if isinstance(names, str | os.PathLike) else names
-        parsed.setdefault(meant, []).extend(map(os.fspath, listed))
+        parsed.setdefault(meant, []).extend(os.fspath(name) for name in listed)
     if set(parsed) == {"validation"}:
         raise ValueError("splits names only validation images. Name train or test too.")
     return parsed
@@ -135,10 +143,13 @@ def _as_named(source: Path, splits: dict[str, list[str]]) -> dict[str, list[Part
 def _named(source: Path, name: str, split: str) -> list[Part]:
     """All that lies under a path, a pattern, or an array's name in an .npz."""
     path = source / name
+    if source.is_file() and Path(name).parts[:1] == (source.name,):  # as the messages name it
+        path = source.parent / name
     if path.parent.is_file():
         arrays = array_parts(list_tree(path.parent))
-        if parts := [part for part in arrays if Path(part.name).name == path.name]:
-            return parts
+        for part in arrays:
+            if Path(part.name).name == path.name:
+                return [part]
         raise ValueError(unknown("array", path.name, [Path(part.name).name for part in arrays]))
     matches = [path] if path.exists() else sorted(glob.glob(name, root_dir=source))  # noqa: PTH207
     if not matches:
@@ -149,7 +160,7 @@ def _named(source: Path, name: str, split: str) -> list[Part]:
     trees = [list_tree(path) for path in paths if path.is_dir()]
     if files:
         trees.append(Folder(Path(os.path.commonpath([file.path.parent for file in files])), files))
-    parts = []
+    parts: list[Part] = []
     for tree in trees:
         found = parquet_parts(tree, chosen=bool(files))
         if not found and has_class_folders(tree):

@@ -53,6 +53,10 @@ class Shards(Part):
                 f"{paths[0].parent} has shards of several exports: {some(p.name for p in paths)}. "
                 "Keep one set."
             )
+        counted = sorted(int(path.stem) for path in paths if path.stem.isdecimal())
+        unbroken = [list(range(first, first + len(counted))) for first in (0, 1)]
+        if counted not in unbroken and not self.chosen:
+            warn(f"The numbers of the shards in {paths[0].parent} have gaps: {some(counted)}.")
         for (name, total), present in numbers.items():
             if len(present) < total:
                 found = f"Only {len(present)} of the {total} shards of {name} are there"

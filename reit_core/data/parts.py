@@ -67,7 +67,7 @@ def words_of(name: str) -> list[str]:
 def split_named(*names: str) -> str | None:
     """The split in the last name that has one. A name with two, as train_test, has none."""
     for name in reversed(names):
-        words = {re.sub(r"(set|data|images)$", "", word) for word in words_of(name)}
+        words = {re.sub(r"^[xy]|(set|data|images)$", "", word) for word in words_of(name)}
         splits = [split for split, known in SPLIT_WORDS.items() if words.intersection(known)]
         if len(splits) == 1:
             return splits[0]

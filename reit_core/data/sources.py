@@ -13,7 +13,7 @@ from reit_core.data.images import Source
 from reit_core.data.layout import Splits, choose_parts, report_left_out
 from reit_core.data.parquet import parquet_parts
 from reit_core.data.parts import HOW_TO_NAME_SPLITS, SPLIT_WORDS, Part, Rows, counted, some, warn
-from reit_core.data.tree import Folder, list_tree
+from reit_core.data.tree import File, Folder, list_tree
 
 TEST_NAMES = (*SPLIT_WORDS["test"], *SPLIT_WORDS["validation"])
 TORCHVISION_FOLDERS = {
@@ -57,9 +57,10 @@ def find_images(
         rows["test"] = rows.pop("validation")
     if unnamed and not ("train" in chosen and "test" in rows):
         found = some([part.name for parts in chosen.values() for part in parts] + unnamed, 8)
+        which = f"the name of {some(unnamed)}" if chosen else "their naming"
         raise ValueError(
-            f"{folder} holds {found}, and the name of {some(unnamed)} does not say which split "
-            f"it is. {HOW_TO_NAME_SPLITS}"
+            f"{folder} holds {found}, and {which} does not say which split is meant. "
+            f"{HOW_TO_NAME_SPLITS}"
         )
     if not rows or ("train" in chosen and "train" not in rows and not for_testing):
         raise ValueError(
@@ -157,7 +158,8 @@ def _read(
 
 def _drop_repeats(part: Part, seen: set[str]) -> None:
     """Keep one way to each file, and the direct one if the part has it."""
-    files, repeats = [], []
+    files: list[File] = []
+    repeats: list[File] = []
     for file in sorted(part.files, key=lambda file: file.linked):
         identity = part.identity(file)
         (repeats if identity in seen else files).append(file)

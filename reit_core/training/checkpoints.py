@@ -147,7 +147,7 @@ def _logits(model: nn.Module, images: Tensor) -> Tensor:
 
 def _present_spec(model: Classifier) -> dict[str, Any]:
     """`model.spec`, after new class names, a new normalisation or timm's `set_input_size`."""
-    spec = model.spec | {"classes": [str(name) for name in model.classes]}
+    spec: dict[str, Any] = model.spec | {"classes": [str(name) for name in model.classes]}
     for key in ("mean", "deviation"):
         values = getattr(model, key).flatten()
         if not values.equal(torch.tensor(spec[key]).to(values)):

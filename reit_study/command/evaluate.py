@@ -31,6 +31,11 @@ BUILT_IN = {"digits": "digits", "CIFAR-10": "cifar10"} | {name: name for name in
 
 
 def evaluate_command(args: Namespace) -> None:
+    out = Path(args.out).expanduser()
+    if args.data is not None and out.resolve().is_relative_to(
+        Path(args.data).expanduser().resolve()
+    ):
+        raise ValueError(f"--out {out} lies inside the data folder {args.data}. Give another.")
     model = load_checkpoint(args.checkpoint)
     saved = checkpoint_settings(args.checkpoint)
     settings = _settings(args, saved)
@@ -39,7 +44,6 @@ def evaluate_command(args: Namespace) -> None:
     images = _in_channels_of(model, data.test.head(settings.images))
 
     key = digest(args.attack, args.seed, settings.portable(), model.state_dict(), images.digest)
-    out = Path(args.out).expanduser()
     unfinished = out / f"evaluate-{key}"
     ranks.join(device)
     # The lock lies outside the folder that is removed, as another run may be waiting for it.
