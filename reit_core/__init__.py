@@ -8,7 +8,9 @@ from reit_core.aliases import Aliases
 
 if TYPE_CHECKING:
     from reit_core.data.datasets import load_data as load_data
+    from reit_core.evaluation.catalog import Attack as Attack
     from reit_core.evaluation.comparison import compare as compare
+    from reit_core.evaluation.curves import accuracy_curve as accuracy_curve
     from reit_core.evaluation.evaluate import evaluate as evaluate
     from reit_core.evaluation.results import Result as Result
     from reit_core.evaluation.results import paired_difference as paired_difference
@@ -32,7 +34,9 @@ sys.meta_path.append(Aliases())
 
 # Imported on first use, so that `reit --help` does not wait for torch.
 _HOMES = {
+    "Attack": "evaluation.catalog",
     "Result": "evaluation.results",
+    "accuracy_curve": "evaluation.curves",
     "build_classifier": "method.backbones",
     "entangle": "method.layer",
     "entangled_term": "method.tokens",

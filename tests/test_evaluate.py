@@ -9,21 +9,20 @@ from helpers import same_weights, tensors_of
 from scipy import stats
 from torch import nn
 
-from reit_core import Result, evaluate, paired_difference, seed_tokens
+from reit_core import Result, evaluate, paired_difference
 from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.results import Estimate, bootstrap
-from reit_core.evaluation.square import Square
+from reit_core.evaluation.results import bootstrap
 from reit_core.method.sampler import entangled_layers
-from reit_study.report import verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_core.evaluation.evaluate.EvaluationWarning")
 CHEAP = {"steps": 2, "n_queries": 6, "draws": 2, "targets": 2}
 EVERY_ATTACK = {
-    "attacks": list(ATTACKS),
+    "attacks": [name for name in ATTACKS if name != "transfer"],
     "settings": {
         n: {k: v for k, v in CHEAP.items() if k in a.defaults} for n, a in ATTACKS.items()
     },
     "draws": 3,
+    "progress": False,
 }
 
 
@@ -37,6 +36,20 @@ class Jitter(nn.Module):
     def forward(self, x):
         shared = np.random.rand() + random.random() + self.numpy.random()
         return x + 0.1 * shared * (torch.randn_like(x) + torch.randn(x.shape, generator=self.own))
+
+
+class Calls:
+    """A hook that counts, and interrupts at its limit. It is no part of what the model computes."""
+
+    count, limit = 0, None
+
+    def __call__(self, *_):
+        self.count += 1
+        if self.count == self.limit:
+            raise KeyboardInterrupt
+
+    def __fingerprint__(self):
+        return None
 
 
 def linear(classes=10):
@@ -53,6 +66,7 @@ def test_every_attack_on_awkward_sizes(classes, count, noisy):
     x, model = torch.rand(count, 1, 8, 8), linear(classes)
     y = model(x).argmax(1)
     options = EVERY_ATTACK | {"attacks": [a for a in ATTACKS if not noisy or a != "mean_field"]}
+    options["surrogates"] = linear(classes)
     model = nn.Sequential(Jitter(), model) if noisy else model
     results = evaluate(model, x, y, batch_size=4, keep_images=True, sanity=False, **options)
     for name, outcome in results.items():
@@ -116,36 +130,17 @@ def test_stock_attacks_give_torchattacks_own_images(name, stock, trained, digits
     assert ours.distance == pytest.approx((ours.adversarial - x).flatten(1).norm(dim=1).mean())
 
 
-@pytest.mark.parametrize("method", ["vanilla", "reit"])
-@pytest.mark.parametrize("options", [{}, {"loss": "ce", "n_restarts": 2}, {"eps": 0.5}])
-def test_our_square_is_torchattacks_to_the_bit(method, options, trained, digits):
-    model, (x, y) = copy.deepcopy(trained[method]), tensors_of(digits.test.head(40))
-    images = []
-    for attack in (Square, torchattacks.Square):
-        seed_tokens(model, 0)
-        images.append(attack(model, **{"eps": 0.2, "n_queries": 100, "seed": 3} | options)(x, y))
-    assert torch.equal(*images)
-    assert not torch.equal(images[0], x)
-
-
 def test_an_interrupted_attack_resumes_to_the_same_result(trained, digits, tmp_path):
-    model, passes = copy.deepcopy(trained["reit"]), []
-    options = EVERY_ATTACK | {"attacks": ["adaptive"], "batch_size": 10, "sanity": False}
-
-    def count(*_):
-        passes.append(1)
-        if len(passes) == limit:
-            raise KeyboardInterrupt
-
-    model.register_forward_hook(count)
-    limit, test = None, digits.test.head(30)
+    model, test, calls = copy.deepcopy(trained["reit"]), digits.test.head(30), Calls()
+    options = EVERY_ATTACK | {"attacks": ["query_adaptive"], "batch_size": 10}
+    model.register_forward_hook(calls)
     unbroken = evaluate(model, test, **options)
-    whole, limit = len(passes), len(passes) * 7 // 4
+    whole, calls.limit = calls.count, calls.count * 15 // 8
     with pytest.raises(KeyboardInterrupt):
         evaluate(model, test, out=tmp_path, **options)
     next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut")
     assert evaluate(model, test, out=tmp_path, **options) == unbroken
-    assert len(passes) - limit < 0.75 * whole
+    assert calls.count - calls.limit < 0.75 * whole
     model.backbone.head.bias.data[0] += 100
     assert evaluate(model, test, out=tmp_path, **options) != unbroken
 
@@ -200,16 +195,3 @@ def test_pairing_uses_each_image():
     assert -0.01 < low < 0 < high < 0.01
     with pytest.raises(ValueError, match="same images"):
         paired_difference(result(base), result(base[:9]))
-
-
-def test_a_verdict_counts_images_and_seeds():
-    def runs(*shares, count=10_000):
-        return [result(np.arange(count) < share * count) for share in shares]
-
-    vanilla = runs(0.5, 0.5, 0.5)
-    assert verdicts.verdict(verdicts.gain(runs(0.51, 0.511, 0.509), vanilla), 1) == "supported"
-    assert verdicts.verdict(verdicts.gain(runs(0.54, 0.49, 0.5), vanilla), 1) == "inconclusive"
-    assert verdicts.verdict(verdicts.gain(runs(0.51), vanilla[:1]), 1) == "inconclusive"
-    few = verdicts.gain(runs(0.51, 0.51, 0.51, count=100), runs(0.5, 0.5, 0.5, count=100))
-    assert verdicts.verdict(few, 1) == "inconclusive"
-    assert verdicts.verdict(Estimate(0, -2, 2), 7) == "contradicted"

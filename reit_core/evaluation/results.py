@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import comb
 
 RESAMPLES = 10_000
+MARK = 4  # hex digits for each image in `Result.marks`
 
 
 class Estimate(NamedTuple):
@@ -42,10 +43,16 @@ class Result:
     draws: int  # fresh passes that scored each image; 1 for a fixed model
     correct: list[int] = field(repr=False)  # for each image, how many of them were right
     distance: float = 0.0  # mean L2 norm of the perturbations
-    data_digest: str = ""  # of the first image and label, against pairing unlike sets
+    data_digest: str = ""  # of the first image and label
     warnings: list[str] = field(default_factory=list)
     checks: list[dict[str, Any]] = field(default_factory=list, repr=False)
     adversarial: Any = field(default=None, repr=False, compare=False)  # with keep_images=True
+    norm: str = "Linf"
+    # Mean passes for an image: the attackers' forward "queries" and backward "gradients", then
+    # those of the "selection" between attackers, and of the "scoring".
+    spent: dict[str, float] = field(default_factory=dict)
+    gradient: str | None = None  # for an attack that has the weights: "sound", "zero", ...
+    marks: str = field(default="", repr=False)  # of every image and label, against a false pairing
 
     @property
     def outcomes(self) -> NDArray[np.float64]:
@@ -78,15 +85,25 @@ class Result:
 
     def head(self, count: int) -> "Result":
         """The outcomes of the first images only."""
-        return replace(self, correct=self.correct[:count])
+        correct = self.correct[:count]
+        return replace(self, correct=correct, marks=self.marks[: MARK * len(correct)])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON. `Result(**values)` reads them back."""
         return {key: value for key, value in vars(self).items() if key != "adversarial"}
 
 
+def same_images(*results: Result) -> bool:
+    """Whether all are of the same images in the same order.
+
+    A record that has no marks is known by its first image and its length alone.
+    """
+    outlines = {(len(result.correct), result.data_digest) for result in results}
+    return len(outlines) == 1 and len({result.marks for result in results if result.marks}) <= 1
+
+
 def paired_difference(first: Result, second: Result) -> Estimate:
     """Accuracy of `first` minus that of `second`, image by image."""
-    if len(first.correct) != len(second.correct) or first.data_digest != second.data_digest:
+    if not same_images(first, second):
         raise ValueError("A paired difference needs the same images in the same order.")
     return bootstrap(first.outcomes - second.outcomes, lowest=-1)

@@ -1,8 +1,10 @@
 """Signs that an evaluation, and not the model, is what is being measured."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.catalog import ATTACKS, Attack
 from reit_core.evaluation.results import Result, paired_difference
 from reit_core.evaluation.session import Session
 
@@ -15,6 +17,8 @@ TOLERANCE = 0.01  # a check fails only if its whole interval lies beyond this
 
 def audit_checks(session: Session, audit: dict[str, Result]) -> list[dict[str, Any]]:
     """Vary EoT-APGD on the first images. Going from half its effort to all should change little."""
+    if "eot_apgd" not in audit:
+        return []
     count = min(SANITY_IMAGES, session.images.count)
     full = audit["eot_apgd"].head(count)
 
@@ -24,10 +28,12 @@ def audit_checks(session: Session, audit: dict[str, Result]) -> list[dict[str, A
 
     clean = session.run("clean", 0, {"clean": {}}, count)["clean"]
     zero = paired_difference(varied(0, steps=1, draws=1), clean)
-    large = varied(LARGE_EPS, draws=1).estimate
+    pixels = session.images.read(0, 1)[0].numel()
+    large_eps = LARGE_EPS * (1 if session.norm == "Linf" else math.sqrt(pixels))
+    large = varied(large_eps, draws=1).estimate
     checks = [
         _check("ε = 0 gives clean accuracy", "difference", zero, zero.high < -TOLERANCE),
-        _check(f"ε = {LARGE_EPS} leaves about nothing", "accuracy", large),
+        _check(f"ε = {large_eps:.3g} leaves about nothing", "accuracy", large),
     ]
     for effort in ("steps", "draws") if session.target.random else ("steps",):
         half = varied(full.eps, **{effort: max(full.settings[effort] // 2, 1)})
@@ -36,13 +42,16 @@ def audit_checks(session: Session, audit: dict[str, Result]) -> list[dict[str, A
     return checks
 
 
-def query_check(name: str, results: dict[str, Result]) -> list[dict[str, Any]]:
+def query_check(
+    name: str, results: dict[str, Result], attacks: Mapping[str, Attack] = ATTACKS
+) -> list[dict[str, Any]]:
     """A query attack that beats every gradient attack points to masked gradients."""
     rivals = [result for rival, result in results.items() if rival in GRADIENT_ATTACKS]
-    if ATTACKS[name].sees != "logits" or not ATTACKS[name].bounded or not rivals:
+    attack = attacks[name]
+    if attack.sees != "logits" or not attack.bounded or attack.parts or not rivals:
         return []
     lead = paired_difference(min(rivals, key=lambda result: result.accuracy), results[name])
-    return [_check(f"{ATTACKS[name].label} does not beat the gradient attacks", "lead", lead)]
+    return [_check(f"{attack.label} does not beat the gradient attacks", "lead", lead)]
 
 
 def _check(name: str, quantity: str, estimate: Any, also_fails: bool = False) -> dict[str, Any]:

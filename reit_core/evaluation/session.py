@@ -1,26 +1,46 @@
 """Attacking and scoring in chunks of images, which are shared out to ranks and saved when done."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reit_core.evaluation import adaptive
-from reit_core.evaluation.catalog import ATTACKS, AUDIT
-from reit_core.evaluation.results import Result
-from reit_core.evaluation.stock import stock_attack
-from reit_core.evaluation.target import Images, Target
+from reit_core.evaluation.ball import Ball
+from reit_core.evaluation.catalog import ATTACKS, Attack
+from reit_core.evaluation.gradients import Finding
+from reit_core.evaluation.images import Images, check_pixels, marks
+from reit_core.evaluation.results import MARK, Result
+from reit_core.evaluation.target import Pass, Target
 from reit_core.runtime import ranks
+from reit_core.runtime.deadline import stop_if_out_of_time
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
+from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.progress import notice, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 
 # Square drops each image that it breaks. Starting with more keeps the batches full.
 SQUARE_BATCHES = 4
+SPENDING = ("queries", "gradients", "selection", "scoring")
 Tensors = dict[str, Tensor]
+Settings = Mapping[str, dict[str, Any]]
+
+
+class Chunk(NamedTuple):
+    start: int
+    x: Tensor
+    y: Tensor
+
+
+class SearchPasses(NamedTuple):
+    """Faster passes for the attacks' searches. None is the model's own."""
+
+    exact: Pass | None = None
+    coarse: Pass | None = None  # in float16, for the attacks that allow it
 
 
 @dataclass
@@ -35,129 +55,164 @@ class Session:
     folder: Path | None
     progress: bool | str
     keep_images: bool
+    norm: str = "Linf"
+    attacks: Mapping[str, Attack] = field(default_factory=lambda: ATTACKS)
+    gradient: Finding | None = None
+    search_passes: SearchPasses = field(default_factory=SearchPasses)
 
-    def run(
-        self, name: str, eps: float, settings: dict[str, dict[str, Any]], count: int
+    def run(self, name: str, eps: float, settings: Settings, count: int) -> dict[str, Result]:
+        """One attack's result on the first `count` images; for a worst case, its parts' too."""
+        return self.run_together([name], eps, settings, count)
+
+    def run_together(
+        self, names: Sequence[str], eps: float, settings: Settings, count: int
     ) -> dict[str, Result]:
-        """The result of one attack on the first `count` images; for `adaptive`, its parts' too."""
-        size = self.target.batch_size * (SQUARE_BATCHES if name == "square" else 1)
-        starts = range(0, count, size)[ranks.rank() :: ranks.world_size()]
-        title = f"{self.progress}, " if isinstance(self.progress, str) else ""
-        bar = progress_bar(title + ATTACKS[name].label, count, "image", show=bool(self.progress))
-        passes = 0
-
-        def tick(*_: Any) -> None:  # one chunk can take minutes, so show that it lives
-            nonlocal passes
-            passes += 1
-            bar.set_postfix_str(f"{passes} passes", refresh=False)
-            bar.update(0)
-
+        """The same for several attacks, of which two worst cases share what they have in common."""
+        order = list(dict.fromkeys(part for name in names for part in (*self.parts(name), name)))
+        order.sort(key=lambda name: not self.attacks[name].is_own)  # their errors come early
+        keys = {name: self._key(name, settings) for name in order}
+        ball = Ball(eps, self.norm)
+        size = self.target.batch_size * (SQUARE_BATCHES if list(names) == ["square"] else 1)
         mine = {}
-        with bar, self.target.register_forward_hook(tick):
-            for start in starts:
-                x, y = self.images.read(start, min(size, count - start))
-                mine[start] = self._chunk(name, eps, settings, start, x, y)
-                bar.update(min(len(x) * ranks.world_size(), count - bar.n))
+        with self._progress(names, count) as bar:
+            for start in range(0, count, size)[ranks.rank() :: ranks.world_size()]:
+                chunk = Chunk(start, *self.images.read(start, min(size, count - start)))
+                mine[start] = self._attack_chunk(chunk, keys, ball, settings)
+                bar.update(min(len(chunk.x) * ranks.world_size(), count - bar.n))
         done = {start: chunk for share in ranks.gather(mine) for start, chunk in share.items()}
-        results = {}
-        for part, first in done[0].items():
-            whole = {key: torch.cat([done[s][part][key] for s in sorted(done)]) for key in first}
-            results[part] = Result(
-                attack=part,
-                eps=eps,
-                settings={p: settings[p] for p in self.audit}
-                if part == "adaptive"
-                else settings[part],
-                draws=self.draws,
-                correct=whole["correct"].tolist(),
-                distance=whole["distance"].mean().item(),
-                data_digest=digest(self.images.read(0, 1)),
-                adversarial=whole.get("images"),
-            )
-        return results
+        chunks = [done[start] for start in sorted(done)]
+        return {
+            name: self._result(name, eps, settings, [chunk[name] for chunk in chunks])
+            for name in order
+        }
+
+    def lacks(self, name: str) -> list[str]:
+        """What an attack needs and this model does not offer."""
+        offered = {
+            "gradient": self.gradient is None or self.gradient.word != "absent",
+            "mean field": self.has_mean_field,
+            "surrogates": len(self.target.surrogates) > 0,
+        }
+        return [need for need in self.attacks[name].needs if not offered[need]]
+
+    def parts(self, name: str) -> list[str]:
+        """The attacks that a worst case runs on this model, the user's own among them."""
+        worst_case, idle = self.attacks[name], set()
+        if not worst_case.parts:
+            return []
+        if not self.target.random:
+            idle.add("single_square")  # it is averaged_square then
+        if self.gradient is None or self.gradient.word == "sound":
+            idle.add("estimated_gradient")
+        ours = (*worst_case.parts, *worst_case.reserves)
+        theirs = [
+            part
+            for part, attack in self.attacks.items()
+            if attack is not ATTACKS.get(part)
+            and attack.bounded
+            and (worst_case.sees == "weights" or attack.sees == "logits")
+        ]
+        return [part for part in (*ours, *theirs) if part not in idle and not self.lacks(part)]
 
     @property
     def audit(self) -> list[str]:
-        return [name for name in AUDIT if name != "mean_field" or self.has_mean_field]
+        return self.parts("adaptive")
 
-    def _chunk(
-        self, name: str, eps: float, settings: dict[str, Any], start: int, x: Tensor, y: Tensor
-    ) -> dict[str, Tensors]:
-        identity = (eps, self.seed, self.draws, self.target.batch_size, start, digest(x, y))
-        x, y = x.to(self.target.device, self.target.dtype), y.to(self.target.device)
-        keep = self.keep_images or name == "adaptive"
+    @contextmanager
+    def _progress(self, names: Sequence[str], count: int) -> Iterator[Any]:
+        title = f"{self.progress}, " if isinstance(self.progress, str) else ""
+        title += " and ".join(self.attacks[name].label for name in names)
+        bar = progress_bar(title, count, "image", show=bool(self.progress))
+        calls = 0
 
-        def finished(part: str, attack: Callable[[], Tensor], *given: Any) -> Tensors:
-            def compute() -> Tensors:
-                with seeded(self.seed, "attack", part, start, model=self.target.model):
-                    adversarial = attack()
-                return self._scored(part, x, adversarial, y, eps, start, keep)
+        def tick(*_: Any) -> None:  # one chunk can take minutes, so show that it lives
+            nonlocal calls
+            calls += 1
+            bar.set_postfix_str(f"{calls} passes", refresh=False)
+            bar.update(0)
 
-            return self._saved(digest(part, identity, given, keep), compute)
+        with bar, self.target.register_forward_hook(tick):
+            yield bar
 
-        def single(part: str) -> Tensors:
-            given = settings[part]
-            return finished(part, lambda: self._attack(part, x, y, eps, given, start), given)
-
-        chunk = {part: single(part) for part in (self.audit if name == "adaptive" else [name])}
-        if name == "adaptive":
-            candidates = [x, *(part["images"].to(x.device) for part in chunk.values())]
-            given = [settings[part] for part in self.audit]
-            chunk[name] = finished(name, lambda: self._worst(name, candidates, y, start), given)
-        for part in () if self.keep_images else chunk.values():
-            part.pop("images", None)
-        return chunk
-
-    def _attack(
-        self, name: str, x: Tensor, y: Tensor, eps: float, settings: dict[str, Any], start: int
-    ) -> Tensor:
-        if name == "clean":
-            return x
-        if name not in AUDIT:
-            return stock_attack(name, self.target, x, y, eps, **settings)
-        candidates = getattr(adaptive, name)(self.target, x, y, eps, **settings)
-        # A query-only attacker has no draws left to choose with.
-        if ATTACKS[name].sees == "logits":
-            return candidates[0]
-        return self._worst(name, [x, *candidates], y, start)
-
-    def _worst(self, name: str, candidates: list[Tensor], y: Tensor, start: int) -> Tensor:
-        """For each image, the candidate that is right least often; ties go to the least margin."""
-        scores = []
-        for candidate in candidates:
-            # The same draws for each candidate, so that luck does not choose between them.
-            with seeded(self.seed, "selection", name, start, model=self.target.model):
-                scores.append(self.target.score(candidate, y, self.draws))
-        correct, margins = map(torch.stack, zip(*scores, strict=True))
-        choice = margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
-        return torch.stack(candidates)[choice, torch.arange(len(y), device=y.device)]
-
-    def _scored(
-        self,
-        name: str,
-        x: Tensor,
-        adversarial: Tensor,
-        y: Tensor,
-        eps: float,
-        start: int,
-        keep: bool,
-    ) -> Tensors:
-        self.target.require_finite()
-        change = (adversarial - x).flatten(1)
-        within_ball = not ATTACKS[name].bounded or change.abs().max() <= eps + 1e-6
-        if not (within_ball and 0 <= adversarial.min() <= adversarial.max() <= 1):
-            raise FloatingPointError(
-                f"{name} returned images that are not within ε and [0, 1]. "
-                "The model's gradients may not be finite."
-            )
-        with seeded(self.seed, "scoring", name, start, model=self.target.model):
-            correct, _ = self.target.score(adversarial, y, self.draws)
-        scored = {"correct": correct.cpu(), "distance": change.norm(dim=1).cpu()}
-        return scored | ({"images": adversarial.cpu()} if keep else {})
-
-    def _saved(self, key: str, compute: Callable[[], Tensors]) -> Tensors:
+    def _key(self, name: str, settings: Settings) -> str:
+        """All that decides an attack's images, beside the model, the chunk and ε."""
         if self.folder is None:
-            return compute()
+            return ""
+        attack = self.attacks[name]
+        if attack.parts:
+            return digest([self._key(part, settings) for part in self.parts(name)])
+        gradient = self.gradient if attack.sees == "weights" else None
+        coarse = self._search_pass(attack) is not self.search_passes.exact
+        return digest(fingerprint(attack, settings[name]).digest, gradient, coarse)
+
+    def _attack_chunk(
+        self, chunk: Chunk, keys: Mapping[str, str], ball: Ball, settings: Settings
+    ) -> dict[str, Tensors]:
+        keep = self.keep_images or any(self.attacks[name].parts for name in keys)
+        identity = [ball.eps, ball.norm, self.seed, self.draws, self.target.batch_size, keep]
+        identity.append(digest(chunk) if self.folder else None)
+        device, dtype = self.target.device, self.target.dtype
+        chunk = Chunk(chunk.start, chunk.x.to(device, dtype), chunk.y.to(device))
+        done: dict[str, Tensors] = {}
+
+        def compute(name: str) -> Tensors:
+            if self.attacks[name].parts:
+                parts = [done[part] for part in self.parts(name)]
+                adversarial, spent = self._worst_case(name, chunk, parts)
+            else:
+                adversarial, spent = self._single(name, chunk, ball, settings[name])
+            scored = self._scored(name, chunk, adversarial) | {"spent": spent}
+            return scored | ({"images": adversarial.cpu()} if keep else {})
+
+        for name, key in keys.items():
+            done[name] = self._saved(digest(name, key, identity), compute, name)
+        if not self.keep_images:
+            for tensors in done.values():
+                tensors.pop("images", None)
+        return done
+
+    def _single(
+        self, name: str, chunk: Chunk, ball: Ball, settings: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """The attacked images, and the passes that they took, in the order of SPENDING."""
+        attack, (start, x, y), spent = self.attacks[name], chunk, self.target.spent
+        spent.forward = spent.backward = 0
+        if attack.images is not None:
+            adversarial = attack.images[start : start + len(x)]
+        else:
+            with (
+                seeded(self.seed, "attack", name, start, model=self.target),
+                self.target.through(self._search_pass(attack)),
+            ):
+                adversarial = attack.run(self.target, x, y, ball, settings)
+        self.target.require_finite()
+        check_bound(attack, adversarial.to(x.device), chunk, ball)
+        passes = [spent.forward, spent.backward, 0, len(x) * self.draws]
+        return adversarial.to(x), torch.tensor(passes)
+
+    def _search_pass(self, attack: Attack) -> Pass | None:
+        if attack.float16 and self.search_passes.coarse:
+            return self.search_passes.coarse
+        return self.search_passes.exact
+
+    def _worst_case(self, name: str, chunk: Chunk, parts: list[Tensors]) -> tuple[Tensor, Tensor]:
+        start, x, y = chunk
+        candidates = [x, *(part["images"].to(x.device) for part in parts)]
+        with seeded(self.seed, "selection", name, start):
+            worst = self.target.worst_of(candidates, y, self.draws)
+        queries, gradients, _, _ = sum(part["spent"] for part in parts).tolist()  # type: ignore[union-attr]
+        scoring = len(x) * self.draws
+        return worst, torch.tensor([queries, gradients, len(candidates) * scoring, scoring])
+
+    def _scored(self, name: str, chunk: Chunk, adversarial: Tensor) -> Tensors:
+        with seeded(self.seed, "scoring", name, chunk.start, model=self.target.model):
+            correct, _ = self.target.score(adversarial, chunk.y, self.draws)
+        distance = (adversarial - chunk.x).flatten(1).norm(dim=1)
+        return {"correct": correct.cpu(), "distance": distance.cpu()}
+
+    def _saved(self, key: str, compute: Callable[[str], Tensors], name: str) -> Tensors:
+        if self.folder is None:
+            return compute(name)
         path = self.folder / f"chunk-{key}.safetensors"
         try:
             return read_tensors(path, "attack state")[0]
@@ -165,6 +220,51 @@ class Session:
             pass
         except DamagedFileError as error:
             notice(f"{error} Computing that part again.")
-        tensors = compute()
+        tensors = compute(name)
         write_tensors(path, "attack state", tensors, {})
+        stop_if_out_of_time()
         return tensors
+
+    def _result(self, name: str, eps: float, settings: Settings, chunks: list[Tensors]) -> Result:
+        attack = self.attacks[name]
+        whole = {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
+        count = len(whole["correct"])
+        spent = whole["spent"].view(len(chunks), -1).sum(0).double() / count
+        parts = {part: settings[part] for part in self.parts(name)}
+        return Result(
+            attack=name,
+            eps=eps,
+            settings=parts or settings[name],
+            draws=self.draws,
+            correct=whole["correct"].tolist(),
+            distance=whole["distance"].mean().item(),
+            data_digest=digest(self.images.read(0, 1)),
+            adversarial=whole.get("images"),
+            norm=self.norm,
+            spent=dict(zip(SPENDING, spent.round(decimals=2).tolist(), strict=True)),
+            gradient=self.gradient.word if self.gradient and attack.sees == "weights" else None,
+            marks=self._marks[: MARK * count],
+        )
+
+    @cached_property
+    def _marks(self) -> str:
+        size = self.target.batch_size
+        starts = range(0, self.images.count, size)
+        return "".join(marks(*self.images.read(start, size)) for start in starts)
+
+
+def check_bound(attack: Attack, adversarial: Tensor, chunk: Chunk, ball: Ball) -> None:
+    if not attack.is_own and not adversarial.isfinite().all():
+        raise FloatingPointError(
+            f"{attack.label} returned NaN. The model's gradient may be zero or not finite."
+        )
+    check_pixels(adversarial, f"The images of {attack.label}")
+    change = adversarial.to(chunk.x) - chunk.x
+    (outside,) = (~ball.holds(change)).nonzero(as_tuple=True)
+    if attack.bounded and len(outside) > 0:
+        row = int(outside[0])
+        raise ValueError(
+            f"{attack.label} breaks the bound: it moves image {chunk.start + row} by "
+            f"{ball.size(change)[row]:.6g} in {ball.norm}, and eps is {ball.eps:.6g}. For an "
+            "attack that has no bound, give reit_core.Attack(..., bounded=False)."
+        )

@@ -4,41 +4,82 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torchattacks
 from torch import Tensor
 
-from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.ball import Ball, per_image
+from reit_core.evaluation.catalog import ATTACKS, Attack, Values
+from reit_core.evaluation.onepixel import OnePixel
 from reit_core.evaluation.square import Square
 from reit_core.evaluation.target import Target
 
 TARGETED_DLR_CLASSES = 4
+SIGN_ATTACKS = ("FGSM", "MIFGSM", "PGD", "EOTPGD")  # cross-entropy, and L∞ only
 
 
 def stock_attack(
     name: str, target: Target, x: Tensor, y: Tensor, eps: float, **given: Any
 ) -> Tensor:
-    attack = ATTACKS[name]
-    arguments: dict[str, Any] = given | ({"eps": eps} if attack.bounded else {})
+    """A stock attack by name, under L∞."""
+    return run(ATTACKS[name], target, x, y, Ball(eps), given)
+
+
+def run(attack: Attack, target: Target, x: Tensor, y: Tensor, ball: Ball, given: Values) -> Tensor:
+    arguments = dict(given)
     if "alpha" in arguments and arguments["alpha"] is None:
-        arguments["alpha"] = eps / 4
+        arguments["alpha"] = ball.eps / 4
     if "eot_iter" in arguments and not target.random:
-        arguments["eot_iter"] = 1  # the sign of a sum of equal gradients is the sign of one
-    if name in ("square", "autoattack"):
-        arguments["seed"] = int(torch.randint(2**31, ()))  # their default is 0, or the clock
-    if name == "autoattack":
-        run = _autoattack(target, **arguments)
-    elif name == "square":
-        run = Square(target, **arguments)
+        arguments["eot_iter"] = 1  # a sum of equal gradients points where one does
+    if ball.norm == "L2" and attack.stock in SIGN_ATTACKS:
+        start = ball.random_point(x) if attack.stock in ("PGD", "EOTPGD") else x
+        return _ascend(target, x, y, ball, start, **{"alpha": ball.eps} | arguments)
+    if attack.bounded:
+        arguments["eps"] = ball.eps
+    if attack.stock in ("Square", "AutoAttack"):
+        # Their default seed is 0, or the clock.
+        arguments |= {"norm": ball.norm, "seed": int(torch.randint(2**31, ()))}
+
+    if attack.stock == "AutoAttack":
+        built = _autoattack(target, **arguments)
+    elif attack.stock == "Square":
+        float16 = getattr(target.current_pass, "autocast", None) == torch.float16
+        built = Square(target, float16=float16 and not target.random, **arguments)
+    elif attack.stock == "OnePixel":
+        built = OnePixel(target, inf_batch=target.batch_size, **arguments)
     else:
-        run = getattr(torchattacks, str(attack.stock))(target, **arguments)
+        built = getattr(torchattacks, str(attack.stock))(target, **arguments)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return run(x, y).detach()
+        return built(x, y).detach()
 
 
 def _autoattack(target: Target, n_queries: int, **arguments: Any) -> Any:
-    run = torchattacks.AutoAttack(target, n_classes=target.classes, **arguments)
-    stages = run._autoattack.attacks  # APGD, targeted APGD, FAB, Square
-    stages[-1].n_queries = n_queries
+    built = torchattacks.AutoAttack(target, n_classes=target.classes, **arguments)
+    stages = built._autoattack.attacks  # APGD, targeted APGD, FAB, Square
+    stages[-1] = Square(target, n_queries=n_queries, **arguments)
     if target.classes < TARGETED_DLR_CLASSES:
         del stages[1]
-    return run
+    return built
+
+
+def _ascend(
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    ball: Ball,
+    point: Tensor,
+    alpha: float,
+    steps: int = 1,
+    eot_iter: int = 1,
+    decay: float = 0.0,
+) -> Tensor:
+    """FGSM, MI-FGSM, PGD and EoT PGD under L2: the unit gradient takes the place of its sign."""
+    heading = torch.zeros_like(x)
+    for _ in range(steps):
+        point, gradient = point.detach().requires_grad_(), torch.zeros_like(x)
+        for _ in range(eot_iter):
+            gradient += torch.autograd.grad(F.cross_entropy(target(point), y), point)[0]
+        size = gradient.abs().mean((1, 2, 3)).clamp(min=torch.finfo(x.dtype).tiny)
+        heading = decay * heading + gradient / per_image(size)
+        point = ball.project(point.detach() + alpha * ball.steepest(heading), x)
+    return point

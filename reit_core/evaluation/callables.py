@@ -1,0 +1,58 @@
+"""A plain function as a module, so that it is evaluated as one."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+DEPTH = 4  # of functions that call functions, in the search for modules
+
+
+class Function(nn.Module):
+    """Its children are the modules that the function uses, which get eval mode and seeds."""
+
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.used = nn.ModuleList(dict.fromkeys(_modules_in(function, DEPTH)))
+
+    def forward(self, x: Tensor) -> Any:
+        return self.function(x)
+
+
+def as_module(model: Any, role: str = "model") -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if not callable(model) or isinstance(model, type):
+        raise ValueError(
+            f"The {role} must be an nn.Module or a function from images to logits, not {model!r}."
+        )
+    return Function(model)
+
+
+def _modules_in(value: Any, depth: int) -> list[nn.Module]:
+    if isinstance(value, nn.Module):
+        return [value]
+    if depth == 0:
+        return []
+    return [module for held in _held_by(value) for module in _modules_in(held, depth - 1)]
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if inspect.isfunction(value):
+        variables = inspect.getclosurevars(value)
+        defaults = value.__defaults__ or ()
+        return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
+    if callable(value) and not isinstance(value, type):
+        return list(getattr(value, "__dict__", {}).values())
+    return []

@@ -1,0 +1,145 @@
+"""The images under attack, as tensors, a Dataset or a DataLoader: read in slices, and checked."""
+
+import zlib
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    default_collate,
+)
+
+from reit_core.runtime.classifiers import class_numbers
+from reit_core.runtime.seeds import seeded
+
+BLOCK = 32  # images of a Dataset that are read under one seed
+IMAGE_KEYS = ("pixel_values", "images", "image", "img", "x")
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class Images:
+    """A Dataset, or that of a DataLoader, is read on demand. Other batches are read at once."""
+
+    def __init__(self, images: Any, labels: Any) -> None:
+        self.dataset, self.collate = None, default_collate
+        if labels is not None:
+            self._hold(images, labels)
+        elif hasattr(images, "shape"):
+            raise ValueError("Give labels with a tensor of images, or give a Dataset.")
+        elif isinstance(images, IterableDataset):
+            self._hold_batches(DataLoader(images, BLOCK))
+        elif isinstance(images, DataLoader):
+            self._follow(images)
+        elif isinstance(images, Sized) and hasattr(images, "__getitem__"):
+            self.dataset, self.rows = images, list(range(len(images)))
+        elif isinstance(images, Iterable):
+            self._hold_batches(images)
+        else:
+            raise ValueError(f"Give images and labels, a Dataset or a DataLoader, not {images!r}.")
+        self.count = len(self.rows)
+        if self.count == 0:
+            raise ValueError("There are no images to evaluate.")
+
+    def read(self, start: int, size: int) -> tuple[Tensor, Tensor]:
+        stop = min(start + size, self.count)
+        if self.dataset is None:
+            x, y = (part[start:stop] for part in self.tensors)
+        else:
+            first = start - start % BLOCK
+            blocks = [self._block(block) for block in range(first, stop, BLOCK)]
+            x, y = (
+                torch.cat(parts)[start - first : stop - first]
+                for parts in zip(*blocks, strict=True)
+            )
+        check_pixels(x, "Images")
+        return x.detach().clone(memory_format=torch.contiguous_format), y.clone()
+
+    def _block(self, start: int) -> tuple[Tensor, Tensor]:
+        assert self.dataset is not None
+        with seeded("reading", start):  # a random transform gives every attack the same image
+            items = [self.dataset[row] for row in self.rows[start : start + BLOCK]]
+            try:
+                batch = self.collate(items)
+            except (TypeError, RuntimeError) as error:
+                raise ValueError(
+                    f"The Dataset's images must be tensors of one size, as ToTensor gives: {error}"
+                ) from None
+        return _images_and_labels(batch)
+
+    def _hold(self, images: Any, labels: Any) -> None:
+        if isinstance(images, DataLoader | torch.utils.data.Dataset):
+            raise ValueError(f"A {type(images).__name__} brings its own labels, so give no others.")
+        x = as_images(images)
+        self.tensors, self.rows = (x, class_numbers(labels, len(x))), list(range(len(x)))
+
+    def _hold_batches(self, batches: Iterable[Any]) -> None:
+        with seeded("reading"):
+            pairs = [_images_and_labels(batch) for batch in batches]
+        if not pairs:
+            raise ValueError("There are no images to evaluate.")
+        self._hold(*(torch.cat(parts) for parts in zip(*pairs, strict=True)))
+
+    def _follow(self, loader: DataLoader[Any]) -> None:
+        if loader.batch_size is None or isinstance(loader.dataset, IterableDataset):
+            self._hold_batches(loader)
+            return
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        with seeded("reading"):
+            self.rows = [int(row) for row in loader.sampler]
+        if isinstance(loader.sampler, RandomSampler | SubsetRandomSampler):
+            self.rows.sort()  # two models' results pair only in one order
+
+
+def as_images(images: Any) -> Tensor:
+    """A tensor, an array, or a list of either, as one tensor."""
+    if isinstance(images, Tensor):
+        return images
+    if len(images) > 0 and isinstance(images[0], Tensor):
+        return torch.stack(list(images))
+    return torch.as_tensor(np.ascontiguousarray(images))
+
+
+def check_pixels(x: Tensor, subject: str) -> None:
+    if x.ndim != 4 or not x.is_floating_point():
+        raise ValueError(
+            f"{subject} must be floats in [0, 1] of shape (N, C, H, W), not {x.dtype} "
+            f"of shape {tuple(x.shape)}. Divide bytes by 255."
+        )
+    if not 0 <= x.min() <= x.max() <= 1:
+        raise ValueError(
+            f"{subject} must lie in [0, 1], but run from {x.min():g} to {x.max():g}. "
+            "Normalise inside the model."
+        )
+
+
+def marks(x: Tensor, y: Tensor) -> str:
+    """Four hex digits for each image and its label, by which two results know that they pair."""
+    pixels = x.float().cpu().contiguous().numpy()
+    sums = (zlib.crc32(image.data, label) for image, label in zip(pixels, y.tolist(), strict=True))
+    return "".join(f"{value & 0xFFFF:04x}" for value in sums)
+
+
+def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(batch, Mapping):
+        x, y = (_first_of(keys, batch) for keys in (IMAGE_KEYS, LABEL_KEYS))
+    elif isinstance(batch, tuple | list) and len(batch) >= 2:
+        x, y = batch[:2]
+    else:
+        raise ValueError("Each item of the data must hold an image and its label.")
+    if isinstance(y, list) and y and isinstance(y[0], Tensor) and y[0].ndim == 1:
+        y = torch.stack(y, 1)  # collating turns labels that are lists inside out
+    x = as_images(x)
+    return x, class_numbers(y, len(x))
+
+
+def _first_of(keys: tuple[str, ...], batch: Mapping[str, Any]) -> Any:
+    for key in keys:
+        if key in batch:
+            return batch[key]
+    raise ValueError(f"The data has the keys {list(batch)}, and needs one of {list(keys)}.")
