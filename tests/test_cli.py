@@ -5,8 +5,8 @@ import warnings
 
 import pytest
 import torch
-from helpers import run
-from test_study import photos
+from helpers import run, same_weights
+from studies import photos
 
 from reit_core import load_checkpoint
 from reit_study.command.cli import main
@@ -50,6 +50,19 @@ def test_train_then_evaluate(cli):
     assert "lucky miss" in cli(f"evaluate {path} --attack onepixel --images 2")[1]
 
 
+def test_a_fresh_run_in_slices_always_gets_further_and_ends_as_an_unbroken_one(cli):
+    command = "train --method reit --set max_steps=3 validation_images=8"
+    cli(f"{command} --out unbroken")
+    cli(f"{command} --out sliced")
+    slices = [cli(f"{command} --out sliced --fresh --time-limit 0s") for _ in range(4)]
+    assert [status for status, _, _ in slices] == [75, 75, 75, 0]
+    assert "at step 2 of 3" in slices[2][2]
+    assert same_weights(
+        *(load_checkpoint(f"{d}/model.safetensors") for d in ("unbroken", "sliced"))
+    )
+    assert "computed" in cli(f"{command} --out sliced --fresh")[1]
+
+
 def test_any_timm_name_on_a_users_folder(cli, tmp_path):
     photos(tmp_path / "photos")
     settings = "backbone=deit_tiny_distilled_patch16_224 image_size=8 max_steps=1"
@@ -57,7 +70,7 @@ def test_any_timm_name_on_a_users_folder(cli, tmp_path):
     assert cli("evaluate own/model.safetensors --attack clean --data photos")[0] == 0
     assert "--data DIR" in cli("evaluate own/model.safetensors")[2]
     (tmp_path / "photos" / "1").rename(tmp_path / "photos" / "cat")
-    assert "only one has '1', 'cat'" in cli("evaluate own/model.safetensors --data photos")[2]
+    assert "the data has cat" in cli("evaluate own/model.safetensors --data photos")[2]
     assert "No network is needed" in cli("fetch --profile cpu --data photos")[1]
 
 
@@ -69,7 +82,13 @@ def test_any_timm_name_on_a_users_folder(cli, tmp_path):
         ("reproduce --set eps=8", "8/255"),
         ("reproduce --set epochs", "KEY=VALUE"),
         ("reproduce --data nowhere", "no data folder nowhere"),
+        ("reproduce mine.ipynb", "no notebook mine.ipynb"),
+        ("reproduce --time-limit 30", "with its unit"),
+        ("reproduce --records .", "no records/"),
+        ("reproduce --data . --out results", "inside the data folder"),
         ("train", "--method"),
+        ("train --method riet", "Did you mean 'reit'"),
+        ("train --method mine.py:idea", "no file mine.py"),
         ("train --method reit --set backbone=vit_mikro", "Unknown backbone"),
         ("train --method reit --set backbone=resnet18", "resnet18"),
         ("train --method reit --profile paper --set device=cpu dataset=imagenet", "--data DIR"),
@@ -87,4 +106,4 @@ def test_a_mistake_is_a_line_or_two(line, message, cli):
     status, _, error = cli(line)
     assert status != 0
     assert message in error
-    assert len(error.splitlines()) <= 2
+    assert len([line for line in error.splitlines() if not line.startswith("digits: ")]) <= 2

@@ -85,6 +85,25 @@ def test_closures_count_and_the_numbering_of_hooks_does_not():
     assert scaled(2) == scaled(2) != scaled(3)
 
 
+def test_code_that_a_function_imports_when_it_runs_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "lazy").mkdir()
+    (tmp_path / "lazy" / "__init__.py").write_text("")
+    (tmp_path / "lazy" / "part.py").write_text("def step(x): return x + 1")
+
+    def function(x, name="step"):
+        from lazy import part
+
+        return getattr(part, name)(x)
+
+    before = fingerprint(function)
+    assert function(1) == 2
+    assert fingerprint(function) == before
+    sys.modules["lazy.part"].step = lambda x: x + 2
+    assert fingerprint(function) != before
+    del sys.modules["lazy"], sys.modules["lazy.part"]
+
+
 def test_weights_can_be_left_out_and_the_mode_never_counts():
     first = digits_model(reit=False)
     second = copy.deepcopy(first).eval()

@@ -1,19 +1,24 @@
 """Every paper notebook through papermill, from nothing, in the quick profile."""
 
-import dis
 import re
+import shutil
+import statistics
 import subprocess
 
 import jupytext
 import nbformat
 import pandas as pd
+import papermill
 import pytest
 from helpers import outputs_of, reit, run
 from PIL import Image
 
 from reit_core.runtime.files import read_json
+from reit_study.command import runner
+from reit_study.report import pages
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 from reit_study.settings.profiles import NOTEBOOKS, Settings
+from reit_study.settings.run import Run
 
 SCRIPTS = sorted(ROOT.glob("notebooks/*/*.py"))
 
@@ -36,14 +41,13 @@ def test_no_notebook_is_unpaired_or_unlisted():
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_no_variable_would_pass_for_a_parameter_on_a_second_run(name):
-    cells = [
+def test_the_first_cell_holds_parameters_that_papermill_can_see(name):
+    seen = papermill.inspect_notebook(str(PAPER_NOTEBOOKS / f"{name}.ipynb"))
+    first = next(
         c for c in jupytext.read(PAPER_NOTEBOOKS / f"{name}.py").cells if c.cell_type == "code"
-    ]
-    assert cells[0].metadata["tags"] == ["parameters"]
-    code = compile("\n".join(cell.source for cell in cells[1:]), name, "exec")
-    assigned = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_NAME"}
-    assert not assigned & {*Settings.model_fields, "out", "recompute", "fresh", "dry_run"}
+    )
+    assert list(seen) == re.findall(r"^(\w+) =", first.source, flags=re.MULTILINE)
+    assert {"profile", "out"} <= seen.keys() <= {*Settings.model_fields, *Run.model_fields}
 
 
 @pytest.fixture(scope="module")
@@ -99,8 +103,13 @@ class TestQuickProfile:
         assert (grid["clean"] > 20).all()
         assert (grid["PGD-10"] < grid["clean"]).all()
 
-    def test_cost(self, out):
-        assert (table(out, "cost")["measured"] > 0).sum() == 7
+    def test_cost_shows_the_ratios_of_the_times_that_it_recorded(self, out):
+        (key,) = read_json(out / "results" / "cost.json", "study")["records"].values()
+        cases = read_json(out / "results" / "records" / f"{key}.json", "record")["result"]
+        shown = table(out, "cost")
+        assert list(shown["what"]) == [case["what"] for case in cases]
+        medians = [statistics.median(case["ratios"]) for case in cases]
+        assert list(shown["measured"]) == pytest.approx(medians)
 
     def test_notebooks_share_their_models(self, out):
         first, second = (
@@ -122,6 +131,16 @@ class TestQuickProfile:
             rendered = (out / "notebooks" / f"{name}.html").read_text("utf-8")
             assert not re.search(r'(src|href)="(https?:)?//', page + rendered)
 
+    def test_copied_records_draw_the_same_tables_with_no_store(self, out, tmp_path):
+        shutil.copytree(out / "results", tmp_path / "copy")
+        run(reit("reproduce", "table_s1", "--records", "copy", "--out", "drawn"), cwd=tmp_path)
+        for name in ("table_s1.csv", "table_s1_gains.md"):
+            assert (tmp_path / "drawn/tables" / name).read_bytes() == (
+                out / "tables" / name
+            ).read_bytes()
+        assert "from the copied records" in (tmp_path / "drawn" / "index.html").read_text("utf-8")
+        assert not list(tmp_path.rglob("store"))
+
     def test_a_failed_notebook_says_where_and_leaves_its_output(self, tmp_path):
         command = reit(
             "reproduce", "backbones", "--out", tmp_path, "--set", "backbones=vit_micro,x"
@@ -138,3 +157,28 @@ class TestQuickProfile:
         command = reit("reproduce", "audit", "--dry-run", "--set", "epochs=100000", "seeds=0")
         assert re.search(r"Expected total: [\d,.]+ h", run(command, cwd=tmp_path).stdout)
         assert not list(tmp_path.iterdir())
+
+
+def test_a_page_that_cannot_be_rendered_hides_no_error_and_ends_no_run(
+    tmp_path, monkeypatch, capsys
+):
+    def execute(path, parameters, executed):
+        shutil.copyfile(path, executed)
+        if path.stem == "cost":
+            raise ChildProcessError("the notebook's own error")
+
+    def no_templates(path):
+        raise ValueError("No template sub-directory with name 'lab'")
+
+    monkeypatch.setattr(runner, "execute", execute)
+    monkeypatch.setattr(pages, "render_notebook", no_templates)
+    (tmp_path / "pages").mkdir()
+    (tmp_path / "pages" / "audit.json").write_text("")
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks" / "audit.html").write_text("")
+    with pytest.raises(ChildProcessError, match="own error"):
+        runner.reproduce(["table_s2", "cost"], {}, tmp_path)
+    assert "No template" in capsys.readouterr().err
+    index = (tmp_path / "index.html").read_text("utf-8")
+    assert 'href="notebooks/cost.ipynb"' in index
+    assert "page of audit cannot be read" in index

@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
 from claims import README, claims
 from helpers import outputs_of, run
+from PIL import Image
+from studies import run_notebook
 
 from reit_core import load_checkpoint
 from reit_core.runtime.files import read_json
@@ -27,14 +30,18 @@ def papermill(name, *parameters):
     return [sys.executable, "-m", "papermill", notebook, "out.ipynb", *parameters]
 
 
+def _thumbnail(path):
+    """Too coarse to show how a machine draws its fonts, and fine enough for a moved point."""
+    return np.asarray(Image.open(path).convert("L").reduce(16), int)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_run_all_redraws_what_is_committed(name, tmp_path):
-    run(papermill(name, "-p", "out", "."), cwd=tmp_path, env=OFFLINE)
-    redrawn, committed = (
-        outputs_of(nbformat.read(path, 4))
-        for path in (tmp_path / "out.ipynb", PAPER_NOTEBOOKS / f"{name}.ipynb")
-    )
+    study = run_notebook(PAPER_NOTEBOOKS / f"{name}.py", out=str(tmp_path))["study"]
+    redrawn = [block for block in study.report.blocks if not block.startswith("<img")]
+    committed = outputs_of(nbformat.read(PAPER_NOTEBOOKS / f"{name}.ipynb", 4))
+    assert "data" not in vars(study)
     assert "Redrawn from the shipped records" in redrawn[0]
     assert not (tmp_path / "store").exists()
     for ours, theirs in zip(redrawn, committed, strict=True):
@@ -42,8 +49,9 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
     for path in tmp_path.glob("tables/*.csv"):
         ours, theirs = pd.read_csv(path), pd.read_csv(SHIPPED_RESULTS / "tables" / path.name)
         pd.testing.assert_frame_equal(ours, theirs, atol=1e-7)
-    for path in tmp_path.glob("figures/*"):
-        assert (README.parent / "figures" / path.name).exists()
+    for path in tmp_path.glob("figures/*.png"):
+        ours, theirs = (_thumbnail(p) for p in (path, README.parent / "figures" / path.name))
+        assert np.abs(ours - theirs).max() < 16, f"{path.name} is out of date: run `make redraw`"
 
 
 @pytest.mark.slow
@@ -56,7 +64,9 @@ def test_any_other_parameter_computes_through_plain_papermill(tmp_path):
         )
         assert done.returncode != 0
         assert message in done.stderr
-    run(papermill("derivation", "-p", "profile", "quick", "-p", "epochs", "1"), cwd=tmp_path)
+    parameters = ("-p", "profile", "quick", "-p", "epochs", "1", "-p", "out", "2024.10")
+    run(papermill("derivation", *parameters), cwd=tmp_path)
+    assert (tmp_path / "2024.10" / "tables" / "derivation.csv").exists()
     shown = "".join(outputs_of(nbformat.read(tmp_path / "out.ipynb", 4)))
     assert "2 computed" in shown
     assert "shipped" not in shown

@@ -45,24 +45,25 @@ settings, report = study.settings, study.report
 # %%
 from reit_core.evaluation.results import paired_difference
 from reit_study.report import plots, verdicts
-from reit_study.report.tables import show
 
 # %%
 default = study.train("reit")
-retrained = {"σ = 0 (vanilla)": study.train("vanilla")} | {
-    f"σ = {value:g}, trained so": study.train("reit", std=value)
-    for value in settings.retrained_stds
+retrained = {"σ = 0 (vanilla)": study.train("vanilla")}
+for value in settings.retrained_stds:
+    retrained[f"σ = {value:g}, trained so"] = study.train("reit", std=value)
+
+arms = {"default": default, **retrained}
+for value in settings.retrained_stds:
+    arms[f"σ = {value:g}"] = default.at_inference(std=value)
+arms |= {
+    "1 search step": default.at_inference(steps=1),
+    "3 search steps": default.at_inference(steps=3),
+    "30 search steps": default.at_inference(steps=30),
+    "Adam": default.at_inference(optimizer="adam"),
+    "no rescaling": default.at_inference(renormalize=False),
+    "r₁ only": default.at_inference(mode="single"),
+    "the token itself, as released": default.at_inference(inference="token"),
 }
-changes = {f"σ = {value:g}": {"std": value} for value in settings.retrained_stds}
-changes |= {f"{number} search step{'s' * (number > 1)}": {"steps": number} for number in (1, 3, 30)}
-changes |= {
-    "Adam": {"optimizer": "adam"},
-    "no rescaling": {"renormalize": False},
-    "r₁ only": {"mode": "single"},
-    "the token itself, as released": {"inference": "token"},
-}
-arms = {"default": default} | retrained
-arms |= {label: default.at_inference(**change) for label, change in changes.items()}
 
 # %% [markdown]
 # Robust accuracy is under EoT PGD-20, scored on fresh draws. It is an upper bound, which the audit
@@ -84,13 +85,17 @@ def change_in(label, key):
     return verdicts.percent(paired_difference(ours, base))
 
 
-rows = [
-    {"variant": label, "changes": "training" if label in retrained else "inference"}
-    | {key: verdicts.accuracy(result) for key, result in results[label].items()}
-    | {f"{key}_change": change_in(label, key) for key in attacks}
-    for label in arms
-]
-rows[0] |= {"changes": "nothing", "clean_change": None, "robust_change": None}
+def variant_row(label):
+    changed = "training" if label in retrained else "inference"
+    row = {"variant": label, "changes": "nothing" if label == "default" else changed}
+    for key in attacks:
+        row[key] = verdicts.accuracy(results[label][key])
+    for key in attacks:
+        row[f"{key}_change"] = None if label == "default" else change_in(label, key)
+    return row
+
+
+rows = [variant_row(label) for label in arms]
 count = f"{len(results['default']['clean'].correct):,}"
 report.table(
     "ablations",
@@ -115,14 +120,15 @@ report.figure(
 )
 
 # %%
-search = verdicts.percent(
-    paired_difference(*(results[a]["robust"] for a in ("default", "r₁ only")))
+search = verdicts.judge(
+    [results["default"]["robust"]],
+    [results["r₁ only"]["robust"]],
+    clean=[results["default"]["clean"]],
+    classes=study.classes,
+    same_weights=True,
 )
 report.verdict(
-    "On these weights, the search for r₂ raises robust accuracy",
-    verdicts.verdict(search),
-    f"The pair minus r₁ alone is {show(search, '+.1f')} points. Both use the same weights, so the "
-    "interval is over images only.",
+    "On these weights, the search for r₂ raises robust accuracy", search.word, search.evidence
 )
 clear = [row["variant"] for row in rows[1:] if row["robust_change"].low > 0]
 report.note(

@@ -46,9 +46,11 @@ study = open_study("backbones", globals())
 settings, report = study.settings, study.report
 
 # %%
+from collections import Counter
 from itertools import product
 
 from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT, SUPPORTED
 from reit_study.experiments.study import METHODS
 from reit_study.report import plots, verdicts
 
@@ -123,12 +125,17 @@ if unbounded:
 
 # %%
 report.note(verdicts.RULE)
-gains = {
-    attack: [
-        verdicts.gain(*([results[*cell, m][attack]] for m in ("reit", "vanilla"))) for cell in cells
-    ]
-    for attack in counts
-}
+
+
+def judge(cell, attack):
+    ours, vanilla = results[*cell, "reit"], results[*cell, "vanilla"]
+    clean = [ours["clean"], vanilla["clean"]]
+    return verdicts.judge([ours[attack]], [vanilla[attack]], clean=clean, classes=study.classes)
+
+
+judged = {attack: [judge(cell, attack) for cell in cells] for attack in counts}
+gains = {attack: [verdict.gain for verdict in judged[attack]] for attack in counts}
+
 figure, axes = plots.panels(len(gains), height=1.3 + 0.25 * len(cells), sharey=True, squeeze=False)
 for panel, (attack, values) in zip(axes[0], gains.items(), strict=True):
     plots.dots(panel, [", ".join(cell) for cell in cells], {attack: values})
@@ -138,13 +145,18 @@ for panel, (attack, values) in zip(axes[0], gains.items(), strict=True):
 report.figure("backbones", figure, "ReiT minus vanilla, with 95% intervals.", **about)
 
 for attack in settings.backbone_attacks:
-    found = [verdicts.verdict(gain) for gain in gains[attack]]
-    overall = "contradicted" if "contradicted" in found else "inconclusive"
+    words = Counter(verdict.word for verdict in judged[attack])
+    evidence = (
+        f"It is ahead in {words[SUPPORTED]} of {len(cells)}, and behind in {words[CONTRADICTED]}."
+    )
+    if words[NO_VERDICT]:
+        evidence += f" In {words[NO_VERDICT]}, a model has barely learned and nothing is judged."
+    # One cell against it refutes a claim about every cell, and one that is open leaves it open.
+    overall = next(w for w in (CONTRADICTED, NO_VERDICT, INCONCLUSIVE, SUPPORTED) if words[w])
     report.verdict(
         f"ReiT gains in every cell under stock {ATTACKS[attack].label}",
-        "supported" if set(found) == {"supported"} else overall,
-        f"It is ahead in {found.count('supported')} of {len(found)}, and behind in "
-        f"{found.count('contradicted')}. {' '.join(any_cell[attack].warnings)}",
+        overall,
+        " ".join([evidence, *any_cell[attack].warnings]),
     )
 
 # %%

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from reit_core.runtime.seeds import digest
 
@@ -41,18 +41,24 @@ def operations(code: CodeType) -> str:
     return digest(arguments, steps[::-1], handlers)
 
 
+class Names(NamedTuple):
+    variables: list[str]  # the globals that the code reads
+    attributes: list[str]
+    imports: list[tuple[str, str | None]]  # a module, with its leading dots, and a name from it
+
+
 @cache
-def names_used(code: CodeType) -> tuple[list[str], list[str], list[str]]:
-    """The globals that the code reads, the attributes that it names, and what it imports."""
-    steps = list(_instructions(code))
-
-    def operands(*opnames: str) -> list[str]:
-        return sorted({step.argval for step in steps if step.opname in opnames})
-
-    return (
-        operands("LOAD_GLOBAL", "LOAD_NAME"),
-        operands("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"),
-        operands("IMPORT_NAME"),
+def names_used(code: CodeType) -> Names:
+    steps = [step for step in _instructions(code) if step.opname not in _PADDING]
+    imports: list[tuple[str, str | None]] = []
+    for number, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            dots, names = steps[number - 2].argval, steps[number - 1].argval
+            imports += [("." * dots + step.argval, name) for name in names or [None]]
+    return Names(
+        sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}),
+        sorted({step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}),
+        imports,
     )
 
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache, cached_property, partial
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 from pathlib import Path, PurePath
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
@@ -275,10 +275,11 @@ def _reached(function: FunctionType) -> list[Any]:
     """The globals that a function reads, and what it names in modules that are no library's."""
     variables, attributes, imports = names_used(function.__code__)
     reached = [function.__globals__[name] for name in variables if name in function.__globals__]
-    for name in imports:
-        package = name.partition(".")[0]
-        if _is_ours(name) or (package and _is_local(package)):
-            reached += [import_module(package), import_module(name)]
+    for module, name in imports:
+        with suppress(ImportError):  # the function may never get there
+            reached += _imported(
+                resolve_name(module, function.__globals__.get("__package__")), name
+            )
     reached += [value for value in _closure(function) if isinstance(value, ModuleType)]
     opened = set()
     for value in reached:  # the list grows, as in `package.module.function`
@@ -293,8 +294,18 @@ def _reached(function: FunctionType) -> list[Any]:
     return [v for v in reached if not isinstance(v, ModuleType) or _installed(v.__name__)]
 
 
+def _imported(module: str, name: str | None) -> list[Any]:
+    """What an import inside a function binds. No library is imported for it."""
+    package = module.partition(".")[0]
+    if not _is_local(package):
+        return []
+    found = import_module(module)
+    if name is None:
+        return [import_module(package), found]
+    return [getattr(found, name) if hasattr(found, name) else import_module(f"{module}.{name}")]
+
+
 def _is_local(package: str) -> bool:
-    """Whether an import inside a function is of the user's own code. No library is imported."""
     if package in sys.stdlib_module_names or package == "__main__":
         return False
     if package in sys.modules:

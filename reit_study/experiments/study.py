@@ -268,8 +268,10 @@ class Study:
             )
             kept = settings.portable()
             kept |= {"seeds": [seed], "data_name": data.name, "training_marks": data.marks}
-            saved = model if method.built_in else _as_own_class(model)
-            ranks.on_first_rank(lambda: save_checkpoint(saved, folder / CHECKPOINT, settings=kept))
+            path, own = folder / CHECKPOINT, not method.built_in
+            ranks.on_first_rank(
+                lambda: save_checkpoint(model, path, settings=kept, needs_model=own)
+            )
             return vars(run) | {"weights": digest(model.state_dict())}
 
         return self.store.get(request, inputs, compute, code)
@@ -335,13 +337,6 @@ class Study:
             "classes": self.classes if has_data else None,
             "records": {request: record["key"] for request, (_, record, _) in self.served.items()},
         }
-
-
-def _as_own_class(model: torch.nn.Module) -> torch.nn.Module:
-    """The same weights, in a module that no checkpoint claims it can build again."""
-    twin = torch.nn.Module()
-    vars(twin).update(vars(model))
-    return twin
 
 
 def _code_that_runs(function: Callable[..., Any], *models: Trained) -> dict[str, str]:

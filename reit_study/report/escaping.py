@@ -1,0 +1,45 @@
+"""A user's text stays text: in LaTeX, in Markdown and in a spreadsheet."""
+
+import html
+import re
+import unicodedata
+from typing import Any
+
+from pylatexenc import latexencode
+
+# What LaTeX sets with no package and its default fonts: Latin, Greek and the common signs.
+_SETTABLE = {*range(0x180), *range(0x391, 0x3CA), *map(ord, "–—‘’“”…‰€←→−≤≥≠≈∞‖√")}
+_SETTABLE -= set(map(ord, "«»ÐÞðþĄąĐđĘęĮįŉŊŋŲų"))
+_RULES = {
+    code: latex
+    for code, latex in latexencode.get_builtin_uni2latex_dict().items()
+    if code in _SETTABLE
+}
+# After a row's \\ a bracket or a star would start an argument. pylatexenc lacks the others.
+_RULES |= str.maketrans({"[": "{[}", "*": "{*}", "|": r"\textbar{}", "₁": "$_1$", "₂": "$_2$"})
+_LATEX = latexencode.UnicodeToLatexEncoder(
+    conversion_rules=[latexencode.UnicodeToLatexConversionRule(latexencode.RULE_DICT, _RULES)],
+    unknown_char_policy=lambda character: f"(U+{ord(character):04X})",
+    unknown_char_warning=False,
+)
+
+
+def latex_text(text: str) -> str:
+    """ASCII that any LaTeX compiles. A character that it has no way to set shows its code."""
+    return _LATEX.unicode_to_latex(one_line(text))
+
+
+def markdown_text(text: str) -> str:
+    without_tags = html.escape(one_line(text), quote=False)
+    return re.sub(r"([\\`*_|$~!]|(?<=\])\()", r"\\\1", without_tags)
+
+
+def csv_text(value: Any) -> Any:
+    """A leading apostrophe, where a spreadsheet would run the text as a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+def one_line(text: str) -> str:
+    visible = (" " if unicodedata.category(character) == "Cc" else character for character in text)
+    return " ".join("".join(visible).split())

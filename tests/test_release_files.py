@@ -1,0 +1,110 @@
+"""What release 0.1.0 wrote still opens and resumes, and its notebooks still run."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import same_weights
+from studies import TINY, run_notebook, statuses_of
+
+from reit_core import load_checkpoint, token_mode, train
+from reit_core.method.saved import token_settings
+from reit_core.runtime.files import read_json, read_tensors, write_tensors
+from reit_core.runtime.seeds import digest
+from reit_study.experiments.shipped import ShippedStudy
+from reit_study.experiments.study import Study
+from reit_study.settings.profiles import NOTEBOOKS, profile_settings
+
+pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
+RELEASE = Path(__file__).parent / "data" / "release"
+MADE = runpy.run_path(str(RELEASE / "make.py"))
+VALUES = read_json(RELEASE / "values.json", "record")
+
+
+@pytest.fixture
+def out(tmp_path):
+    """The release's study, as if made here: another processor rounds new weights differently."""
+    out = shutil.copytree(RELEASE / "study", tmp_path / "study")
+    study = study_in(out)
+    start = study.initial_model(study.settings, "reit", 0).state_dict()
+    sums = {key: value.abs().sum().item() for key, value in start.items()}
+    assert sums == pytest.approx(VALUES["starting weights"], rel=1e-5)
+    (state,) = out.rglob("state.safetensors")
+    tensors, content = read_tensors(state, "training state")
+    for record in out.glob("store/train-*/record.json"):
+        record.write_text(record.read_text("utf-8").replace(content["start"], digest(start)))
+    write_tensors(state, "training state", tensors, content | {"start": digest(start)})
+    return out
+
+
+def study_in(out, keep=None, **changes):
+    settings = profile_settings("quick", device="cpu", **MADE["SETTINGS"] | changes)
+    return Study("test", settings, out, keep=keep)
+
+
+def test_a_checkpoint_gives_the_logits_that_it_gave(digits):
+    model = load_checkpoint(RELEASE / "model.safetensors")
+    assert token_settings(model)["std"] == 0.3
+    with token_mode(model, "off"):
+        logits = model(digits.test.images[:2] / 255)
+    assert torch.allclose(logits, torch.tensor(VALUES["logits"]), atol=1e-5)
+
+
+def test_an_unfinished_call_of_train_ends_where_the_release_ended(tmp_path):
+    data, model = study_in(tmp_path).data, MADE["small_model"]()
+    folder = shutil.copytree(RELEASE / "run", tmp_path / "run")
+    assert train(model, data.train, data.validation, out=folder, **MADE["RECIPE"]).resumed
+    expected = load_checkpoint(RELEASE / "model.safetensors")
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-4)
+
+
+def test_an_unfinished_training_in_a_store_is_resumed_by_its_own_request_alone(out, capsys):
+    other = study_in(out, lr=0.02)
+    other.train("reit")
+    study = study_in(out)
+    study.train("reit")
+    assert statuses_of(other) + statuses_of(study) == ["computed", "resumed"]
+    assert "at step 5 of 8" in capsys.readouterr().err
+
+
+def test_finished_results_in_a_store_are_kept_if_the_user_says_so(out, tmp_path, capsys):
+    unasked = study_in(shutil.copytree(out, tmp_path / "copy"))
+    unasked.train("vanilla")
+    assert statuses_of(unasked) == ["computed"]
+    assert "from other code (release 0.1.0)" in capsys.readouterr().err
+
+    study = study_in(out, keep="all")
+    model = study.train("vanilla")
+    study.attack(model, "fgsm", 20)
+    assert statuses_of(study) == ["kept", "kept"]
+    (original,) = RELEASE.glob("study/store/*/model.safetensors")
+    assert same_weights(load_checkpoint(model.path), load_checkpoint(original))
+
+
+def test_records_are_drawn_and_say_that_the_code_has_changed():
+    study = ShippedStudy.copied("finished", RELEASE / "study" / "results", None)
+    (stored,) = RELEASE.glob("study/results/records/attack-*.json")
+    result = study.attack(study.train("vanilla"), "fgsm", 20)
+    assert result.correct == read_json(stored, "record")["result"]["fgsm"]["correct"]
+    assert "is no longer the code that made these records" in study.caveat()
+
+
+@pytest.fixture(scope="module")
+def shared_out(tmp_path_factory):
+    return tmp_path_factory.mktemp("released")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_released_notebook_runs(name, shared_out):
+    parameters = {"out": str(shared_out)}
+    if name in ("derivation", "audit"):  # these reach into models, so they must compute
+        parameters |= TINY | {"profile": "quick"}
+    study = run_notebook(RELEASE / "notebooks" / f"{name}.py.txt", **parameters)["study"]
+    page = "".join(read_json(shared_out / "pages" / f"{name}.json", "page")["blocks"])
+    assert study.served
+    assert 'class="verdict"' in page
+    assert "<img" in page
