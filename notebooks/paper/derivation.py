@@ -28,13 +28,13 @@
 # supplement's $d$) of width $C$ (its $n$ and $m$), and $H$ heads.
 
 # %% tags=["parameters"]
-profile = "cpu"  # quick, cpu or paper
+profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
-# None keeps the profile's value. Any other setting may be added here.
-seeds = None
+# ... keeps the profile's value. Any other setting may be added here.
+seeds = ...
 
 # %%
 from reit_study.settings.parameters import open_study

@@ -111,5 +111,5 @@ def drowning_warnings(model: nn.Module, images: Tensor) -> list[str]:
     return [
         f"R outweighs the attention's own output in {len(drowned)} of {len(sizes)} layers, "
         f"{sizes[worst]:.3g} times in {worst}, and can drown pretrained features. Call "
-        "reit_core.calibrate(model, images) before training (in a study, the method `calibrated`)."
+        "reit_core.calibrate(model, images) before training (in a study, use reit_calibrated)."
     ]
