@@ -5,10 +5,12 @@ so a record made before a setting existed answers for that setting's default.
 """
 
 import json
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from reit_core.evaluation.catalog import ATTACKS, resolve_settings
+from reit_core.evaluation.catalog import ATTACKS, Attack, resolve_settings
+from reit_core.evaluation.evaluate import read_bound
 from reit_core.runtime.seeds import digest
 from reit_study.settings.profiles import Settings
 
@@ -33,12 +35,41 @@ def training_request(method: str, seed: int, settings: Settings) -> Request:
     return request
 
 
+def attack_request(
+    model: Request,
+    names: list[str],
+    catalog: Mapping[str, Attack],
+    images: int | None,
+    settings: Settings,
+    given: dict[str, Any],
+) -> Request:
+    """`given` holds `eps`, `norm` and the settings of the first attack."""
+    given, own = dict(given), [name for name in names if catalog[name].is_own]
+    bound = read_bound(given.pop("eps", settings.eps), given.pop("norm", "Linf"))
+    budgets = {k: v for k, v in settings.attack_settings().items() if k not in own}
+    budgets[names[0]] = budgets.get(names[0], {}) | given
+    return {
+        "kind": "attack",
+        "attack": names[0],
+        "further": names[1:],
+        "own": own,
+        "model": model,
+        "images": images,
+        "eps": bound.eps,
+        "norm": bound.norm,
+        "seed": model["seed"],
+        "draws": settings.draws,
+        "batch_size": settings.eval_batch_size,
+        "settings": resolve_settings(names, budgets, catalog),
+    }
+
+
 def request_id(request: Request) -> str:
     """Equal for two requests exactly if they ask for the same result."""
     return digest(_essence(json.loads(json.dumps(request))))
 
 
-def without_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def _without_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in values.items() if k not in defaults or v != defaults[k]}
 
 
@@ -46,17 +77,17 @@ def _essence(request: Request) -> Request:
     essence = dict(request)
     if request["kind"] == "train":
         defaults = _training_defaults()
-        essence["recipe"] = without_defaults(request["recipe"], defaults["recipe"])
+        essence["recipe"] = _without_defaults(request["recipe"], defaults["recipe"])
         if request["tokens"] is not None:
-            essence["tokens"] = without_defaults(request["tokens"], defaults["tokens"])
+            essence["tokens"] = _without_defaults(request["tokens"], defaults["tokens"])
     elif request["kind"] == "attack":
-        essence = without_defaults(request, {"norm": "Linf"})
+        essence = _without_defaults(request, {"further": [], "own": [], "norm": "Linf"})
         essence["model"] = _essence(request["model"])
         # Every part stays named, so a worst case that has gained an attack is another request.
-        essence["settings"] = {
-            name: without_defaults(settings, _attack_defaults(name))
-            for name, settings in request["settings"].items()
-        }
+        essence["settings"] = dict(request["settings"])
+        for name in request["settings"].keys() - set(request.get("own", ())):
+            defaults = _attack_defaults(name)
+            essence["settings"][name] = _without_defaults(request["settings"][name], defaults)
     else:
         essence["models"] = [_essence(model) for model in request["models"]]
     return essence

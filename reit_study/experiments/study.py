@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from reit_core.acceleration.fast_pass import wants_compile, wants_float16
 from reit_core.data.datasets import Data
-from reit_core.evaluation.catalog import ATTACKS, resolve_settings
+from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
+from reit_core.evaluation.own import read_attacks
 from reit_core.evaluation.results import Result
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import set_time_limit
@@ -31,7 +33,7 @@ from reit_core.training.settings import TrainSettings
 from reit_study.experiments.fresh import end_fresh_run
 from reit_study.experiments.methods import BUILT_IN, Change, Method
 from reit_study.experiments.models import Trained, data_of, first_images, initial_model
-from reit_study.experiments.requests import Request, request_id, training_request
+from reit_study.experiments.requests import Request, attack_request, request_id, training_request
 from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
 from reit_study.report.report import Report
 from reit_study.resources import bare_code
@@ -55,6 +57,7 @@ class Study:
         self.fresh_since, self.keep = fresh_since, keep
         self.served: dict[str, tuple[str, Record, str]] = {}  # by request: label, record, status
         self.report = Report(name, self.describe, out)
+        self.catalog = ATTACKS  # with the user's own attacks of the latest request
         self._methods = {method.name: method for method in map(Method.named, settings.methods)}
 
     def __fingerprint__(self) -> Settings:
@@ -156,28 +159,25 @@ class Study:
 
         return Trained(label, record, self._checkpoint(record), method=chosen, rebuild=rebuild)
 
-    def attack(self, model: Trained, name: str, images: int | None, **given: Any) -> Result:
-        """One attack on the first `images` test images. `given` is `eps` or the attack's own."""
-        return self.audit(model, images, name, **given)[name]
+    def attack(self, model: Trained, name: Any, images: int | None, **given: Any) -> Result:
+        """One attack, by name or your own, on the first `images` test images.
+
+        `given` is `eps`, `norm` or the attack's own settings.
+        """
+        return self.audit(model, images, name, **given)[read_attacks(name)[0][0]]
 
     def audit(
-        self, model: Trained, images: int | None, attack: str = "adaptive", **given: Any
+        self, model: Trained, images: int | None, attack: Any = "adaptive", **given: Any
     ) -> dict[str, Result]:
-        """A worst case with its sanity checks, and each attack that it is the worst case of."""
-        eps, budgets = given.pop("eps", self.settings.eps), self.settings.attack_settings()
-        budgets[attack] = budgets.get(attack, {}) | given
-        request = {
-            "kind": "attack",
-            "attack": attack,
-            "model": _model_request(model),
-            "images": images,
-            "eps": eps,
-            "seed": model.record["request"]["seed"],
-            "draws": self.settings.draws,
-            "batch_size": self.settings.eval_batch_size,
-            "settings": resolve_settings([attack], budgets),
-        }
-        label = f"{ATTACKS[attack].label} on {model.label}"
+        """A worst case with its sanity checks, and each attack that it is the worst case of.
+
+        `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it.
+        """
+        names, self.catalog = read_attacks(attack)
+        request = attack_request(
+            _model_request(model), names, self.catalog, images, self.settings, given
+        )
+        label = f"{self.catalog[names[0]].label} on {model.label}"
         record = self._serve(label, request, lambda: self._attack(request, model))
         return {part: Result(**values) for part, values in record["result"].items()}
 
@@ -278,11 +278,15 @@ class Study:
 
     def _attack(self, request: Request, model: Trained) -> tuple[Record, str]:
         test = self.data.test.head(request["images"])
-        options = {key: request[key] for key in ("eps", "seed", "draws", "batch_size", "settings")}
+        own = {name: self.catalog[name] for name in request["own"]}
+        attacks = [{n: own[n]} if n in own else n for n in (request["attack"], *request["further"])]
+        compiles = wants_compile(self.settings.compile, self.device)
         inputs = {
             "data": test.digest,
             "weights": model.record["result"]["weights"],
             "method": model.own_method(),
+            "attacks": fingerprint(own).own if own else None,
+            "float16": compiles and wants_float16(self.settings.search_precision, self.device),
         }
 
         def compute(folder: Path) -> dict[str, Any]:
@@ -292,14 +296,21 @@ class Study:
                 results = evaluate(
                     module,
                     test,
-                    attacks=[request["attack"]],
+                    attacks=attacks,
+                    eps=request["eps"],
+                    norm=request["norm"],
+                    seed=request["seed"],
+                    draws=request["draws"],
+                    batch_size=request["batch_size"],
+                    settings=request["settings"],
+                    compile=compiles,
+                    search_precision=self.settings.search_precision,
                     out=folder / WORK,
                     progress=model.label,
-                    **options,
                 )
             return {name: result.to_dict() for name, result in results.items()}
 
-        return self.store.get(request, inputs, compute, _code_that_runs(evaluate, model))
+        return self.store.get(request, inputs, compute, _code_that_runs([evaluate, own], model))
 
     def _measure(
         self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
@@ -339,9 +350,9 @@ class Study:
         }
 
 
-def _code_that_runs(function: Callable[..., Any], *models: Trained) -> dict[str, str]:
+def _code_that_runs(job: Any, *models: Trained) -> dict[str, str]:
     changes = [model.method.change for model in models]
-    return fingerprint(function, Trained if models else None, changes).code
+    return fingerprint(job, Trained if models else None, changes).code
 
 
 def _model_request(model: Trained) -> dict[str, Any]:

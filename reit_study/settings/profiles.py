@@ -176,6 +176,8 @@ class Settings(TrainSettings):
             "eot_apgd": {"steps": self.audit_steps, "draws": self.audit_draws},
             "mean_field": queries | {"steps": self.audit_steps},
             "averaged_square": queries,
+            "single_square": queries,
+            "wide_probes": queries,
         }
 
 
