@@ -36,7 +36,8 @@ def main(options: list[str]) -> int:
         if done.returncode:
             print("The install is not complete. Jupyter is as it was.", file=sys.stderr)
             return done.returncode
-    print("reit is installed. `reit notebooks` copies out the tutorials.")
+    print("reit is installed, and a complaint above about torchattacks is expected.")
+    print("`reit notebooks` copies out the tutorials.")
     return 0
 
 

@@ -1,5 +1,7 @@
 """Comparisons against SciPy's tests, and the verdict rule case by case."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -79,6 +81,7 @@ def test_names_stay_text_in_latex():
         (run(0.5, count=100), "same images"),
         (run(0.5, digest="other"), "same images"),
         (run(0.5, eps=0.06), "different ε"),
+        (replace(run(0.5), norm="L2"), "0.03 in L2, 0.03 in Linf"),
         ({"pgd": 0.5}, "holds a float"),
         ([], "no results"),
     ],

@@ -1,5 +1,6 @@
 """`reit evaluate` scores the right images under the right labels."""
 
+import copy
 import json
 import runpy
 import shutil
@@ -33,9 +34,10 @@ def evaluated(tmp_path, capsys, monkeypatch):
 
 
 @pytest.fixture
-def model(trained, monkeypatch):
-    monkeypatch.setattr(trained["vanilla"], "classes", NAMES)
-    return trained["vanilla"].cpu()
+def model(trained):
+    model = copy.deepcopy(trained["vanilla"]).cpu()
+    model.classes = NAMES
+    return model
 
 
 def write_digits(root, split):
@@ -67,11 +69,13 @@ def test_classes_are_matched_by_name_and_test_images_are_enough(evaluated, model
     assert not list(Path("runs").glob("evaluate-*"))
 
 
-def test_numbered_arrays_count_along_a_models_named_classes(evaluated, model, digits, monkeypatch):
-    monkeypatch.setattr(model, "classes", list("jihgfedcba"))
+def test_numbered_arrays_count_along_a_models_named_classes(evaluated, model, digits):
+    model.classes = list("jihgfedcba")
     save_checkpoint(model, "model")
     np.savez("a.npz", x_test=(digits.test.images / 255).numpy(), y_test=digits.test.labels.numpy())
     assert sum(evaluated("--data", "a.npz")["correct"]) == right(model, digits.test)
+    write_digits(Path("folders"), digits.test.head(30))  # a folder's name may mean anything
+    assert "--classes" in evaluated("--data", "folders")
 
 
 def test_unsplit_images_are_all_used_unless_they_were_trained_on(
@@ -89,6 +93,18 @@ def test_unsplit_images_are_all_used_unless_they_were_trained_on(
 
     save_checkpoint(model, "model")  # it does not say what it has seen
     assert len(evaluated("--data", "renamed")["correct"]) == len(data.test)
+
+
+def test_l2_takes_its_own_radius(evaluated, trained, capsys):
+    save_checkpoint(trained["vanilla"], "model", settings={"data_name": "digits", "eps": 0.125})
+    assert "Give --eps" in evaluated("--norm", "L2")
+    command = "evaluate model --attack pgd --norm l2 --eps 1.5 --images 20"
+    assert main([*command.split(), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)["results"]["pgd"]
+    assert (result["norm"], result["eps"]) == ("L2", 1.5)
+    assert 1 < result["distance"] <= 1.5 + 1e-5
+    assert main(command.split()) == 0
+    assert "20 test images, eps 1.5 in L2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("names", [["ant", "bee", "bee"], PETS])

@@ -89,8 +89,8 @@ def match(names: Collection[str], classes: Sequence[str]) -> dict[str, int]:
     return labels
 
 
-def match_given(names: Collection[str], classes: Sequence[str]) -> dict[str, int]:
-    """As `match`, but data that has only numbers counts along named classes."""
+def match_numbers(names: Collection[str], classes: Sequence[str]) -> dict[str, int]:
+    """As `match`, for labels that were stored as numbers: they count along named classes."""
     counted = all(name.isdecimal() and int(name) < len(classes) for name in names)
     if counted and not any(map(is_number, classes)):
         notice(f"The data's classes are numbers: 0 is taken for {classes[0]}, and so on.")

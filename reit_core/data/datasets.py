@@ -124,7 +124,9 @@ def load_test_images(
     may_be_seen = marks is None or source == "digits" or set(marks) & set(test.hashes)
     if not found.test and may_be_seen:
         test = split_off(test)[1]
-        notes["test"] = "the fifth that training holds out; --splits test=. takes all"
+        notes["test"] = "the fifth that training holds out"
+        if source != "digits":
+            notes["test"] += "; --splits test=. takes all"
     if not len(test):
         raise ValueError(f"{source} has too few images to hold any out. {HOW_TO_NAME_SPLITS}")
     if seen := set(marks or ()) & set(test.hashes):

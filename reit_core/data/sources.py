@@ -96,7 +96,8 @@ def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
         label_of = class_names.match(names, classes)
     else:
         classes = list(given)
-        label_of = class_names.match_given(names, classes)
+        match = class_names.match_numbers if first.numbered else class_names.match
+        label_of = match(names, classes)
     if strays := sorted(names - label_of.keys()):
         if given is None:
             raise ValueError(f"The class {some(strays)} has no training images.")

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from reit_core.evaluation.results import Estimate, Result, bootstrap
+from reit_core.evaluation.results import Estimate, Result, bootstrap, same_images
 from reit_core.runtime.settings import unknown
 
 # What `evaluate` returns, or a part of it. A sequence has one entry for each training seed.
@@ -170,23 +170,19 @@ def _not_results(name: str, value: Any) -> TypeError:
     )
 
 
-def _same_images(results: Sequence[Result]) -> bool:
-    return len({(len(result.correct), result.data_digest) for result in results}) == 1
-
-
 def _require_same_images(results: Sequence[Result]) -> None:
-    if not _same_images(results):
+    if not same_images(*results):
         raise ValueError("These results must be of the same images in the same order.")
 
 
 def _require_same_task(attack: Any, attacked: Mapping[str, list[Result]]) -> None:
     results = [result for seeds in attacked.values() for result in seeds]
-    if not _same_images(results):
+    if not same_images(*results):
         counts = ", ".join(f"{name} {len(seeds[0].correct):,}" for name, seeds in attacked.items())
         raise ValueError(
             f"Under {attack}, the results are not of the same images in the same order (images: "
             f"{counts}). Result.head(n) cuts a longer one."
         )
-    radii = sorted({result.eps for result in results})
-    if results[0].attack != "clean" and not np.allclose(radii, radii[0]):
-        raise ValueError(f"Under {attack}, the results have different ε: {radii}.")
+    bounds = sorted({f"{result.eps:.4g} in {result.norm}" for result in results})
+    if results[0].attack != "clean" and len(bounds) > 1:
+        raise ValueError(f"Under {attack}, the results have different ε: {', '.join(bounds)}.")

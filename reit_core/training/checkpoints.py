@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.backbones import Classifier
-from reit_core.method.sampler import token_mode
+from reit_core.method.sampler import entangled_layers, token_mode
 from reit_core.method.saved import restore_token_settings
 from reit_core.method.saved import token_settings as token_settings
 from reit_core.runtime.devices import frozen
@@ -45,7 +45,12 @@ def save_checkpoint(
     `settings` is kept with them; `reit evaluate` takes its defaults from there.
     """
     weights = _weights_of(model)
-    content = {"model": None, "tokens": token_settings(model), "settings": settings or {}}
+    content: dict[str, Any] = {
+        "model": None,
+        "tokens": token_settings(model),
+        "scales": {name: float(layer.term_scale) for name, layer in _layers(model).items()},
+        "settings": settings or {},
+    }
     try:
         json.dumps(content)
     except TypeError as error:
@@ -53,7 +58,7 @@ def save_checkpoint(
     classifier = unwrapped(model)
     if isinstance(classifier, Classifier) and not needs_model:
         try:
-            description, merged = _described(classifier, weights, content["tokens"])
+            description, merged = _described(classifier, weights, content)
         except (ValueError, RuntimeError, AttributeError, AssertionError, TypeError) as error:
             warnings.warn(
                 f"The file alone cannot build this model again ({error}). To load it, make the "
@@ -91,7 +96,7 @@ def load_checkpoint(
             model = _built(content, weights)
         else:
             model.load_state_dict(_fitted(model, weights))
-        restore_token_settings(model, content["tokens"], seed)
+        _restore_tokens(model, content, seed)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
     return model.eval()
@@ -113,8 +118,21 @@ def _weights_of(model: nn.Module) -> Weights:
     return weights
 
 
+def _layers(model: nn.Module) -> dict[str, Any]:
+    """The entangled layers, by their paths without wrappers."""
+    entangled = entangled_layers(model)
+    named = model.named_modules()
+    return {plain_key(model, name): layer for name, layer in named if layer in entangled}
+
+
+def _restore_tokens(model: nn.Module, content: dict[str, Any], seed: int | None) -> None:
+    restore_token_settings(model, content["tokens"], seed)
+    for name, layer in _layers(model).items():
+        layer.term_scale = content.get("scales", {}).get(name, layer.term_scale)
+
+
 def _described(
-    model: Classifier, weights: Weights, tokens: dict[str, Any] | None
+    model: Classifier, weights: Weights, content: dict[str, Any]
 ) -> tuple[dict[str, Any], Weights]:
     """What builds `model` as it is now, and the weights that this needs beside its own."""
     spec = _present_spec(model)
@@ -132,7 +150,7 @@ def _described(
         description = json.loads(json.dumps({"model": spec} | ({"edits": edits} if edits else {})))
 
         again = _built(description, weights | merged, like.dtype).to(like.device).eval()
-        restore_token_settings(again, tokens, None)
+        _restore_tokens(again, content, None)
         tolerance = max(1e-3, 8 * torch.finfo(like.dtype).eps) * logits.nan_to_num().abs().max()
         if not _logits(again, images).allclose(logits, 0, float(tolerance), equal_nan=True):
             raise ValueError("it gives other logits")

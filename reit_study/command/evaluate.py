@@ -16,7 +16,7 @@ from reit_core.data.parts import split_named
 from reit_core.data.split import Split
 from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.comparison import accuracy
-from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
+from reit_core.evaluation.evaluate import EvaluationWarning, evaluate, read_bound
 from reit_core.evaluation.results import Result
 from reit_core.method.backbones import Classifier
 from reit_core.runtime import ranks
@@ -39,11 +39,14 @@ def evaluate_command(args: Namespace) -> None:
     model = load_checkpoint(args.checkpoint)
     saved = checkpoint_settings(args.checkpoint)
     settings = _settings(args, saved)
+    eps, norm = _bound(args, settings)
     device = choose_device(settings.device)
     data = _test_images(args, model, saved)
     images = _in_channels_of(model, data.test.head(settings.images))
 
-    key = digest(args.attack, args.seed, settings.portable(), model.state_dict(), images.digest)
+    key = digest(
+        args.attack, args.seed, eps, norm, settings.portable(), model.state_dict(), images.digest
+    )
     unfinished = out / f"evaluate-{key}"
     ranks.join(device)
     # The lock lies outside the folder that is removed, as another run may be waiting for it.
@@ -53,7 +56,8 @@ def evaluate_command(args: Namespace) -> None:
                 model.to(device),
                 images,
                 attacks=args.attack,
-                eps=settings.eps,
+                eps=eps,
+                norm=norm,
                 seed=args.seed,
                 draws=settings.draws,
                 batch_size=settings.eval_batch_size,
@@ -66,16 +70,25 @@ def evaluate_command(args: Namespace) -> None:
         if args.json:
             print(_as_json(results, data.name, args.seed))
         else:
-            print(_as_text(results, data.name, f"eps {255 * settings.eps:.3g}/255"))
+            radius = f"eps {255 * eps:.3g}/255" if norm == "Linf" else f"eps {eps:.3g} in L2"
+            print(_as_text(results, data.name, radius))
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def _settings(args: Namespace, saved: dict[str, Any]) -> Settings:
     """The checkpoint's settings, under those of the command line."""
     values = {key: value for key, value in saved.items() if key in Settings.model_fields}
-    given = {"eps": args.eps, "images": args.images, "eval_batch_size": args.batch_size}
+    given = {"images": args.images, "eval_batch_size": args.batch_size}
     values |= {key: value for key, value in given.items() if value is not None}
     return Settings.read(values | {"device": args.device})
+
+
+def _bound(args: Namespace, settings: Settings) -> tuple[float, str]:
+    eps = settings.eps if args.eps is None else args.eps
+    ball = read_bound(eps, getattr(args, "norm", None) or "Linf")
+    if ball.norm != "Linf" and args.eps is None:
+        raise ValueError("Give --eps with --norm L2: the checkpoint's own is an L-infinity radius.")
+    return ball.eps, ball.norm
 
 
 def _test_images(args: Namespace, model: Classifier, saved: dict[str, Any]) -> Data:
@@ -133,22 +146,28 @@ def _as_json(results: dict[str, Result], data_name: str, seed: int) -> str:
         name: {key: getattr(result, key) for key in summary} | result.to_dict()
         for name, result in results.items()
     }
+    for values in content.values():
+        del values["marks"]  # long, and of use only for pairing
     header = {"format": "reit evaluation", "format_version": 1, "data": data_name, "seed": seed}
     return json.dumps(header | {"results": content})
 
 
 def _as_text(results: dict[str, Result], data_name: str, radius: str) -> str:
     first = next(iter(results.values()))
-    labels = {name: ATTACKS[name].label for name in results}
-    width = max(26, *map(len, labels.values())) + 2
-    repeated = f"right on all {first.draws} draws" if first.draws > 1 else ""
-    lines = [
-        f"{data_name}, {len(first.correct):,} test images, {radius}",
-        f"{'attack':<{width}}{'accuracy % [95% over images]':<31}{repeated}",
-    ]
+    header = ["attack", "accuracy % [95% over images]", "attacker's passes an image"]
+    if first.draws > 1:
+        header.append(f"right on all {first.draws} draws")
+    rows = [header]
     for name, result in results.items():
-        persistent = f"{100 * result.persistent_accuracy:.1f}" if repeated else ""
-        lines.append(f"{labels[name]:<{width}}{show(accuracy(result)):<31}{persistent}")
+        cells = [
+            ATTACKS[name].label,
+            show(accuracy(result)),
+            f"{result.spent.get('queries', 0):,.0f}",
+            f"{100 * result.persistent_accuracy:.1f}",
+        ]
+        rows.append(cells[: len(header)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"{data_name}, {len(first.correct):,} test images, {radius}"]
+    lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     messages = dict.fromkeys(message for result in results.values() for message in result.warnings)
-    lines += [f"Warning: {message}" for message in messages]
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join([*lines, *(f"Warning: {message}" for message in messages)])
