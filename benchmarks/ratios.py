@@ -1,4 +1,7 @@
-"""Time ReiT against its baselines, in turn, on an idle machine: python benchmarks/ratios.py"""
+"""Time ReiT and the attacks against their baselines.
+
+python benchmarks/ratios.py (on an idle machine)
+"""
 
 import argparse
 
@@ -20,11 +23,11 @@ def main() -> None:
     device = choose_device(args.device)
     with seeded("benchmark"), true_float32(device):
         rows = speed_ratios(device, args.backbones, args.rounds)
-    print(f"{describe(device)}. Median ratio, with its quartiles over rounds.")
+    print(f"{describe(device)}. Case, baseline, and the median ratio with its quartiles.")
     for row in rows:
         low, high = np.quantile(row["ratios"], [0.25, 0.75])
         print(
-            f"{row['what']:<34} against {row['against']:<21}{row['median']:7.3f} "
+            f"{row['what']:<35}{row['against']:<21}{row['median']:7.3f} "
             f"({low:.3f} to {high:.3f})  target {row['target']}: "
             f"{'holds' if row['holds'] else 'MISSED'}"
         )

@@ -22,15 +22,17 @@
 # Run it on an idle machine. `python benchmarks/ratios.py` prints the same measurements.
 #
 # The targets are this project's own, for DeiT-T and Swin-T at 32 px. The paper reports no times.
+# The attacks run on the small shipped ReiT model, beside whose quick passes their own work shows
+# most. Their baseline is the same number of images through the model in full batches.
 
 # %% tags=["parameters"]
 profile = "cpu"  # quick, cpu or paper
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
-# None keeps the profile's value. Any other setting may be added here.
-timed_backbones = None
-timing_rounds = None
+# ... keeps the profile's value. Any other setting may be added here.
+timed_backbones = ...
+timing_rounds = ...
 
 # %%
 from reit_study.settings.parameters import open_study
@@ -64,33 +66,38 @@ about = {
 rows = []
 for case in cases:
     low, high = np.quantile(case["ratios"], [0.25, 0.75]).tolist()
-    row = {"what": case["what"], "against": case["against"], "measured": case["median"]}
-    row |= {"lower_quartile": low, "upper_quartile": high, "rounds": len(case["ratios"])}
-    outcome = {"target": case["target"], "outcome": "holds" if case["holds"] else "missed"}
-    rows.append(row | (outcome if has_targets else {}))
+    row = {
+        "what": case["what"],
+        "against": case["against"],
+        "measured": case["median"],
+        "lower_quartile": low,
+        "upper_quartile": high,
+        "rounds": len(case["ratios"]),
+    }
+    if has_targets:
+        row["target"] = case["target"]
+        row["outcome"] = "holds" if case["holds"] else "missed"
+    rows.append(row)
 report.table(
     "cost",
     rows,
-    "Ratios to the baseline. Memory is the peak of live tensors, weights included.",
+    "Ratios to the baseline, and one count. Memory is the peak of live tensors, weights included.",
     dict.fromkeys(rows[0], ".3f"),
     **about,
 )
 
 # %%
-is_literal = [case["target"].startswith("≥") for case in cases]
-figure, axes = plots.panels(1, 2, height=3.8, height_ratios=[6, 1])
-for panel, wanted in zip(axes, (False, True), strict=True):
-    shown = [row for row, literal in zip(rows, is_literal, strict=True) if literal == wanted]
-    spans = [(row["measured"], row["lower_quartile"], row["upper_quartile"]) for row in shown]
-    plots.dots(panel, [row["what"] for row in shown], {"median and quartiles": spans})
-    if has_targets:
-        targets = [float(row["target"][2:]) for row in shown]
-        panel.plot(targets, range(len(shown)), "|", color=plots.COLOURS[1], ms=12, label="target")
-    panel.axvline(1, color="0.3", linewidth=0.8)
-axes[0].legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-axes[0].set(xlabel="times the baseline (lower is better)")
-axes[1].set(xlabel="times as slow as the closed form")
-report.figure("cost", figure, "ReiT against its baselines.", **about)
+shown = [case for case in cases if case["is_ratio"]]
+spans = [np.quantile(case["ratios"], [0.5, 0.25, 0.75]) for case in shown]
+figure, panel = plots.panels(height=3.4)
+plots.dots(panel, [case["what"] for case in shown], {"median and quartiles": spans})
+if has_targets:
+    limits = [case["limit"] for case in shown]
+    panel.plot(limits, range(len(shown)), "|", color=plots.COLOURS[1], ms=12, label="target")
+panel.axvline(1, color="0.3", linewidth=0.8)
+panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+panel.set(xlabel="times the baseline (lower is better)")
+report.figure("cost", figure, "ReiT and the attacks against their baselines.", **about)
 
 if has_targets:
     low, high = stats.quantile_test(cases[0]["ratios"]).confidence_interval()  # of the median

@@ -114,9 +114,10 @@ report.verdict(
 # %% [markdown]
 # ## The full count
 #
-# Here every matrix product counts. *Literal* is S1–S7 by double autograd on the activations, ten
-# steps in each layer. *Closed form* is this project's search, which reads the weights alone and
-# runs only for the half of the tokens where the coin chooses $r_2$.
+# Here a counter watches a real pass, and every matrix product counts. *Closed form* is this
+# project's search, which reads the weights alone. It runs for every token, as on a GPU; a CPU skips
+# those whose coin keeps $r_1$. *Literal* is S1–S7 by double autograd on the activations. Its steps
+# are all alike, so the count for ten follows from the counts for none and for one.
 
 # %%
 rows = [
@@ -134,7 +135,7 @@ rows = [
 ]
 formats = dict.fromkeys(rows[0], ".4f") | {"literal_(G)": ".2f", "literal_(+%)": ".0f"}
 formats |= {"paper's_count_(+%)": ".2f", "closed_form_(+%)": ".2f"}
-report.table("table_s2_full", rows, "Measured multiply-adds, in billions.", formats, **about)
+report.table("table_s2_full", rows, "Counted multiply-adds, in billions.", formats, **about)
 
 figure, panel = plots.panels(height=3.2)
 for series, key in enumerate(("paper's_count_(+%)", "closed_form_(+%)", "literal_(+%)")):

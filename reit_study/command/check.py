@@ -1,84 +1,160 @@
-"""`reit check`: does this device compute what the CPU does, and can it train and attack?"""
+"""`reit check`: does this device compute what the CPU does, on the path that Table S1 takes?"""
 
 import copy
 import signal
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from reit_core.data.datasets import load_data
+from reit_core.acceleration.fast_pass import FastPass
+from reit_core.data.datasets import Data, load_data
 from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
 from reit_core.method.backbones import build_classifier
+from reit_core.method.fixed import FixedPass
 from reit_core.method.layer import entangle
-from reit_core.method.sampler import Draw, entangled_layers
+from reit_core.method.sampler import entangled_layers, token_mode
 from reit_core.method.tokens import s7_gradient
 from reit_core.runtime.devices import choose_device, describe, gpu_problem, true_float32
 from reit_core.runtime.seeds import seeded
 from reit_core.training.loop import train
+from reit_study.experiments.rehearsal import Rehearsal
 
 SHORT = {"steps": 5, "n_queries": 40, "draws": 2}
+OK, FELL_BACK, FAILED = "ok", "FELL BACK", "FAILED"
+_PLAINLY: dict[str, Any] = {"compile": False, "progress": False}  # the small model is not compiled
+
+
+class Outcome(NamedTuple):
+    status: str
+    detail: str
 
 
 def check(device_name: str) -> bool:
-    """Print each check's outcome. True if all passed."""
+    """Print each check's outcome, the times and an estimate. True unless a check failed.
+
+    A fallback is no failure: the results are right, and come more slowly.
+    """
     device = choose_device(device_name)
-    print(f"Checking {describe(device)}.")
+    no_gpu = f"No GPU was checked: {gpu_problem() or 'the CPU was asked for'}."
+    print(f"Checking {describe(device)}, torch {torch.__version__}.")
     if device.type == "cpu":
-        print(f"This says nothing about a GPU: {gpu_problem() or 'the CPU was asked for'}.")
-    checks: dict[str, Callable[[], str]] = {
+        print(no_gpu)
+    with seeded("check"):
+        rehearsal, digits = Rehearsal(device), load_data("digits")
+    checks: dict[str, Callable[[], Outcome]] = {
         "DeiT-T against float64 on the CPU": partial(_agreement, "deit_t", device),
         "Swin-T against float64 on the CPU": partial(_agreement, "swin_t", device),
-        "training, stopped and resumed": partial(_resume, device),
-        "every attack": partial(_attacks, device),
+        "fused attention": partial(_fused_attention, rehearsal),
+        f"a PGD-10 step in {rehearsal.precision}": partial(_step, rehearsal),
+        "the same step twice": partial(_repeated_step, rehearsal),
+        "an attack's gradient in float32": partial(_attack_gradient, rehearsal),
+        "an attack's query in float16": partial(_attack_query, rehearsal),
+        "training, stopped and resumed": partial(_resume, device, digits),
+        "every attack": partial(_attacks, device, digits),
     }
-    passed = True
-    for name, run in checks.items():
-        start = time.monotonic()
-        try:
-            with seeded("check"):
-                outcome = f"ok      {name}: {run()}"
-        except Exception as error:  # whatever it is, the remaining checks still tell something
-            outcome, passed = f"FAILED  {name}: {type(error).__name__}: {error}", False
-        print(f"{outcome} ({time.monotonic() - start:.0f} s)", flush=True)
-    return passed
+    counts = Counter(_report(name, run) for name, run in checks.items())
+    if not counts[FAILED]:
+        print("", *_estimate(rehearsal), sep="\n")
+    print(f"\n{counts[OK]} passed, {counts[FELL_BACK]} fell back, {counts[FAILED]} failed.")
+    if device.type == "cpu":
+        print(no_gpu, "CUDA graphs did not run, and the times say nothing about a GPU.")
+    return not counts[FAILED]
 
 
-def _within(tolerance: float, actual: list[Tensor], expected: list[Tensor]) -> str:
+def _report(name: str, run: Callable[[], Outcome]) -> str:
+    start = time.monotonic()
+    try:
+        with seeded("check"):
+            status, detail = run()
+    except Exception as error:  # whatever it is, the remaining checks still tell something
+        status, detail = FAILED, f"{type(error).__name__}: {error}"
+    print(f"{status:<10}{name}: {detail} ({time.monotonic() - start:.0f} s)", flush=True)
+    return status
+
+
+def _within(tolerance: float, actual: list[Tensor], expected: list[Tensor]) -> Outcome:
     pairs = zip(actual, expected, strict=True)
     errors = [(a.to(e) - e).norm() / e.norm() for a, e in pairs]
     worst = torch.stack(errors).max().item()
     if not worst <= tolerance:
-        raise ArithmeticError(f"relative error {worst:.1e}, above {tolerance:.0e}")
-    return f"relative error {worst:.1e}"
+        return Outcome(FAILED, f"relative error {worst:.1e}, above {tolerance:g}")
+    return Outcome(OK, f"relative error {worst:.1e}" if worst else "equal to the bit")
 
 
-def _agreement(backbone: str, device: torch.device) -> str:
+def _agreement(backbone: str, device: torch.device) -> Outcome:
     """Logits, input gradient and S7, on tokens that are the same on both sides."""
 
-    def fix_tokens(layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        shape, generator = layer.draw.values.shape, torch.Generator().manual_seed(0)
-        layer.draw = Draw("entangled", 0.1 * torch.randn(shape, generator=generator).to(inputs[0]))
-
-    def answers(model: nn.Module, x: Tensor, r: Tensor) -> list[Tensor]:
-        logits, layer = model(x.requires_grad_()), entangled_layers(model)[0]
+    def answers(model: nn.Module, x: Tensor, noise: Tensor, r: Tensor) -> list[Tensor]:
+        with token_mode(model, "single"):
+            logits = FixedPass(model, x)(x.requires_grad_(), noise)
+        layer = entangled_layers(model)[0]
         s7 = s7_gradient(layer.qkv, layer.num_heads, r[0], r[1], 65)
         return [logits, torch.autograd.grad(logits[:, 0].sum(), x)[0], s7]
 
-    model = entangle(build_classifier(backbone, 10)).eval()
-    for layer in entangled_layers(model):
-        layer.register_forward_pre_hook(fix_tokens)
-    x, r = torch.rand(4, 3, 32, 32), torch.randn(2, 4, entangled_layers(model)[0].qkv.in_features)
-    expected = answers(copy.deepcopy(model).double(), x.double(), r.double())
+    model = entangle(build_classifier(backbone, 10), seed=0).eval()
+    x, r = torch.rand(2, 3, 32, 32), torch.randn(2, 2, entangled_layers(model)[0].qkv.in_features)
+    with token_mode(model, "single"):
+        inputs = x, FixedPass(model, x).draw(), r
+    expected = answers(copy.deepcopy(model).double(), *(part.double() for part in inputs))
     with true_float32(device):
-        return _within(1e-4, answers(model.to(device), x.to(device), r.to(device)), expected)
+        actual = answers(model.to(device), *(part.to(device) for part in inputs))
+    return _within(1e-4, actual, expected)
+
+
+def _fused_attention(rehearsal: Rehearsal) -> Outcome:
+    if kernel := rehearsal.attention_kernel():
+        return Outcome(OK, kernel)
+    return Outcome(FELL_BACK, "attention runs as separate products")
+
+
+def _how_it_ran(fast: Any) -> Outcome:
+    """What each pass of a FastPass came to, once it has run."""
+    assert isinstance(fast, FastPass)
+    variants = fast.variants.values()
+    details = [
+        f"{v.name} {v.how}" + (f", as {v.fallback}" if v.fallback else f", off by {v.error:.0e}")
+        for v in variants
+    ]
+    return Outcome(FELL_BACK if any(v.fallback for v in variants) else OK, "; ".join(details))
+
+
+def _step(rehearsal: Rehearsal) -> Outcome:
+    if not rehearsal.step_from_start().isfinite().all():
+        return Outcome(FAILED, "the weights are not finite")
+    return _how_it_ran(rehearsal.objective.fast)
+
+
+def _repeated_step(rehearsal: Rehearsal) -> Outcome:
+    return _within(0, [rehearsal.step_from_start()], [rehearsal.step_from_start()])
+
+
+def _attack_gradient(rehearsal: Rehearsal) -> Outcome:
+    _ = rehearsal.times.gradient
+    return _how_it_ran(rehearsal.times.exact)
+
+
+def _attack_query(rehearsal: Rehearsal) -> Outcome:
+    _ = rehearsal.times.query
+    return _how_it_ran(rehearsal.times.coarse)
+
+
+def _estimate(rehearsal: Rehearsal) -> Iterator[str]:
+    yield f"DeiT-T with ReiT at batch 256, scaled from {rehearsal.size}:"
+    for name, taken in rehearsal.batch_seconds().items():
+        yield f"  {name:<38}{1000 * taken:>12,.1f} ms"
+    yield "One seed of Table S1, vanilla and ReiT together, without the time to compile:"
+    stages = rehearsal.table_s1_seconds()
+    for name, taken in (stages | {"total": sum(stages.values())}).items():
+        yield f"  {name:<38}{taken / 60:>12,.1f} min"
 
 
 def _small_model() -> nn.Module:
@@ -86,10 +162,9 @@ def _small_model() -> nn.Module:
         return entangle(build_classifier("vit_micro", 10, image_size=8, statistics=([0.3], [0.4])))
 
 
-def _resume(device: torch.device) -> str:
-    """The paper's trainer with this device's defaults, which on a GPU are bf16 and compiling."""
-    data = load_data("digits")
-    run = partial(train, dataset=data.train, device=str(device), max_steps=4, progress=False)
+def _resume(device: torch.device, data: Data) -> Outcome:
+    short: dict[str, Any] = {"max_steps": 3, "batch_size": 64}
+    run = partial(train, dataset=data.train, device=str(device), **short, **_PLAINLY)
     unbroken, resumed = _small_model(), _small_model()
     run(unbroken)
     with tempfile.TemporaryDirectory() as folder:
@@ -102,22 +177,28 @@ def _resume(device: torch.device) -> str:
         nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
         for model in (_small_model(), resumed, unbroken)
     )
-    # A GPU's sums are not repeatable to the bit.
-    return _within(0 if device.type == "cpu" else 5e-2, [ends[0] - start], [ends[1] - start])
+    return _within(0, [ends[0] - start], [ends[1] - start])
 
 
-def _attacks(device: torch.device) -> str:
-    data, model = load_data("digits"), _small_model()
+def _attacks(device: torch.device, data: Data) -> Outcome:
+    model = _small_model()
     recipe: dict[str, Any] = {"trainer": "natural", "optimizer": "muon", "lr": 0.01, "epochs": 10}
-    train(
-        model, data.train, device=str(device), crop_padding=0, flip=False, compile=False, **recipe
-    )
-    settings = {n: {k: v for k, v in SHORT.items() if k in a.defaults} for n, a in ATTACKS.items()}
+    train(model, data.train, device=str(device), crop_padding=0, flip=False, **recipe, **_PLAINLY)
+    settings = {
+        name: {key: value for key, value in SHORT.items() if key in attack.defaults}
+        for name, attack in ATTACKS.items()
+        if "surrogates" not in attack.needs
+    }
     with warnings.catch_warnings(action="ignore", category=EvaluationWarning):
         results = evaluate(
-            model, data.test.head(32), attacks=list(ATTACKS), eps=0.2, draws=4, settings=settings
+            model,
+            data.test.head(32),
+            attacks=list(settings),
+            eps=0.2,
+            draws=4,
+            settings=settings,
+            **_PLAINLY,
         )
     clean, worst = results["clean"].accuracy, results["adaptive"].accuracy
-    if not worst < clean / 2 or clean < 0.5:
-        raise ArithmeticError(f"{clean:.0%} clean and {worst:.0%} under attack")
-    return f"{len(results)} ran; {clean:.0%} clean, {worst:.0%} at worst"
+    detail = f"{len(results)} ran on the digits; {clean:.0%} clean, {worst:.0%} at worst"
+    return Outcome(OK if clean >= 0.5 and worst < clean / 2 else FAILED, detail)

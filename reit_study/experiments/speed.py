@@ -1,10 +1,10 @@
-"""What ReiT costs, as ratios to a baseline that is timed in turn with it."""
+"""What ReiT and the attacks cost, against baselines that are timed in turn with them."""
 
 import copy
 import statistics
-import time
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,120 +15,140 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from reit_core.evaluation.probes import wide_probes
 from reit_core.evaluation.session import SQUARE_BATCHES
 from reit_core.evaluation.stock import stock_attack
 from reit_core.evaluation.target import Target
 from reit_core.method.backbones import build_classifier
-from reit_core.method.derivation import searching_literally
 from reit_core.method.layer import entangle
 from reit_core.method.sampler import token_mode
-from reit_core.runtime.devices import frozen, synchronize
+from reit_core.runtime.devices import frozen
 from reit_core.runtime.progress import progress_bar
 from reit_core.training.checkpoints import load_checkpoint
 from reit_core.training.loop import take_step
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
+from reit_study.experiments.timing import Job, seconds
 from reit_study.resources import SHIPPED_CHECKPOINTS
 
-Job = Callable[[], Any]
+EPS = 8 / 255
+ATTACK_BATCH = 256
+# On a CPU, tokens for small batches are prepared in blocks. Single passes would hide that cost.
+CONSECUTIVE_PASSES = 256
+
+Attack = Callable[[Target, Tensor, Tensor], Any]
+
+
+@dataclass
+class Case:
+    what: str
+    against: str | None  # None for a count
+    limit: float  # the target: the median is at most this
+    measure: Callable[[], list[float]]
 
 
 def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> list[dict[str, Any]]:
-    """For each case, the ratio in every round and its median. `backbones` is a ViT and a Swin."""
-    vit, swin = backbones
-    x = torch.rand(64, 3, 32, 32, device=device)
-    plain, reit = _pair(vit, device)
-    plain_swin, reit_swin = _pair(swin, device)
-    few = max(rounds // 3, 1)
-    timed = partial(_interleaved, device)
-
-    def literal() -> None:
-        with searching_literally(reit):
-            reit(x)
-
-    def inference(ours: nn.Module, stock: nn.Module, images: Tensor, count: int) -> list[float]:
-        return timed(partial(ours, images), partial(stock, images), count)
-
-    stock = "stock timm"
-    cases: list[tuple[str, str, str, Callable[[], list[float]]]] = [
-        (
-            f"{vit} inference, batch 64",
-            stock,
-            "≤ 1.05",
-            partial(inference, reit, plain, x, 4 * rounds),
-        ),
-        (
-            f"{vit} inference, batch 1",
-            stock,
-            "≤ 1.25",
-            partial(inference, reit, plain, x[:1], 20 * rounds),
-        ),
-        (
-            f"{swin} inference, batch 64",
-            stock,
-            "≤ 1.15",
-            partial(inference, reit_swin, plain_swin, x, 4 * rounds),
-        ),
-        (
-            f"{vit} literal search, batch 64",
-            "the closed form",
-            "≥ 15",
-            lambda: timed(literal, partial(reit, x), few),
-        ),
-        (
-            f"{vit} peak memory, batch 64",
-            stock,
-            "≤ 1.1",
-            lambda: [_peak(reit, x) / _peak(plain, x)],
-        ),
-        (
-            f"{vit} PGD-10 step, batch 32",
-            "timm + torchattacks",
-            "≤ 1.05",
-            lambda: timed(*_steps(reit, plain, x[:32]), few),
-        ),
-        (
-            "Square on the cpu model",
-            "as many bare passes",
-            "≤ 1.25",
-            lambda: list(_square(device, few, 10 * rounds)),
-        ),
-    ]
+    """For each case, its value in every round and their median. `backbones` is a ViT and a Swin."""
+    cases = [*_model_cases(device, *backbones, rounds), *_attack_cases(device, rounds)]
     rows = []
     with progress_bar("timing", len(cases), "case") as bar, torch.no_grad():
-        for what, against, target, measure in cases:
-            ratios = [round(ratio, 4) for ratio in measure()]
-            median, limit = statistics.median(ratios), float(target[2:])
-            holds = median <= limit if target[0] == "≤" else median >= limit
-            row = {"what": what, "against": against, "target": target, "median": median}
-            rows.append(row | {"holds": holds, "ratios": ratios})
+        for case in cases:
+            ratios = [round(ratio, 4) for ratio in case.measure()]
+            median = statistics.median(ratios)
+            rows.append(
+                {
+                    "what": case.what,
+                    "against": case.against or "(a count)",
+                    "is_ratio": case.against is not None,
+                    "limit": case.limit,
+                    "target": f"≤ {case.limit:g}",
+                    "median": median,
+                    "holds": median <= case.limit,
+                    "ratios": ratios,
+                }
+            )
             bar.update()
     return rows
 
 
-def _pair(backbone: str, device: torch.device) -> tuple[nn.Module, nn.Module]:
+def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list[Case]:
+    x = torch.rand(64, 3, 32, 32, device=device)
+    vits, swins = _pair(vit, device), _pair(swin, device)
+    few = max(rounds // 3, 1)
+
+    def inference(models: list[nn.Module], images: Tensor, count: int, times: int) -> list[float]:
+        ours, stock = (partial(model, images) for model in models)
+        return _in_turn(device, ours, stock, count, times)
+
+    def memory() -> list[float]:
+        ours, stock = (_peak_bytes(model, x) for model in vits)
+        return [ours / stock]
+
+    def training() -> list[float]:
+        reit, plain = _pair(vit, device)
+        ours, stock = _training_steps(reit, plain, x[:16])
+        return _in_turn(device, ours, stock, few)
+
+    large = partial(inference, images=x, count=2 * rounds, times=1)
+    single = partial(inference, vits, x[:1], max(rounds // 2, 1), CONSECUTIVE_PASSES)
+    return [
+        Case(f"{vit} inference, batch 64", "stock timm", 1.03, partial(large, vits)),
+        Case(f"{vit} inference, batch 1", "stock timm", 1.15, single),
+        Case(f"{swin} inference, batch 64", "stock timm", 1.08, partial(large, swins)),
+        Case(f"{vit} peak memory, batch 64", "stock timm", 1.05, memory),
+        Case(f"{vit} PGD-10 step, batch 16", "timm + torchattacks", 1.05, training),
+    ]
+
+
+def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
+    model = load_checkpoint(SHIPPED_CHECKPOINTS / "reit.safetensors", seed=0).to(device)
+    few = max(rounds // 3, 1)
+
+    def onepixel(target: Target, x: Tensor, y: Tensor) -> None:
+        stock_attack("onepixel", target, x, y, EPS, pixels=1, steps=10, popsize=10)
+
+    def square(target: Target, x: Tensor, y: Tensor) -> None:
+        stock_attack("square", target, x, y, EPS, n_queries=4 * rounds)
+
+    def probes(target: Target, x: Tensor, y: Tensor) -> None:
+        wide_probes(target, x, y, EPS, n_queries=5000)
+
+    def calls() -> list[float]:
+        return [len(_attacked(device, model, onepixel, 256)[1])]
+
+    def overhead(attack: Attack, images: int) -> Callable[[], list[float]]:
+        return lambda: list(_against_bare_passes(device, model, attack, images, few))
+
+    bare = "its passes, bare"
+    return [
+        Case("OnePixel, 256 images: model calls", None, 250, calls),
+        Case("OnePixel, 256 images", bare, 1.3, overhead(onepixel, 256)),
+        Case("Square", bare, 1.15, overhead(square, SQUARE_BATCHES * ATTACK_BATCH)),
+        Case("wide probes", bare, 1.15, overhead(probes, few)),
+    ]
+
+
+def _pair(backbone: str, device: torch.device) -> list[nn.Module]:
+    """ReiT and the plain model, with the same random weights."""
     plain = build_classifier(backbone, 10).to(device).eval()
-    return plain, entangle(copy.deepcopy(plain), seed=0)
+    return [entangle(copy.deepcopy(plain), seed=0), plain]
 
 
-def _seconds(device: torch.device, job: Job) -> float:
-    synchronize(device)
-    start = time.perf_counter()
+def _in_turn(
+    device: torch.device, job: Job, baseline: Job, rounds: int, times: int = 1
+) -> list[float]:
+    """Each round's ratio. The two take turns to go first, after one run each to warm up."""
     job()
-    synchronize(device)
-    return time.perf_counter() - start
-
-
-def _interleaved(device: torch.device, job: Job, baseline: Job, rounds: int) -> list[float]:
+    baseline()
     ratios = []
-    for number in range(rounds + 1):
+    for number in range(rounds):
         order = (job, baseline) if number % 2 else (baseline, job)
-        seconds = {each: _seconds(device, each) for each in order}
-        ratios.append(seconds[job] / seconds[baseline])
-    return ratios[1:]  # the first round is a warm-up
+        taken = {each: seconds(device, each, times) for each in order}
+        ratios.append(taken[job] / taken[baseline])
+    return ratios
 
 
-def _steps(reit: nn.Module, plain: nn.Module, x: Tensor) -> tuple[Job, Job]:
+def _training_steps(reit: nn.Module, plain: nn.Module, x: Tensor) -> tuple[Job, Job]:
     y = torch.arange(len(x), device=x.device) % 10
     settings = TrainSettings()
     ours, theirs = (torch.optim.SGD(m.parameters(), 1e-3, momentum=0.9) for m in (reit, plain))
@@ -149,20 +169,31 @@ def _steps(reit: nn.Module, plain: nn.Module, x: Tensor) -> tuple[Job, Job]:
     return our_step, stock_step
 
 
-def _square(device: torch.device, rounds: int, queries: int) -> Iterator[float]:
-    """Smooth random images under the model's own labels, which drop out as real ones do."""
-    model = load_checkpoint(SHIPPED_CHECKPOINTS / "reit.safetensors", seed=0).to(device)
-    x = F.interpolate(torch.rand(256 * SQUARE_BATCHES, 3, 4, 4, device=device), 32, mode="bilinear")
+def _attacked(
+    device: torch.device, model: nn.Module, attack: Attack, images: int
+) -> tuple[float, list[int]]:
+    """An attack's seconds, and the size of each batch that it gave the model.
+
+    The images are smooth and random, under the model's own labels. They drop out as real ones do.
+    """
+    x = F.interpolate(torch.rand(images, 3, 4, 4, device=device), 32, mode="bilinear")
     y, sizes = model(x).argmax(1), []
     with frozen(model):
-        target = Target(model, 256, x[:8])
-        target.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-        for _ in range(rounds):
-            sizes.clear()
-            job = partial(stock_attack, "square", target, x, y, 8 / 255, n_queries=queries)
-            attack, batches = _seconds(device, job), sum(sizes) // 256
-            bare = sum(_seconds(device, partial(model, x[:256])) for _ in range(batches))
-            yield attack / sum(sizes) / (bare / (256 * batches))
+        target = Target(model, ATTACK_BATCH, x[:8])
+        with model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+            return seconds(device, partial(attack, target, x, y)), sizes
+
+
+def _against_bare_passes(
+    device: torch.device, model: nn.Module, attack: Attack, images: int, rounds: int
+) -> Iterator[float]:
+    """The attack's time over that of as many images in full batches, with nothing around them."""
+    bare_pass = partial(model, torch.rand(ATTACK_BATCH, 3, 32, 32, device=device))
+    bare_pass()
+    for _ in range(rounds):
+        taken, sizes = _attacked(device, model, attack, images)
+        batches = sum(sizes) / ATTACK_BATCH
+        yield taken / (batches * seconds(device, bare_pass, max(round(batches), 1)))
 
 
 class _LiveBytes(TorchDispatchMode):
@@ -182,7 +213,7 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
 
-def _peak(model: nn.Module, x: Tensor) -> int:
+def _peak_bytes(model: nn.Module, x: Tensor) -> int:
     """Peak bytes of one pass, weights included."""
     weights = list(model.parameters())
     with _LiveBytes({weight.data_ptr() for weight in weights}) as live:

@@ -1,0 +1,114 @@
+"""Table S1's passes on a few of DeiT-T's blocks, and what their times come to for the whole."""
+
+import copy
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from reit_core.evaluation.catalog import ATTACKS, UNBROKEN, resolve_settings
+from reit_core.method.backbones import build_classifier
+from reit_core.method.layer import entangle
+from reit_core.method.sampler import token_mode
+from reit_core.runtime.devices import repeatable
+from reit_core.runtime.seeds import seeded
+from reit_core.training.acceleration import uses_bf16
+from reit_core.training.loop import take_step
+from reit_core.training.objectives import Objective
+from reit_core.training.state import build_optimizers
+from reit_study.experiments.timing import PassTimes, settled_seconds
+from reit_study.resources import reported
+from reit_study.settings.profiles import profile_settings
+
+BLOCKS, CLASSES, TRAIN_IMAGES, TEST_IMAGES = 12, 10, 50_000, 10_000  # DeiT-T on CIFAR-10
+TABLE_S1 = ("clean", "eot_pgd", "eot_pgd20", "onepixel", "square")
+
+
+class Rehearsal:
+    """The blocks are all alike, and compiling takes time in proportion to their number.
+
+    A CPU takes fewer blocks and images. It runs bf16 and float16 all the same, however slowly.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.settings = device, profile_settings("paper")
+        on_gpu = device.type == "cuda"
+        blocks, images = (3, self.settings.batch_size) if on_gpu else (1, 2)
+        self.size = f"{blocks} of its {BLOCKS} blocks and {images} images"
+        self.depth_factor = BLOCKS / blocks
+        self.bf16 = uses_bf16("auto" if on_gpu else "bf16", device)
+        self.precision = "bf16" if self.bf16 else "float32"
+
+        plain = build_classifier(self.settings.backbone, CLASSES, depth=blocks)
+        self.model = entangle(plain, seed=0).to(device).train()
+        self.start = copy.deepcopy(self.model.state_dict())
+        self.x = torch.rand(images, 3, 32, 32).to(device)
+        self.y = torch.randint(CLASSES, (images,)).to(device)
+        self.objective = Objective(self.model, self.settings, self.bf16, compile=True)
+        self.times = PassTimes(self.model, self.x, compile=True, float16=True)
+
+    def attention_kernel(self) -> str | None:
+        """The fused kernel that training's attention gets, if it gets one."""
+        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        with repeatable(self.model, self.x[:2]), autocast, _Operations() as seen:
+            self.model(self.x)
+        return next((name.strip("_") for name in seen.names if "scaled_dot_product" in name), None)
+
+    def step_from_start(self) -> Tensor:
+        """How one seeded step changes the starting weights."""
+        self.model.load_state_dict(self.start)
+        before = nn.utils.parameters_to_vector(self.model.parameters()).detach()
+        with seeded("step", model=self.model), repeatable(self.model, self.x[:2]):
+            self._step(build_optimizers(self.model, self.settings))
+        return nn.utils.parameters_to_vector(self.model.parameters()).detach() - before
+
+    def batch_seconds(self) -> dict[str, float]:
+        """The time of a full batch through all the blocks."""
+        per_image = {
+            "a training step": self._step_seconds,
+            "a gradient of EoT PGD": self.times.gradient,
+            "a query of Square or OnePixel": self.times.query,
+            "a scoring draw": self.times.score,
+        }
+        factor = self.depth_factor * self.settings.batch_size
+        return {name: factor * taken for name, taken in per_image.items()}
+
+    def table_s1_seconds(self) -> dict[str, float]:
+        """For vanilla and ReiT together. A vanilla pass is priced as ReiT's, which is dearer."""
+        s = self.settings
+        epoch = (TRAIN_IMAGES - s.validation_images) * self._step_seconds
+        epoch += s.validation_images * self.times.validation
+        stages = {"training": 2 * s.epochs * epoch}
+        for name, given in resolve_settings(TABLE_S1, s.attack_settings()).items():
+            vanilla = self.times.attack(name, given, CLASSES, False, s.draws)
+            reit = self.times.attack(name, given, CLASSES, True, s.draws)
+            if name == "square":  # the paper says how many images last through all its queries
+                left = reported("table_s1")["accuracy"]["square"]
+                vanilla *= left["vanilla"] / 100 / UNBROKEN
+                reit *= left["reit"] / 100 / UNBROKEN
+            stages[ATTACKS[name].label] = TEST_IMAGES * (vanilla + reit)
+        return {name: self.depth_factor * taken for name, taken in stages.items()}
+
+    @cached_property
+    def _step_seconds(self) -> float:
+        """For each image."""
+        job = partial(self._step, build_optimizers(self.model, self.settings))
+        with repeatable(self.model, self.x[:2]):
+            return settled_seconds(self.device, job) / len(self.x)
+
+    def _step(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        s, pieces = self.settings, [(self.x, self.y)]
+        with token_mode(self.model, "single"):
+            take_step(self.objective, optimizers, pieces, s.eps, 1 / len(self.x), s.clip_norm)
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
