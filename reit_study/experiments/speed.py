@@ -74,7 +74,6 @@ def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> lis
 def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list[Case]:
     x = torch.rand(64, 3, 32, 32, device=device)
     vits, swins = _pair(vit, device), _pair(swin, device)
-    few = max(rounds // 3, 1)
 
     def inference(models: list[nn.Module], images: Tensor, count: int, times: int) -> list[float]:
         ours, stock = (partial(model, images) for model in models)
@@ -87,7 +86,7 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
     def training() -> list[float]:
         reit, plain = _pair(vit, device)
         ours, stock = _training_steps(reit, plain, x[:16])
-        return _in_turn(device, ours, stock, few)
+        return _in_turn(device, ours, stock, max(rounds // 4, 1))
 
     large = partial(inference, images=x, count=2 * rounds, times=1)
     single = partial(inference, vits, x[:1], max(rounds // 2, 1), CONSECUTIVE_PASSES)
@@ -101,8 +100,9 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
 
 
 def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
+    """Fewer rounds also make each of them shorter."""
     model = load_checkpoint(SHIPPED_CHECKPOINTS / "reit.safetensors", seed=0).to(device)
-    few = max(rounds // 3, 1)
+    few, pixel_images = max(rounds // 3, 1), min(20 * rounds, 256)
 
     def onepixel(target: Target, x: Tensor, y: Tensor) -> None:
         stock_attack("onepixel", target, x, y, EPS, pixels=1, steps=10, popsize=10)
@@ -114,17 +114,17 @@ def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
         wide_probes(target, x, y, EPS, n_queries=5000)
 
     def calls() -> list[float]:
-        return [len(_attacked(device, model, onepixel, 256)[1])]
+        return [len(_attacked(device, model, onepixel, pixel_images)[1])]
 
     def overhead(attack: Attack, images: int) -> Callable[[], list[float]]:
         return lambda: list(_against_bare_passes(device, model, attack, images, few))
 
     bare = "its passes, bare"
     return [
-        Case("OnePixel, 256 images: model calls", None, 250, calls),
-        Case("OnePixel, 256 images", bare, 1.3, overhead(onepixel, 256)),
+        Case(f"OnePixel, {pixel_images} images: model calls", None, 250, calls),
+        Case(f"OnePixel, {pixel_images} images", bare, 1.3, overhead(onepixel, pixel_images)),
         Case("Square", bare, 1.15, overhead(square, SQUARE_BATCHES * ATTACK_BATCH)),
-        Case("wide probes", bare, 1.15, overhead(probes, few)),
+        Case("wide probes", bare, 1.15, overhead(probes, max(rounds // 7, 1))),
     ]
 
 
