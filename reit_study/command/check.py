@@ -116,7 +116,7 @@ def _fused_attention(rehearsal: Rehearsal) -> Outcome:
     return Outcome(FELL_BACK, "attention runs as separate products")
 
 
-def _how_it_ran(fast: Any) -> Outcome:
+def _how_it_ran(fast: object) -> Outcome:
     """What each pass of a FastPass came to, once it has run."""
     assert isinstance(fast, FastPass)
     variants = fast.variants.values()

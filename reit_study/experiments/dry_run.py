@@ -11,6 +11,7 @@ from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.catalog import UNBROKEN as UNBROKEN
 from reit_core.evaluation.results import Result
 from reit_core.evaluation.sanity import SANITY_IMAGES
+from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 from reit_core.training.batches import Batches
 from reit_core.training.checkpoints import save_checkpoint
@@ -56,7 +57,9 @@ class DryRun(Study):
         return record, "estimated"
 
     def _attack(self, request: Request, model: Trained) -> tuple[Record, str]:
-        attack, count = ATTACKS[request["attack"]], len(self.data.test.head(request["images"]))
+        attack, count = self.catalog[request["attack"]], len(self.data.test.head(request["images"]))
+        for name in request["own"]:
+            notice(f"The estimate leaves out your attack {name}, whose cost is unknown.")
         random = model.record["request"]["method"] != "vanilla" or "input_noise" in model.changes
         seconds, results = 0.0, {}
         with model.opened(self.device) as module:
@@ -69,8 +72,8 @@ class DryRun(Study):
                 images = count
                 if (request["attack"], name) == ("adaptive", "eot_apgd"):  # the checks rerun it
                     images += min(count, SANITY_IMAGES)
-                each = times.attack(name, settings, self.classes, random, request["draws"])
-                seconds += images * each
+                part, draws = self.catalog[name], request["draws"]
+                seconds += images * times.attack(part, settings, self.classes, random, draws)
                 results[name] = Result(name, request["eps"], settings, 1, [0] * count).to_dict()
         return self._record(request, seconds, results), "estimated"
 

@@ -82,8 +82,8 @@ class Rehearsal:
         epoch += s.validation_images * self.times.validation
         stages = {"training": 2 * s.epochs * epoch}
         for name, given in resolve_settings(TABLE_S1, s.attack_settings()).items():
-            vanilla = self.times.attack(name, given, CLASSES, False, s.draws)
-            reit = self.times.attack(name, given, CLASSES, True, s.draws)
+            vanilla = self.times.attack(ATTACKS[name], given, CLASSES, False, s.draws)
+            reit = self.times.attack(ATTACKS[name], given, CLASSES, True, s.draws)
             if name == "square":  # the paper says how many images last through all its queries
                 left = reported("table_s1")["accuracy"]["square"]
                 vanilla *= left["vanilla"] / 100 / UNBROKEN

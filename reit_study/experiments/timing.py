@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass
-from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.catalog import Attack
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import frozen, repeatable, synchronize, true_float32
 
@@ -71,13 +71,13 @@ class PassTimes:
         return VALIDATION_STEPS * self._time(self.eager, gradient=True) + 2 * self.score
 
     def attack(
-        self, name: str, settings: dict[str, Any], classes: int, random: bool, draws: int
+        self, attack: Attack, settings: dict[str, Any], classes: int, random: bool, draws: int
     ) -> float:
         """An image's attack, as the attack itself prices it, and its score."""
-        passes = ATTACKS[name].cost(settings, classes=classes, random=random)
+        passes = attack.cost(settings, classes=classes, random=random)
         total = (draws if random else 1) * self.score
         if passes.forward:
-            total += passes.forward * (self.query if ATTACKS[name].float16 else self.logits)
+            total += passes.forward * (self.query if attack.float16 else self.logits)
         if passes.gradient:
             total += passes.gradient * self.gradient
         return total
