@@ -139,7 +139,9 @@ def test_torchvisions_folder_is_read_only_if_its_checksums_hold(clean, tmp_path,
             self.targets = [row[1] for row in rows]
 
     monkeypatch.setitem(sources.TORCHVISION_FOLDERS, folder.name, Downloaded)
-    assert content(folder) == content(tmp_path) == content(clean)
+    assert content(folder) == content(clean)
+    with pytest.warns(UserWarning, match="no split: clean/test/, clean/train/"):
+        assert content(tmp_path) == content(clean)
 
 
 def test_one_folder_of_classes_is_split_by_content(clean, tmp_path):

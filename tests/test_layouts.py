@@ -257,6 +257,7 @@ def table_of_paths(root):
 REFUSED = {
     "an unknown name": (two_folders("train", "holdout"), "holdout does not say which split"),
     "two of a kind": (two_folders("train_1", "train_2"), "train_1, train_2 could each be train"),
+    "two data sets": (lambda r: (PLAIN(r / "a"), PLAIN(r / "b")), "a, b share the subfolders"),
     "a class named train": (class_named_train, "car does not say which split"),
     "two configurations": (two_tables("a/train.parquet", "b/train.parquet"), "could each be"),
     "unnamed tables": (two_tables("learn.parquet", "exam.parquet"), "does not say which split"),
@@ -291,6 +292,7 @@ def test_what_is_ambiguous_or_partial_is_refused(case, tmp_path):
         (two_folders("set a", "b [1]"), {"train": "set a", "test": "b [1]"}),
         (two_folders("set a", "b"), "train=set a, test=b"),
         (two_folders("a", "b"), '{"train": "a", "test": "b"}'),
+        (two_folders(".", "held/out"), "train=.,test=held/out"),
         (two_folders("test", "train"), "train=test test=train"),
         (two_tables("a/train.parquet", "b/train.parquet"), {"train": "a", "test": ["b/*.parquet"]}),
         (arrays(), {"train": "set.npz/x_train", "test": "set.npz/x_test"}),

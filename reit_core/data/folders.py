@@ -98,6 +98,8 @@ def _splits_inside_classes(top: Folder, way: Path) -> list[Part]:
         if not children or not all(map(split_named, children)):
             return []
         for split, child in children.items():
+            if _class_folders(child, ()):  # several data sets, and not several classes
+                return []
             turned.setdefault(split, Folder(top.path)).folders[name] = child
     if len(turned) < 2:
         return []

@@ -134,13 +134,15 @@ def _parsed(splits: Splits) -> dict[str, list[str]]:
 
 
 def _as_named(source: Path, splits: dict[str, list[str]]) -> dict[str, list[Part]]:
+    """What is named for one split is taken out of a folder that is named for another."""
+    taken = {source / name for names in splits.values() for name in names}
     return {
-        split: [part for name in names for part in _named(source, name, split)]
+        split: [part for name in names for part in _named(source, name, split, taken)]
         for split, names in splits.items()
     }
 
 
-def _named(source: Path, name: str, split: str) -> list[Part]:
+def _named(source: Path, name: str, split: str, taken: set[Path]) -> list[Part]:
     """All that lies under a path, a pattern, or an array's name in an .npz."""
     path = source / name
     if source.is_file() and Path(name).parts[:1] == (source.name,):  # as the messages name it
@@ -157,7 +159,7 @@ def _named(source: Path, name: str, split: str) -> list[Part]:
         raise ValueError(f"There is no {name} in {source}, but {there}.")
     paths = [path] if path.exists() else [source / match for match in matches]
     files = [list_tree(path).files[0] for path in paths if path.is_file()]
-    trees = [list_tree(path) for path in paths if path.is_dir()]
+    trees = [list_tree(path).without(taken) for path in paths if path.is_dir()]
     if files:
         trees.append(Folder(Path(os.path.commonpath([file.path.parent for file in files])), files))
     parts: list[Part] = []

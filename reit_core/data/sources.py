@@ -44,17 +44,13 @@ def find_images(
         raise FileNotFoundError(f"There is no data folder {folder}.")
     tree = list_tree(folder)
     if splits is None and (cifar := _torchvision(tree)):
+        report_left_out(tree, {})
         return labelled(cifar, classes)
     chosen, unnamed = choose_parts(folder, tree, splits)
-    wanted = dict(chosen)
-    if for_testing and splits is not None:  # what the user calls validation never stands in
-        wanted.pop("validation", None)
-    rows = _read(wanted, classes or (), for_testing)
-    empty = [s for s in chosen if s not in rows and (s == "test" or not for_testing)]
-    if splits is not None and empty:
-        raise ValueError(f"What is named as {empty[0]} has no labelled images of its own.")
-    if "test" not in rows and "validation" in rows and splits is None:
-        rows["test"] = rows.pop("validation")
+    if splits is None:
+        rows = _with_test(_read(chosen, classes or (), for_testing))
+    else:
+        rows = _read_as_named(chosen, classes or (), for_testing)
     if unnamed and not ("train" in chosen and "test" in rows):
         found = some([part.name for parts in chosen.values() for part in parts] + unnamed, 8)
         which = f"the name of {some(unnamed)}" if chosen else "their naming"
@@ -81,10 +77,7 @@ def parquet_rows(files: list[Path]) -> dict[str, Rows]:
     chosen: dict[str, list[Part]] = {}
     for part in parquet_parts(tree):
         chosen.setdefault(part.split or "train", []).append(part)
-    rows = _read(chosen, (), for_testing=False)
-    if "test" not in rows and "validation" in rows:
-        rows["test"] = rows.pop("validation")
-    return rows
+    return _with_test(_read(chosen, (), for_testing=False))
 
 
 def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
@@ -155,6 +148,26 @@ def _read(
         if found and for_testing:
             break
     return found
+
+
+def _with_test(rows: dict[str, Rows]) -> dict[str, Rows]:
+    """Where there is no test split, as in ImageNet, the validation split is it."""
+    if "test" not in rows and "validation" in rows:
+        rows["test"] = rows.pop("validation")
+    return rows
+
+
+def _read_as_named(
+    chosen: dict[str, list[Part]], classes: Collection[str], for_testing: bool
+) -> dict[str, Rows]:
+    """No split stands in for another here, and none may be empty."""
+    if for_testing:
+        chosen = {split: parts for split, parts in chosen.items() if split != "validation"}
+    rows = _read(chosen, classes, for_testing)
+    for split in chosen:
+        if split not in rows and (split == "test" or not for_testing):
+            raise ValueError(f"What is named as {split} has no labelled images of its own.")
+    return rows
 
 
 def _drop_repeats(part: Part, seen: set[str]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,16 @@ class Folder:
         yield self
         for folder in self.folders.values():
             yield from folder.walk()
+
+    def without(self, paths: Collection[Path]) -> "Folder":
+        """Less these paths, and less the folders that held nothing else."""
+        rest = Folder(self.path, [file for file in self.files if file.path not in paths])
+        for name, folder in self.folders.items():
+            smaller = folder.without(paths)
+            is_emptied = any(folder.all_files()) and not any(smaller.all_files())
+            if folder.path not in paths and not is_emptied:
+                rest.folders[name] = smaller
+        return rest
 
     def all_files(self) -> Iterator[File]:
         for folder in self.walk():
