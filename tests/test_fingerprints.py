@@ -1,10 +1,14 @@
 import copy
 import subprocess
 import sys
+from collections import deque
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import digits_model
+from PIL import Image
 from torch import nn
 
 from reit_core import train
@@ -102,6 +106,16 @@ def test_code_that_a_function_imports_when_it_runs_counts(tmp_path, monkeypatch)
     sys.modules["lazy.part"].step = lambda x: x + 2
     assert fingerprint(function) != before
     del sys.modules["lazy"], sys.modules["lazy.part"]
+
+
+@pytest.mark.parametrize(
+    "holder", [pd.DataFrame, pd.Series, Image.fromarray, lambda array: deque([array]), np.asarray]
+)
+def test_a_value_counts_by_all_of_its_content(holder):
+    same, other = np.zeros(5000, np.uint8), np.zeros(5000, np.uint8)
+    other[2500] = 1
+    assert fingerprint(holder(same)) == fingerprint(holder(same.copy()))
+    assert fingerprint(holder(same)) != fingerprint(holder(other))
 
 
 def test_weights_can_be_left_out_and_the_mode_never_counts():

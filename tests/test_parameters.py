@@ -6,6 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from studies import statuses_of
 from traitlets.config import Config
 
+from reit_core import entangle
 from reit_core.runtime.deadline import DEADLINE_VARIABLE
 from reit_study.settings.parameters import open_study
 from reit_study.settings.profiles import profile_settings
@@ -33,7 +34,7 @@ def run(shell, *cells):
     for cell in cells:
         if error := shell.run_cell(cell, store_history=True).error_in_exec:
             return error
-    return shell.user_ns["study"]
+    return shell.user_ns.get("study")
 
 
 def test_a_deleted_line_is_forgotten(shell):
@@ -69,6 +70,8 @@ def test_a_refusal_is_one_line_and_the_users_own_error_keeps_its_traceback(shell
     run(shell, CELL + "eps = 8", OPEN)
     (line,) = capsys.readouterr().out.splitlines()
     assert "Is it 8/255?" in line
+    run(shell, "%tb")
+    assert "Traceback" in capsys.readouterr().out
     run(shell, "int('x')")
     assert "Traceback" in capsys.readouterr().out
 
@@ -84,9 +87,23 @@ def test_a_fresh_run_that_was_stopped_goes_on(shell, capsys):
     assert statuses_of(run(shell, cell, OPEN, train)) == ["computed"]
 
 
-def test_a_page_names_the_settings_that_differ_from_its_profile():
-    page = "".join(open_study("x", {"profile": "quick", "std": 0.5, "draws": 10}).report.blocks)
-    assert "the quick profile, with std = 0.5 (for 0.1)." in page
+def test_a_page_names_the_settings_that_differ_from_its_profile(tmp_path):
+    report = open_study("x", {"profile": "quick", "std": 0.5, "draws": 10, "out": tmp_path}).report
+    report.table("numbers", [{"value": 1}], "A caption.")
+    assert "the quick profile, with std = 0.5 (for 0.1)." in report.blocks[0]
+    assert "Changed: std = 0.5." in (tmp_path / "tables" / "numbers.md").read_text("utf-8")
+
+
+def test_cells_that_leave_no_history_are_still_read(shell):
+    for cell in (CELL + "epochs = 2", OPEN):
+        assert shell.run_cell(cell, store_history=False).success
+    assert shell.user_ns["study"].settings.epochs == 2
+
+
+def test_the_studys_tokens_default_to_the_librarys():
+    defaults = dict(entangle.__kwdefaults__)
+    del defaults["seed"]
+    assert profile_settings("paper").tokens() == defaults
 
 
 @pytest.mark.parametrize(

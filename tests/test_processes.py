@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import reit, run, same_weights
+from studies import TINY, run_notebook, statuses_of
 from two_ranks import ATTACKS, RECIPE, fixed_model
 
 from reit_core import evaluate, load_checkpoint, train
 from reit_core.runtime.files import read_json, read_tensors
 from reit_study.experiments.study import Study
+from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.profiles import profile_settings
 
 pytestmark = [
@@ -78,6 +80,22 @@ def test_sigterm_stops_the_notebooks_kernel_after_it_has_saved(tmp_path):
     assert "Traceback" not in text
     assert read_tensors(next(tmp_path.rglob("state.safetensors")), "training state")[1]["step"] > 0
     assert "did not finish" in (tmp_path / "index.html").read_text("utf-8")
+
+
+def test_a_time_limit_stops_a_notebook_inside_an_attack_and_it_goes_on(tmp_path):
+    settings = TINY | {"methods": "vanilla", "images": 4, "eval_batch_size": 2}
+    study = Study("test", profile_settings("quick", **settings), tmp_path)
+    study.train("vanilla")
+    command = reit("reproduce", "table_s1", "--out", tmp_path, *arguments(settings))
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    first = start([*command, "--time-limit", "0s"], env=offline)
+    text, _ = first.communicate(timeout=300)
+    assert first.returncode == 75
+    assert "time limit" in text.splitlines()[-1]
+    assert len(list(tmp_path.rglob("chunk-*.safetensors"))) == 1
+    given = settings | {"profile": "quick", "out": tmp_path}
+    study = run_notebook(PAPER_NOTEBOOKS / "table_s1.py", **given)["study"]
+    assert statuses_of(study) == ["reused", "resumed", *["computed"] * 4]
 
 
 def test_two_ranks_train_evaluate_and_hand_over_to_one(tmp_path, digits):

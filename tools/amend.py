@@ -60,9 +60,10 @@ class AmendedStudy(ShippedStudy):
         return super()._index() | {"data": self.index["data"]}
 
 
-def amend(name: str, data: str | None, out: Path, redo: list[str]) -> None:
+def amend(name: str, data: str | None, out: Path, redo: list[str], keep: bool) -> None:
     matplotlib.use("agg")
     study = AmendedStudy(name, data, out, redo)
+    study.keep = "all" if keep else None
     with patch("reit_study.settings.parameters.open_study", return_value=study):
         runpy.run_path(str(PAPER_NOTEBOOKS / f"{name}.py"))
     drop_unused_records()
@@ -76,5 +77,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--redo", nargs="+", default=[], metavar="TEXT", help="replace records with this label"
     )
+    parser.add_argument("--keep", action="store_true", help="reuse --out though the code changed")
     arguments = parser.parse_args()
-    amend(arguments.notebook, arguments.data, arguments.out, arguments.redo)
+    amend(arguments.notebook, arguments.data, arguments.out, arguments.redo, arguments.keep)

@@ -14,7 +14,7 @@ import logging
 import random
 import sys
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +23,14 @@ from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec, resolve_name
 from pathlib import Path, PurePath
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, NoneType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
 from typing import Any
 
 import numpy as np
@@ -144,9 +151,9 @@ class _Walk:
             return []
         if isinstance(value, nn.Module):
             return self._module(value)
-        if isinstance(value, dict):
+        if isinstance(value, dict | MappingProxyType):
             return list(value.items())
-        if isinstance(value, list | tuple | np.ndarray):
+        if isinstance(value, list | tuple | deque | np.ndarray):
             return list(value)
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
@@ -162,12 +169,7 @@ class _Walk:
             return [value.__wrapped__]
         if type(value).__module__ in ("typing", "types"):  # an annotation computes nothing
             return vars(value).items() if type(value).__name__ == "SimpleNamespace" else []
-        slots = [name for name in getattr(type(value), "__slots__", ()) if name[:2] != "__"]
-        if slots or getattr(value, "__dict__", None):
-            held = {name: getattr(value, name, None) for name in slots}
-            return sorted((held | getattr(value, "__dict__", {})).items())
-        text = repr(value)
-        return [] if " at 0x" in text else [text]
+        return _held(value)
 
     def _module(self, module: Any) -> Iterable[Any]:
         if "_orig_mod" in module._modules:  # torch.compile's wrapper
@@ -236,6 +238,25 @@ class _Walk:
         if _installed(module):
             self.libraries.add(module.partition(".")[0])
         return _installed(module)
+
+
+def _held(value: Any) -> list[Any]:
+    """An ordinary object's attributes. A data frame or a picture shows its content to pickle."""
+    cls = type(value)
+    slots = [name for name in getattr(cls, "__slots__", ()) if not name.startswith("__")]
+    attributes = {name: getattr(value, name, None) for name in slots}
+    attributes |= getattr(value, "__dict__", {})
+    pickles_itself = any(
+        getattr(cls, name) is not getattr(object, name)
+        for name in ("__getstate__", "__reduce__", "__reduce_ex__")
+    )
+    if pickles_itself and _installed(cls.__module__):
+        with suppress(Exception):  # whatever it raises to say that it cannot be pickled
+            reduced = value.__reduce_ex__(4)
+            return [reduced] if isinstance(reduced, str) else list(reduced[1:3])
+    if attributes:
+        return sorted(attributes.items())
+    return [] if " at 0x" in repr(value) else [repr(value)]
 
 
 def _hash(content: bytes | bytearray) -> str:

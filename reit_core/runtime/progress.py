@@ -41,9 +41,15 @@ def progress_bar(title: str, total: int, unit: str, *, done: int = 0, show: bool
         options = {"mininterval": 0.5, "delay": 2}
     else:
         options = {"mininterval": 30, "maxinterval": 60, "delay": 30}
-    disable = not (show and _first_rank())
     return tqdm(
-        None, title, total, False, unit=unit, initial=done, miniters=0, disable=disable, **options
+        desc=title,
+        total=total,
+        initial=done,
+        unit=unit,
+        leave=False,
+        miniters=0,
+        disable=not (show and _first_rank()),
+        **options,
     )
 
 

@@ -67,7 +67,7 @@ class Store:
         resume in the subfolder WORK.
         """
         question = f"{request['kind']}-{digest(request_id(request), inputs)}"
-        key = f"{question}-{digest(code)[:8]}"
+        key = ranks.gather(f"{question}-{digest(code)[:8]}")[0]
         entry = {"key": key, "request": request, "inputs": inputs, "code": code or {}}
         folder = self.folder(key)
         with ranks.holding(folder):

@@ -24,6 +24,7 @@ def _show(shell: Any, kind: type, error: Any, trace: TracebackType, tb_offset: A
     elif _raised_by_us(trace):
         error._render_traceback_ = lambda: [f"{kind.__name__}: {error}"]
     shell.showtraceback((kind, error, trace), tb_offset=tb_offset)
+    vars(error).pop("_render_traceback_", None)  # so that %tb shows it all
 
 
 def _raised_by_us(trace: TracebackType) -> bool:

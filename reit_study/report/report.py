@@ -25,6 +25,7 @@ class Report:
         self.name, self.describe = name, describe
         self.out = out if os.environ.get("RANK", "0") == "0" else None
         self.blocks: list[str] = []
+        self.changed = ""  # the settings that differ from the profile
 
     def table(
         self,
@@ -64,6 +65,14 @@ class Report:
         claim, verdict, evidence = map(html.escape, (claim, verdict, evidence))
         self._add(f'<p class="verdict">{claim}: <strong>{verdict}</strong>. {evidence}</p>')
 
+    def settings(self, profile: str, departures: dict[str, tuple[Any, Any]]) -> None:
+        """Name each setting that is not the profile's, here and in every caption."""
+        values = {key: f"{key} = {_shown(ours)}" for key, (ours, _) in departures.items()}
+        self.changed = "; ".join(values.values())
+        both = [f"{values[key]} (for {_shown(usual)})" for key, (_, usual) in departures.items()]
+        how = f"with {'; '.join(both)}" if both else "unchanged"
+        self.note(f"Settings: the {profile} profile, {how}.")
+
     def note(self, text: str) -> None:
         self._add(f'<p class="note"><em>{html.escape(text)}</em></p>')
 
@@ -82,7 +91,8 @@ class Report:
 
     def _context(self, given: dict[str, str]) -> dict[str, str]:
         # A notebook that names all three needs no data set loaded.
-        return given if {"profile", "data", "model"} <= given.keys() else self.describe() | given
+        context = {} if {"profile", "data", "model"} <= given.keys() else self.describe()
+        return context | given | ({"changed": self.changed} if self.changed else {})
 
     def _add(self, block: str) -> None:
         self.blocks.append(block)
@@ -91,6 +101,12 @@ class Report:
     def _write(self, name: str, content: bytes | str) -> None:
         if self.out is not None:
             write_atomically(self.out / name, content)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _sentence(context: dict[str, str]) -> str:

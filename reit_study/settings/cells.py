@@ -29,12 +29,13 @@ class _LastReading:
 
 def read_parameters(namespace: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
     """The variables that the parameters cell has set, without those left at `...`."""
-    history = namespace.get("In")
-    if not isinstance(history, list):  # a script, or a plain dictionary
-        names = [name for name in namespace if name in known or "study" not in namespace]
-        return _values(namespace, names, known, injected=[])
-    last = namespace.get(_MEMORY, _LastReading())
+    history, last = namespace.get("In", []), namespace.get(_MEMORY, _LastReading())
     *earlier, current = history[last.cells :] or [""]
+    if "open_study(" not in current:  # a script, or a kernel that was told to keep no history
+        names = [name for name in namespace if name not in ("In", "Out")]
+        if "study" in namespace:  # then the later cells' variables are there too
+            names = [name for name in names if name in known]
+        return _values(namespace, names, known, injected=[])
     cells = [*earlier, current.partition("open_study(")[0].rpartition("\n")[0]]
     names_by_cell = [_assigned(cell) for cell in cells]
     start = _parameters_cell(cells, names_by_cell)

@@ -51,7 +51,7 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
         study = shipped or _computing(name, settings, run)
     if isinstance(study, ShippedStudy):
         study.report.note(_origin(study))
-    study.report.note(_settings_in_words(study.settings))
+    study.report.settings(study.settings.profile, departures(study.settings))
     return study
 
 
@@ -92,18 +92,3 @@ def _origin(study: ShippedStudy) -> str:
     if study.origin == "shipped":
         text += " Set recompute = True, or change any setting, to compute."
     return f"{text} {study.caveat()}".strip()
-
-
-def _settings_in_words(settings: Settings) -> str:
-    changes = [
-        f"{key} = {_shown(ours)} (for {_shown(usual)})"
-        for key, (ours, usual) in departures(settings).items()
-    ]
-    how = f"with {'; '.join(changes)}" if changes else "unchanged"
-    return f"Settings: the {settings.profile} profile, {how}."
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_shown, value))}]"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -93,9 +93,9 @@ class Settings(TrainSettings):
     query_images: Count | None = None
     audit_images: Count = 1000
     sweep_images: Count = 1000
-    queries: Count = 5000
-    audit_steps: Count = 100
-    audit_draws: Count = 20
+    queries: Count = ATTACKS["square"].defaults["n_queries"]
+    audit_steps: Count = ATTACKS["eot_apgd"].defaults["steps"]
+    audit_draws: Count = ATTACKS["eot_apgd"].defaults["draws"]
     draws: Count = 20
     eval_batch_size: Count = 256
     search_precision: Literal["auto", "float32", "float16"] = "auto"
