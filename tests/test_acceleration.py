@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reit_core import entangle, seed_tokens, token_mode, train
+from reit_core.evaluation.flops import full_count
 from reit_core.evaluation.onepixel import OnePixel
 from reit_core.evaluation.square import Square
 from reit_core.method.fixed import FixedPass
@@ -209,6 +210,18 @@ def test_the_search_takes_as_many_operations_for_many_layers_as_for_one():
             on_fake_gpu(model)(torch.empty(3, 3, 16, 16, device="cuda"))
         signs.append(seen.names["sign"])
     assert signs == [10, 10]
+
+
+def test_the_full_count_sees_r_and_every_step_of_the_search():
+    layers, width, heads = 2, 12, 3
+
+    def extra(size, steps):
+        model, image = tiny(img_size=size), pictures(1, size)[0]
+        plain = full_count(model, image)
+        return full_count(entangle(model, steps=steps), image) - plain
+
+    assert extra(16, 10) - extra(16, 1) == 9 * layers * 4 * heads * width
+    assert extra(32, 1) - extra(16, 1) == (64 - 16) * layers * 2 * heads * width
 
 
 def small_classifier():

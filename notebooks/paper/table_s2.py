@@ -143,7 +143,7 @@ for series, key in enumerate(("paper's_count_(+%)", "closed_form_(+%)", "literal
     panel.plot([row[key] for row in rows], range(len(rows)), plots.MARKERS[series], label=label)
 panel.set_yticks(range(len(rows)), [f"{row['backbone']}, {row['input']}" for row in rows])
 panel.set(xscale="log", xlabel="extra operations over vanilla (%)", ylim=(len(rows) - 0.5, -0.5))
-panel.legend(loc="center", bbox_to_anchor=(0.65, 0.5))
+panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 report.figure("table_s2", figure, "The cost of ReiT depends on how r₂ is found.", **about)
 
 closed, literal = ([row[key] for row in rows] for key in ("closed_form_(+%)", "literal_(+%)"))

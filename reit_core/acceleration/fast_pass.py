@@ -51,7 +51,8 @@ class FastPass:
 
     A pass in eval mode over frozen weights, as in any attack, is padded to size and captured. Any
     other is only compiled, so that gradient accumulation, DistributedDataParallel and the
-    optimiser meet ordinary tensors.
+    optimiser meet ordinary tensors. Weights may change in value; a model that gains or loses a
+    parameter or a module needs a new FastPass.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class FastPass:
         needs_gradient = learning or (torch.is_grad_enabled() and images.requires_grad)
         with (
             torch.set_grad_enabled(needs_gradient),
-            torch.autocast(images.device.type, None, False),
+            torch.autocast(images.device.type, enabled=False),
         ):
             # A copy with the usual strides, since the compiler tells layouts apart.
             batch = images.clone(memory_format=torch.contiguous_format)
@@ -137,9 +138,8 @@ class FastPass:
                 run = Repeatable(captured(compiled, images, noise))
                 variant.error = trial.require_close(run, eager_error)
             except Exception as error:  # also for want of memory, since a graph keeps its own
-                self._fall_back(
-                    variant, "compiled", f"the CUDA graph failed ({_first_line(error)})"
-                )
+                cause = f"the CUDA graph failed ({_first_line(error)})"
+                self._fall_back(variant, "compiled", cause)
                 return
             variant.run, variant.how = run, "compiled and captured"
 
