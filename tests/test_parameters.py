@@ -66,6 +66,12 @@ def test_none_means_none_except_in_the_blanks_of_a_released_notebook(shell):
     assert run(shell, CELL, injected, OPEN).settings.weights is None
 
 
+@pytest.mark.parametrize("own", ["std = 0.5", '# Parameters\nprofile = "cpu"\nstd = 0.5'])
+def test_papermills_cell_adds_to_a_users_own(own, shell):
+    injected = '# Parameters\nprofile = "quick"\nrecompute = True'
+    assert run(shell, own, injected, OPEN).settings == profile_settings("quick", std=0.5)
+
+
 def test_a_refusal_is_one_line_and_the_users_own_error_keeps_its_traceback(shell, capsys):
     run(shell, CELL + "eps = 8", OPEN)
     (line,) = capsys.readouterr().out.splitlines()
@@ -138,6 +144,7 @@ def test_parameters_mean_what_they_say(key, typed, meant):
     ("given", "message"),
     [
         ({"epohcs": 3}, "Did you mean 'epochs'"),
+        ({"weight": None}, "Did you mean 'weights'"),
         ({"EPS": 0.1}, "Did you mean 'eps'"),
         ({"eps": 8}, "8/255"),
         ({"epochs": 0}, "epochs=0.*greater than or equal to 1"),

@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 from reit_core import __version__
 from reit_core.evaluation.catalog import ATTACKS
-from reit_study.settings.profiles import METHOD_LABELS, NOTEBOOKS, PROFILES, Settings
+from reit_study.settings.fields import METHOD_LABELS, Settings
+from reit_study.settings.profiles import NOTEBOOKS, PROFILES
 
 EXAMPLES = """examples:
   reit reproduce                                 every notebook, on bundled digits, in minutes

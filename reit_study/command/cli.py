@@ -13,7 +13,8 @@ from reit_core.evaluation.catalog import resolve_settings
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_study.command.arguments import EXAMPLES, parser
 from reit_study.resources import notebook_file
-from reit_study.settings.profiles import NOTEBOOKS, method_name, profile_settings
+from reit_study.settings.fields import method_name
+from reit_study.settings.profiles import NOTEBOOKS, profile_settings
 from reit_study.settings.run import Run, results_folder
 
 __all__ = ["EXAMPLES", "main"]

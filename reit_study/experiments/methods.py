@@ -14,7 +14,7 @@ from reit_core.method.calibration import calibrate
 from reit_core.method.layer import entangle
 from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.settings import unknown
-from reit_study.settings.profiles import METHOD_LABELS, Settings
+from reit_study.settings.fields import METHOD_LABELS, Settings
 
 Change = Callable[..., nn.Module | None]
 

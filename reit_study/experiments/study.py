@@ -37,7 +37,8 @@ from reit_study.experiments.requests import Request, attack_request, request_id,
 from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
 from reit_study.report.report import Report
 from reit_study.resources import bare_code
-from reit_study.settings.profiles import METHOD_LABELS, Settings, changed_settings
+from reit_study.settings.fields import METHOD_LABELS, Settings
+from reit_study.settings.profiles import changed_settings
 
 METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those of the paper
 

@@ -19,7 +19,7 @@ def show_refusals_in_one_line() -> None:
 
 
 def _show(shell: Any, kind: type, error: Any, trace: TracebackType, tb_offset: Any = None) -> None:
-    if isinstance(error, KeyboardInterrupt):
+    if issubclass(kind, KeyboardInterrupt):
         error._render_traceback_ = lambda: [str(error) or RESUME]
     elif _raised_by_us(trace):
         error._render_traceback_ = lambda: [f"{kind.__name__}: {error}"]

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,20 @@ import psutil
 
 _MEMORY = "_reit_parameters"  # in the notebook's namespace
 _INJECTED = "# Parameters"  # how papermill begins the cell that it adds
-_PLAIN = (str, int, float, list, tuple, set, range, dict, PurePath, np.ndarray, np.generic)
+_PLAIN = (
+    str,
+    int,
+    float,
+    list,
+    tuple,
+    set,
+    range,
+    dict,
+    PurePath,
+    np.ndarray,
+    np.generic,
+    NoneType,
+)
 # The notebooks of release 0.1.0 set these to None where today's have `...`.
 _RELEASED_BLANKS = ("images", "query_images", "backbone_steps")
 
@@ -47,6 +61,12 @@ def read_parameters(namespace: dict[str, Any], known: Collection[str]) -> dict[s
             namespace[_MEMORY] = _LastReading(len(history), last.given)
             return last.given  # this cell was run again by itself
         start = max(len(cells) - 2, 0) if last.cells else 0
+    elif start > 0 and cells[start].startswith(_INJECTED):
+        # papermill's cell follows the notebook's own, which may set no profile. But a user may
+        # also have given theirs the same heading, and have run it twice.
+        run_twice = last.cells > 0 and cells[start - 1].startswith(_INJECTED)
+        if not run_twice and any(name in known for name in names_by_cell[start - 1]):
+            start -= 1
     names = [name for names in names_by_cell[start:] for name in names]
     injected = [n for cell in cells[start:] if cell.startswith(_INJECTED) for n in _assigned(cell)]
     given = _values(namespace, names, known, injected)

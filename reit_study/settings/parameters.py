@@ -2,9 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
+from types import NoneType
+from typing import Any, get_args
 
 from reit_core.method.backbones import timm_name
 from reit_core.runtime.deadline import set_time_limit
@@ -57,10 +56,7 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
 
 def _may_be_none(key: str) -> bool:
     """Where it may not, None keeps the profile's value, as it did in release 0.1.0."""
-    try:
-        return TypeAdapter(_FIELDS[key].annotation).validate_python(None) is None
-    except ValidationError:
-        return False
+    return NoneType in get_args(_FIELDS[key].annotation)
 
 
 def _computing(name: str, settings: Settings, run: Run) -> Study:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from reit_core.runtime.settings import StrictSettings
-from reit_study.settings.profiles import Settings, Text
+from reit_study.settings.fields import Settings, Text
 
 # `reit reproduce` tells its kernels when a fresh run began, and what it calls the notebook.
 STARTED_VARIABLE, NOTEBOOK_VARIABLE = "REIT_STARTED", "REIT_NOTEBOOK"
