@@ -16,6 +16,12 @@ from reit_core.method.fixed import FixedPass
 from reit_core.method.sampler import entangled_layers, token_mode
 from reit_core.runtime.seeds import seeded
 
+# torch has no formula for a product that is added in place, as R is.
+_OUT_OF_PLACE = {
+    torch.ops.aten.baddbmm_: torch.ops.aten.baddbmm,
+    torch.ops.aten.addmm_: torch.ops.aten.addmm,
+}
+
 
 def paper_count(model: nn.Module, image: Tensor) -> int:
     """The count that gives Table S2. It has no attention products, no R and no search."""
@@ -49,7 +55,8 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if formula := flop_registry.get(func.overloadpacket):
+        operation = _OUT_OF_PLACE.get(func.overloadpacket, func.overloadpacket)
+        if formula := flop_registry.get(operation):
             self.total += formula(*args, **kwargs or {}, out_val=result) // 2
         return result
 
