@@ -29,6 +29,7 @@ def test_reference_values(values):
     qkv.load_state_dict({k.removeprefix("qkv_"): v for k, v in given.items() if "qkv" in k})
     for key, ours in [
         ("entangled_term_r1", entangled_term(qkv, heads, x, r1)),
+        ("entangled_term_r1", literal.literal_term(qkv, heads, x, r1)),
         ("objective", literal.s5_objective(qkv, heads, x, r1, r2)),
         ("s7_gradient", s7_gradient(qkv, heads, r1, r2, x.shape[1])),
         ("s7_gradient", literal.s7_literal(qkv, heads, x, r1, r2)),

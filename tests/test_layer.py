@@ -7,7 +7,7 @@ import torch
 from helpers import pictures, relative_error, same_weights, tiny
 from torch.utils.checkpoint import checkpoint
 
-from reit_core import entangle, entangled_term, seed_tokens, token_mode
+from reit_core import entangle, seed_tokens, token_mode
 from reit_core.method import derivation as literal
 from reit_core.method.sampler import entangled_layers
 
@@ -38,7 +38,7 @@ def with_term_added(plain, tokens, token_itself=False):
         scale = layer.scale if hasattr(layer, "window_size") else 1
 
         def remember(layer, inputs, r=r, scale=scale):
-            term = entangled_term(layer.qkv, layer.num_heads, inputs[0], r, scale=scale)
+            term = literal.literal_term(layer.qkv, layer.num_heads, inputs[0], r, scale=scale)
             layer.proj.term = r[:, None] if token_itself else term
 
         layer.register_forward_pre_hook(remember)

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.sampler import Draw, entangled_layers, token_mode
-from reit_core.method.tokens import Opposition, entangled_term
+from reit_core.method.tokens import Opposition, split_heads
+
+
+def literal_term(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0) -> Tensor:
+    """R(X, r) as it is defined, through the q of every token. Shape (B, N, C)."""
+    q, _, _ = split_heads(qkv(x), heads)  # (B, N, H, D)
+    _, k, v = split_heads(qkv(r[:, None]), heads)  # (B, 1, H, D)
+    return (scale * (q * k).sum(-1, keepdim=True) * v).flatten(-2)
 
 
 def s1_entry(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, s: int, t: int) -> Tensor:
@@ -20,7 +27,7 @@ def s1_entry(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, s: int, t: int) -
     direction = torch.zeros_like(x)
     direction[:, s, t] = 1
     _, derivative = torch.autograd.functional.jvp(
-        lambda x: entangled_term(qkv, heads, x, r), x, direction
+        lambda x: literal_term(qkv, heads, x, r), x, direction
     )
     return derivative.mean((1, 2))
 
@@ -31,7 +38,7 @@ def s2_input_gradient(
 ) -> Tensor:
     """S2 for r₁, and S3 for r₂: G(r) = ∂ mean(R) / ∂X. Shape (B, N, C)."""
     x = x.detach().requires_grad_()
-    mean_term = entangled_term(qkv, heads, x, r, scale=scale).mean((1, 2))
+    mean_term = literal_term(qkv, heads, x, r, scale=scale).mean((1, 2))
     return torch.autograd.grad(mean_term.sum(), x, create_graph=r.requires_grad)[0]
 
 
