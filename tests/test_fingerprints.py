@@ -1,4 +1,5 @@
 import copy
+import importlib
 import subprocess
 import sys
 from collections import deque
@@ -106,6 +107,15 @@ def test_code_that_a_function_imports_when_it_runs_counts(tmp_path, monkeypatch)
     sys.modules["lazy.part"].step = lambda x: x + 2
     assert fingerprint(function) != before
     del sys.modules["lazy"], sys.modules["lazy.part"]
+
+
+def test_a_library_outside_site_packages_counts_by_its_version(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "elsewhere-1.2.dist-info").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "__init__.py").write_text("__version__ = '1.2'\ndef step(): pass")
+    assert fingerprint(importlib.import_module("elsewhere").step).code["elsewhere"] == "1.2"
+    del sys.modules["elsewhere"]
 
 
 @pytest.mark.parametrize(

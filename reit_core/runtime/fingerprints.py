@@ -49,6 +49,8 @@ PLUMBING = tuple(
     for name in ("bytecode", "deadline", "files", "fingerprints", "progress", "settings", "signals")
 )
 PLUMBING_LIBRARIES = {"pydantic", "pydantic_core", "annotated_types", "tqdm"}
+# These count by their version even if they are built from source.
+_LARGE_LIBRARIES = ("torch", "torchvision", "numpy", "scipy", "pandas", "PIL", "pyarrow", "sklearn")
 _LITERAL = (str, int, float, NoneType, complex, PurePath, Enum)
 # Generators are seeded before use, and the rest compute nothing.
 _STATELESS = (
@@ -277,11 +279,14 @@ def _installed(module: str) -> bool:
     if package in (*PACKAGES, "__main__"):
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return _in_site_packages(file) or package in sys.stdlib_module_names
+    return _is_library_file(package, file) or package in sys.stdlib_module_names
 
 
-def _in_site_packages(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+def _is_library_file(package: str, file: str) -> bool:
+    """Whether it is where pip puts libraries, by default or with --target, or is a large one."""
+    if package in _LARGE_LIBRARIES or {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return True
+    return file.endswith("__init__.py") and any(Path(file).parent.parent.glob("*.dist-info"))
 
 
 def _closure(function: FunctionType) -> list[Any]:
@@ -332,7 +337,7 @@ def _is_local(package: str) -> bool:
     if package in sys.modules:
         return not _installed(package)
     spec = find_spec(package)
-    return bool(spec and spec.origin and not _in_site_packages(spec.origin))
+    return bool(spec and spec.origin and not _is_library_file(package, spec.origin))
 
 
 def _contents(module: ModuleType) -> list[Any]:

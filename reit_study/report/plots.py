@@ -59,6 +59,9 @@ def dots(
     axes: Any, names: Sequence[str], series: Mapping[str, Sequence[Estimate]]
 ) -> dict[str, np.ndarray]:
     """A row for each name, with each series' value and 95% interval. Returns where each stands."""
+    if not names:
+        axes.set_visible(False)
+        return {}
     spacing = min(0.26, 0.8 / len(series))
     places = {}
     for number, (label, estimates) in enumerate(series.items()):

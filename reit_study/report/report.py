@@ -56,7 +56,7 @@ class Report:
         if self.out is not None:
             self._write(f"figures/{name}.pdf", rendered("pdf", 300, "CreationDate"))
         plt.close(figure)
-        display(Image(picture, width=825, alt=caption))
+        display(Image(picture, width=825, metadata={"alt": caption}))  # Colab's Image has no alt=
         source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
         self.blocks.append(f'<img alt="{html.escape(caption)}" src="{source}">')
         self._add(f'<p class="caption"><small>{html.escape(caption)}</small></p>')
