@@ -28,7 +28,6 @@ from reit_study.resources import SHIPPED_CHECKPOINTS
 aten = torch.ops.aten
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)
 SCORING_DRAWS = 20
-SAFE_MARGIN = 0.05
 
 
 class SummedInFloat32(TorchDispatchMode):
@@ -60,12 +59,12 @@ def scores_after(attack: Callable[..., Tensor], model: nn.Module, x: Tensor, y: 
     return 100 * torch.stack(right).float().mean(0)
 
 
-def in_doubt(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+def in_doubt(model: nn.Module, x: Tensor, y: Tensor, safe: float) -> Tensor:
     """Leaves out the images that PGD is far from breaking, which would take most of the queries."""
     with torch.enable_grad(), frozen(model), seeded("doubt", model=model):
         parts = zip(x.split(256), y.split(256), strict=True)
         leads = [margin(model(pgd(model, *part, 8 / 255, 10)), part[1]) for part in parts]
-    return torch.cat(leads) < SAFE_MARGIN
+    return torch.cat(leads) < safe
 
 
 def main() -> None:
@@ -76,6 +75,7 @@ def main() -> None:
     parser.add_argument("--plain-stop", action="store_true", help="Square without its clearance")
     parser.add_argument("--images", type=int, default=2000)
     parser.add_argument("--queries", type=int, default=5000)
+    parser.add_argument("--safe", type=float, default=0.05, help="a margin left by PGD, or inf")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     device = choose_device(args.device)
@@ -91,7 +91,7 @@ def main() -> None:
             square = partial(Square, n_queries=args.queries)
             clears = args.method == "vanilla" and not args.plain_stop
             searches = [square(model), square(rounded, float16=clears)]
-            rows = in_doubt(model, x, y)
+            rows = in_doubt(model, x, y, args.safe)
         exact, coarse = (scores_after(search, model, x[rows], y[rows]) for search in searches)
     change = torch.zeros(len(x), device=device).masked_scatter(rows, coarse - exact)
     print(f"{describe(device)}. {args.attack} on {args.method}: {rows.sum()} of {len(x)} images.")
