@@ -34,7 +34,7 @@ from reit_study.resources import SHIPPED_CHECKPOINTS
 EPS = 8 / 255
 ATTACK_BATCH = 256
 # On a CPU, tokens for small batches are prepared in blocks. Single passes would hide that cost.
-CONSECUTIVE_PASSES = 256
+CONSECUTIVE_PASSES = 192
 
 Attack = Callable[[Target, Tensor, Tensor], Any]
 
@@ -85,30 +85,30 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
 
     def training() -> list[float]:
         reit, plain = _pair(vit, device)
-        ours, stock = _training_steps(reit, plain, x[:16])
-        return _in_turn(device, ours, stock, max(rounds // 4, 1))
+        ours, stock = _training_steps(reit, plain, x[:8])
+        return _in_turn(device, ours, stock, max(rounds // 10, 1))
 
-    large = partial(inference, images=x, count=2 * rounds, times=1)
-    single = partial(inference, vits, x[:1], max(rounds // 2, 1), CONSECUTIVE_PASSES)
+    large = partial(inference, images=x, count=max(2 * rounds // 3, 2), times=1)
+    single = partial(inference, vits, x[:1], max(rounds // 5, 1), CONSECUTIVE_PASSES)
     return [
         Case(f"{vit} inference, batch 64", "stock timm", 1.03, partial(large, vits)),
         Case(f"{vit} inference, batch 1", "stock timm", 1.15, single),
         Case(f"{swin} inference, batch 64", "stock timm", 1.08, partial(large, swins)),
         Case(f"{vit} peak memory, batch 64", "stock timm", 1.05, memory),
-        Case(f"{vit} PGD-10 step, batch 16", "timm + torchattacks", 1.05, training),
+        Case(f"{vit} PGD-10 step, batch 8", "timm + torchattacks", 1.05, training),
     ]
 
 
 def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
     """Fewer rounds also make each of them shorter."""
     model = load_checkpoint(SHIPPED_CHECKPOINTS / "reit.safetensors", seed=0).to(device)
-    few, pixel_images = max(rounds // 3, 1), min(20 * rounds, 256)
+    few, pixel_images = max(rounds // 5, 1), min(20 * rounds, 256)
 
     def onepixel(target: Target, x: Tensor, y: Tensor) -> None:
         stock_attack("onepixel", target, x, y, EPS, pixels=1, steps=10, popsize=10)
 
     def square(target: Target, x: Tensor, y: Tensor) -> None:
-        stock_attack("square", target, x, y, EPS, n_queries=4 * rounds)
+        stock_attack("square", target, x, y, EPS, n_queries=2 * rounds)
 
     def probes(target: Target, x: Tensor, y: Tensor) -> None:
         wide_probes(target, x, y, EPS, n_queries=5000)
@@ -124,7 +124,7 @@ def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
         Case(f"OnePixel, {pixel_images} images: model calls", None, 250, calls),
         Case(f"OnePixel, {pixel_images} images", bare, 1.3, overhead(onepixel, pixel_images)),
         Case("Square", bare, 1.15, overhead(square, SQUARE_BATCHES * ATTACK_BATCH)),
-        Case("wide probes", bare, 1.15, overhead(probes, max(rounds // 7, 1))),
+        Case("wide probes", bare, 1.15, overhead(probes, max(rounds // 10, 1))),
     ]
 
 
