@@ -26,7 +26,8 @@ def wants_compile(choice: bool | None, device: torch.device) -> bool:
 
 
 def wants_float16(search_precision: str, device: torch.device) -> bool:
-    return device.type == "cuda" if search_precision == "auto" else search_precision == "float16"
+    """Only on request, on any device: float16 measurably weakens Square (docs/gpu.md)."""
+    return search_precision == "float16"
 
 
 @dataclass

@@ -57,7 +57,7 @@ def check(device_name: str) -> bool:
         f"a PGD-10 step in {rehearsal.precision}": partial(_step, rehearsal),
         "the same step twice": partial(_repeated_step, rehearsal),
         "an attack's gradient in float32": partial(_attack_gradient, rehearsal),
-        "an attack's query in float16": partial(_attack_query, rehearsal),
+        "an attack's query in float32": partial(_attack_query, rehearsal),
         "training, stopped and resumed": partial(_resume, device, digits),
         "every attack": partial(_attacks, device, digits),
     }

@@ -29,7 +29,7 @@ TABLE_S1 = ("clean", "eot_pgd", "eot_pgd20", "onepixel", "square")
 class Rehearsal:
     """The blocks are all alike, and compiling takes time in proportion to their number.
 
-    A CPU takes fewer blocks and images. It runs bf16 and float16 all the same, however slowly.
+    A CPU takes fewer blocks and images. It runs bf16 all the same, however slowly.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -47,7 +47,7 @@ class Rehearsal:
         self.x = torch.rand(images, 3, 32, 32).to(device)
         self.y = torch.randint(CLASSES, (images,)).to(device)
         self.objective = Objective(self.model, self.settings, self.bf16, compile=True)
-        self.times = PassTimes(self.model, self.x, compile=True, float16=True)
+        self.times = PassTimes(self.model, self.x, compile=True, float16=False)
 
     def attention_kernel(self) -> str | None:
         """The fused kernel that training's attention gets, if it gets one."""
