@@ -4,8 +4,8 @@ pip install --no-deps pyautoattack
 python benchmarks/audit.py                                # the zoo
 python benchmarks/audit.py --data FOLDER_OF_CIFAR_10      # the shipped ReiT
 
-Both run at their defaults, and `evaluate` scores both on fresh draws. On the shipped ReiT,
-`adaptive` is read from the shipped record of the same images.
+Both run at their defaults, and `evaluate` scores both on fresh draws. Each has a call of its own,
+since an attack that is given beside `adaptive` would join its worst case.
 """
 
 import argparse
@@ -18,11 +18,10 @@ from torch import Tensor, nn
 
 from reit_core import Result, evaluate, load_checkpoint, load_data, paired_difference
 from reit_core.evaluation.comparison import percent
-from reit_study.experiments.shipped import ShippedStudy
+from reit_core.runtime.progress import notice
 from reit_study.experiments.zoo import BALLS, ZOO
 from reit_study.report.tables import show
 from reit_study.resources import SHIPPED_CHECKPOINTS
-from reit_study.settings.profiles import profile_settings
 
 ZOO_DRAWS = 400  # so that scoring adds about 0.1 points of noise
 
@@ -65,17 +64,15 @@ def on_the_zoo(count: int) -> list[dict[str, Any]]:
             theirs = evaluate(model, x, y, attacks={"rand": with_a_third_class}, **options)["rand"]
         truth = f"{100 * model.worst_case(x, y, ball):.1f}"
         rows.append({"defence": name, "worst case": truth} | row(ours, theirs))
+        notice(f"{name}: {rows[-1]['ours']} against {rows[-1]['AutoAttack']}")
     return rows
 
 
 def on_the_shipped_model(data: str, count: int) -> list[dict[str, Any]]:
-    settings = profile_settings("cpu")
-    study = ShippedStudy.matching("audit", settings, None)
-    assert study is not None
-    ours = study.audit(study.train("reit"), settings.audit_images)["adaptive"].head(count)
     model = load_checkpoint(SHIPPED_CHECKPOINTS / "reit.safetensors")
-    test = load_data(data).test.head(len(ours.correct))
-    theirs = evaluate(model, test, attacks={"rand": autoattack_rand}, eps=settings.eps)["rand"]
+    test = load_data(data).test.head(count)
+    ours = evaluate(model, test, attacks=["adaptive"], sanity=False)["adaptive"]
+    theirs = evaluate(model, test, attacks={"rand": autoattack_rand})["rand"]
     return [{"defence": "the shipped ReiT"} | row(ours, theirs)]
 
 

@@ -149,6 +149,7 @@ def test_a_curve_has_the_exact_accuracy_at_each_eps(case):
     [
         lambda net: lambda x: net(x),
         lambda net: net.forward,
+        lambda net: partial(lambda holder, x: holder.net(x), SimpleNamespace(net=net)),
         lambda net: lambda x: SimpleNamespace(logits=net(x)),
         lambda net: lambda x: (net(x), x),
         lambda net: lambda x: {"logits": net(x), "features": x.flatten(1)},

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-DEPTH = 4  # of functions that call functions, in the search for modules
+DEPTH = 4  # of functions and objects that hold others, in the search for modules
 
 
 class Function(nn.Module):
@@ -53,6 +53,6 @@ def _held_by(value: Any) -> list[Any]:
         variables = inspect.getclosurevars(value)
         defaults = value.__defaults__ or ()
         return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
-    if callable(value) and not isinstance(value, type):
-        return list(getattr(value, "__dict__", {}).values())
-    return []
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return []
+    return list(getattr(value, "__dict__", {}).values())

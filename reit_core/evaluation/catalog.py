@@ -255,7 +255,7 @@ def resolve_settings(
     overrides: Mapping[str, Values],
     attacks: Mapping[str, Attack] = ATTACKS,
 ) -> dict[str, dict[str, Any]]:
-    """The checked settings of each named attack, and of those that a worst case may run.
+    """The checked settings of each named attack, its parts, and those reserves that are given any.
 
     What is given for a worst case goes to each part that has such a setting, and it keeps none.
     """
@@ -263,7 +263,8 @@ def resolve_settings(
         if name not in attacks:
             raise ValueError(unknown("attack", name, attacks))
     given = {name: dict(values) for name, values in overrides.items()}
-    parts = [part for name in names for part in (*attacks[name].parts, *attacks[name].reserves)]
+    parts = [part for name in names for part in attacks[name].parts]
+    parts += [part for name in names for part in attacks[name].reserves if given.get(part)]
     for name in [name for name in overrides if attacks[name].parts]:
         worst_case = attacks[name]
         if given[name] and not worst_case.defaults:

@@ -101,7 +101,8 @@ def evaluate(
     model and the global generators are left as they were.
     """
     names, catalog = read_attacks(attacks)
-    resolved = resolve_settings(names, settings or {}, catalog)
+    reserves = [part for name in names if name in catalog for part in catalog[name].reserves]
+    resolved = resolve_settings([*names, *reserves], settings or {}, catalog)
     for name in names:
         check_call(catalog[name], resolved[name])
     ball = read_bound(eps, norm)

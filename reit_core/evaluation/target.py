@@ -169,10 +169,14 @@ class Target(nn.Module):
 
     def score(self, x: Tensor, y: Tensor, draws: int) -> tuple[Tensor, Tensor]:
         """For each image, how many of `draws` exact passes are right, and their mean margin."""
+        correct, margins = torch.zeros_like(y), x.new_zeros(len(x))
         with self.through(None):
-            logits = self.draw_logits(x, draws)
+            for copies in self.copies_per_call(len(x), draws):
+                logits = self.draw_logits(x, copies)
+                correct += (logits.argmax(2) == y).sum(0)
+                margins += margin(logits, y).sum(0) / draws
         self.require_finite()
-        return (logits.argmax(2) == y).sum(0), margin(logits, y).mean(0)
+        return correct, margins
 
     def worst_of(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
         """For each image, the candidate that is right least often; ties go to the least margin."""
