@@ -32,6 +32,7 @@ import torch
 
 import reit_core
 from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.evaluate import EvaluationWarning
 from reit_study.report.plots import curve, dots, panels
 from reit_study.report.verdicts import accuracy, percent
 
@@ -55,36 +56,66 @@ truth = torch.special.ndtr((scores.abs() - eps * w.abs().sum()) / s).mean().item
 # each attack on fresh draws, and warns about the stock attacks that noise is known to mislead.
 
 # %%
-with warnings.catch_warnings(action="ignore"):  # they are in the results too
-    results = reit_core.evaluate(
-        *(NoisyLinear(), images, labels),
-        attacks=["clean", "square", "autoattack", "adaptive"],
-        eps=eps,
-        batch_size=1000,
-        settings={"square": {"n_queries": 1000}, "averaged_square": {"n_queries": 1000}},
-        progress=False,
-    )
+warnings.simplefilter("ignore", EvaluationWarning)  # they are in the results too
+budgets = {
+    "square": {"n_queries": 500},
+    "query_adaptive": {"n_queries": 500},
+    "eot_apgd": {"steps": 20, "draws": 5},
+    "estimated_gradient": {"n_queries": 500},
+}
+options = {"eps": eps, "settings": budgets, "batch_size": 1000, "progress": False}
+attacks = ["clean", "square", "autoattack", "adaptive", "query_adaptive"]
+results = reit_core.evaluate(NoisyLinear(), images, labels, attacks=attacks, **options)
 print(results["square"].warnings[0])
 for name in ("square", "autoattack", "adaptive"):
     print(f"{name} is within 1.5 points of the truth:", abs(results[name].accuracy - truth) < 0.015)
 
 # %%
-figure, panel = panels(height=2.6)
-labelled = {ATTACKS[name].label: accuracy(result) for name, result in results.items()}
+figure, panel = panels(height=3.0)
+weakest_first = sorted(results.values(), key=lambda result: -result.accuracy)
+labelled = {ATTACKS[result.attack].label: accuracy(result) for result in weakest_first}
 dots(panel, list(labelled), {"measured": list(labelled.values())})
 panel.axvline(100 * truth, color="0.2", linestyle="--", label="true worst case")
 panel.set(xlabel="accuracy (%), with 95% intervals over 1,000 images")
-panel.legend()
+panel.legend(loc="lower right")
 plt.show()
 
 # %% [markdown]
 # Stock Square makes the model look untouched. It stops at the first draw that happens to be wrong,
 # and the next draw is right again. `adaptive` keeps, for each image, the worst of several attacks
-# that average over draws. It also checks itself.
+# that average over draws. `query_adaptive` sees logits alone. Its Squares drown in the noise, but
+# its wide probes change the image by enough to rise above it, and so estimate the gradient.
+# `adaptive` also checks itself.
 
 # %%
 for check in results["adaptive"].checks:
     print("passed:" if check["passed"] else "FAILED:", check["check"])
+
+# %% [markdown]
+# ## A gradient that lies
+#
+# Now round the pixels to 8 bits first. The worst case hardly moves, but the gradient is zero, so
+# PGD has nothing to follow. `adaptive` notices, and estimates the gradient from logits.
+#
+# If you know what hides the gradient, write the attack yourself. It is checked against the bound,
+# scored on fresh draws, and joins the worst case.
+
+
+# %%
+def rounded(x):
+    return NoisyLinear()((255 * x).round() / 255)
+
+
+def knows_w(model, images, labels, eps):
+    away_from_the_label = (1 - 2 * labels).view(-1, 1, 1, 1)
+    return images + eps * away_from_the_label * w.sign().view(3, 4, 4)
+
+
+attacks = ["pgd", "adaptive", knows_w]
+hidden = reit_core.evaluate(rounded, images, labels, attacks=attacks, sanity=False, **options)
+print(hidden["adaptive"].warnings[0])
+for name in ("pgd", "estimated_gradient", "knows_w", "adaptive"):
+    print(f"{name} is within 1.5 points of the truth:", abs(hidden[name].accuracy - truth) < 0.015)
 
 # %% [markdown]
 # ## An attacker who may try again
