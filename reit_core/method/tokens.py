@@ -82,8 +82,8 @@ class Opposition(NamedTuple):
     @classmethod
     def to(cls, r1: Tensor, layers: Sequence[Weights | nn.Linear], heads: int) -> "Opposition":
         """The objective against r1 (L, B, C), for L layers of one shape."""
-        layers = [Weights.of(w, heads) if isinstance(w, nn.Linear) else w for w in layers]
-        w = Weights.stacked(layers, r1.dtype)  # type: ignore[arg-type]
+        each = [w if isinstance(w, Weights) else Weights.of(w, heads) for w in layers]
+        w = Weights.stacked(each, r1.dtype)
         wq, wk = w.q.flatten(1, 2), w.k.flatten(1, 2)  # (L, H·D, C)
         k_bias = w.k_bias.transpose(1, 2)  # (L, 1, H, D)
         c, s0 = w.v.sum(2), w.v_bias.sum(-1).mT

@@ -31,14 +31,14 @@ def require_module(model: Any) -> None:
 
 def as_dataset(source: Any) -> Any:
     """A Dataset, or that of a DataLoader which adds nothing to it."""
-    dataset = source.dataset if isinstance(source, DataLoader) else source
+    dataset: Any = source.dataset if isinstance(source, DataLoader) else source
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         raise ValueError(
             f"Training shuffles and resumes by index, which a {type(dataset).__name__} does not "
             "allow. Give a Dataset with __len__ and __getitem__."
         )
     if isinstance(source, DataLoader):
-        sampler = getattr(source.batch_sampler, "sampler", None)
+        sampler: Any = getattr(source.batch_sampler, "sampler", None)
         whole = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(dataset)
         if not whole or source.collate_fn is not default_collate:
             raise ValueError(

@@ -164,7 +164,10 @@ def _small_model() -> nn.Module:
 
 def _resume(device: torch.device, data: Data) -> Outcome:
     short: dict[str, Any] = {"max_steps": 3, "batch_size": 64}
-    run = partial(train, dataset=data.train, device=str(device), **short, **_PLAINLY)
+
+    def run(model: nn.Module, out: str | None = None) -> None:
+        train(model, data.train, out=out, device=str(device), **short, **_PLAINLY)
+
     unbroken, resumed = _small_model(), _small_model()
     run(unbroken)
     with tempfile.TemporaryDirectory() as folder:

@@ -49,7 +49,8 @@ class Case:
 
 def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> list[dict[str, Any]]:
     """For each case, its value in every round and their median. `backbones` is a ViT and a Swin."""
-    cases = [*_model_cases(device, *backbones, rounds), *_attack_cases(device, rounds)]
+    vit, swin = backbones
+    cases = [*_model_cases(device, vit, swin, rounds), *_attack_cases(device, rounds)]
     rows = []
     with progress_bar("timing", len(cases), "case") as bar, torch.no_grad():
         for case in cases:
