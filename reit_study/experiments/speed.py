@@ -87,9 +87,9 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
     def training() -> list[float]:
         reit, plain = _pair(vit, device)
         ours, stock = _training_steps(reit, plain, x[:8])
-        return _in_turn(device, ours, stock, max(rounds // 10, 1))
+        return _in_turn(device, ours, stock, max(rounds // 3, 1))
 
-    large = partial(inference, images=x, count=max(2 * rounds // 3, 2), times=1)
+    large = partial(inference, images=x, count=2 * rounds, times=1)
     single = partial(inference, vits, x[:1], max(rounds // 5, 1), CONSECUTIVE_PASSES)
     return [
         Case(f"{vit} inference, batch 64", "stock timm", 1.03, partial(large, vits)),
