@@ -36,7 +36,12 @@ CPU = torch.device("cpu")
 def test_bf16_learns_and_leaves_pixels_and_tokens_in_float32(digits):
     model, seen = digits_model(), set()
     layer = entangled_layers(model)[0]
-    layer.register_forward_hook(lambda m, _, out: seen.add((m.draw.values.dtype, out.dtype)))
+
+    def watch(layer, _, output):
+        if layer.draw.kind != "off":  # `train` first measures R beside the plain model
+            seen.add((layer.draw.values.dtype, output.dtype))
+
+    layer.register_forward_hook(watch)
     model.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
     recipe = DIGITS_RECIPE | {"epochs": 4, "precision": "bf16"}
     assert train(model, digits.train, digits.validation, **recipe).history[-1]["clean"] > 0.4

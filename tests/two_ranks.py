@@ -26,9 +26,12 @@ def fixed_model():
 
 def main(folder):
     digits, model, tokens, batches = load_data("digits"), digits_model(), [], []
-    hook = entangled_layers(model)[0].register_forward_hook(
-        lambda layer, *_: tokens.append(digest(layer.draw.values[0]))
-    )
+
+    def watch(layer, *_):
+        if layer.draw.kind != "off":  # `train` first measures R beside the plain model
+            tokens.append(digest(layer.draw.values[0]))
+
+    hook = entangled_layers(model)[0].register_forward_hook(watch)
     recipe = RECIPE | {"trainer": "trades", "attack_steps": 1, "micro_batch": 40}
     train(model, digits.train, digits.validation, **recipe)
     hook.remove()
