@@ -237,7 +237,7 @@ def _check_all_images(source: Images, target: Target, ball: Ball, attacks: list[
 
 def _identity(target: Target, probe: Tensor) -> str:
     """The models and our code, as they are in memory. The answers speak for what that misses."""
-    models = [target.model, target.stand_in, [other.model for other in target.surrogates]]  # type: ignore[union-attr]
+    models = [target.model, target.stand_in, [other.model for other in target.surrogates]]
     with seeded("probe", model=target.model), torch.no_grad():
         answers = target(probe).round(decimals=2) + 0
     return digest(fingerprint(models, evaluate).digest, answers, target.has_mean_field)

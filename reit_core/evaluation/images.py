@@ -1,7 +1,7 @@
 """The images under attack, as tensors, a Dataset or a DataLoader: read in slices, and checked."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ class Images:
     """A Dataset, or that of a DataLoader, is read on demand. Other batches are read at once."""
 
     def __init__(self, images: Any, labels: Any) -> None:
-        self.dataset, self.collate = None, default_collate
+        self.dataset: Any = None
+        self.collate: Callable[[list[Any]], Any] = default_collate
         if labels is not None:
             self._hold(images, labels)
         elif hasattr(images, "shape"):
@@ -61,7 +62,6 @@ class Images:
         return x.detach().clone(memory_format=torch.contiguous_format), y.clone()
 
     def _block(self, start: int) -> tuple[Tensor, Tensor]:
-        assert self.dataset is not None
         with seeded("reading", start):  # a random transform gives every attack the same image
             items = [self.dataset[row] for row in self.rows[start : start + BLOCK]]
             try:

@@ -26,14 +26,15 @@ def stock_attack(
 
 
 def run(attack: Attack, target: Target, x: Tensor, y: Tensor, ball: Ball, given: Values) -> Tensor:
-    arguments = dict(given)
+    arguments: dict[str, Any] = dict(given)
     if "alpha" in arguments and arguments["alpha"] is None:
         arguments["alpha"] = ball.eps / 4
     if "eot_iter" in arguments and not target.random:
         arguments["eot_iter"] = 1  # a sum of equal gradients points where one does
     if ball.norm == "L2" and attack.stock in SIGN_ATTACKS:
         start = ball.random_point(x) if attack.stock in ("PGD", "EOTPGD") else x
-        return _ascend(target, x, y, ball, start, **{"alpha": ball.eps} | arguments)
+        arguments.setdefault("alpha", ball.eps)  # FGSM takes one whole step
+        return _ascend(target, x, y, ball, start, **arguments)
     if attack.bounded:
         arguments["eps"] = ball.eps
     if attack.stock in ("Square", "AutoAttack"):

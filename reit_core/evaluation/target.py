@@ -61,7 +61,7 @@ class Target(nn.Module):
         self.anchor = nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)
         self.batch_size, self.spent = batch_size, Spent()
         self.exact_pass: Pass = partial(classify, model)
-        self.current_pass = self.exact_pass
+        self.current_pass: Pass = self.exact_pass
         self.mends_gradients = False
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)
 
