@@ -21,15 +21,17 @@
 # model it stops at the first lucky miss, and hands back an image that the next draw gets right. The
 # accuracy that it leaves then measures the attack's confusion.
 #
-# This notebook sets the paper's protocol beside three attacks that allow for the noise:
+# This notebook sets the paper's protocol beside attacks that allow for the noise:
 #
 # | attack | sees | how |
 # |---|---|---|
 # | EoT-APGD | weights | follows the mean loss over many draws |
 # | mean-field transfer | weights | attacks a fixed model: each $k v^T$ becomes its mean |
 # | averaged Square | logits | averages each query over draws, and pays for all of them |
+# | wide probes | logits | estimates the gradient from changes that rise above the noise |
 #
-# `adaptive` is their worst case for each image. No attacker ever knows the draws that score it.
+# `adaptive` is the worst case for each image of an attacker who has the weights, and
+# `query_adaptive` that of attackers who see logits alone. None knows the draws that score it.
 
 # %% tags=["parameters"]
 profile = "cpu"  # quick, cpu or paper
@@ -37,13 +39,13 @@ data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
-# None keeps the profile's value. Any other setting may be added here.
-seeds = None
-eps = None
-audit_images = None
-audit_steps = None
-audit_draws = None
-queries = None
+# ... keeps the profile's value. Any other setting may be added here.
+seeds = ...
+eps = ...
+audit_images = ...
+audit_steps = ...
+audit_draws = ...
+queries = ...
 
 # %%
 from reit_study.settings.parameters import open_study
@@ -56,7 +58,7 @@ import numpy as np
 import torch
 
 from reit_core import token_mode
-from reit_core.evaluation.catalog import ATTACKS, AUDIT
+from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.results import paired_difference
 from reit_core.evaluation.sanity import SANITY_IMAGES, query_check
 from reit_core.method.sampler import entangled_layers
@@ -74,6 +76,11 @@ models = {method: study.train(method) for method in METHODS}
 # %%
 audits = {method: study.audit(model, settings.audit_images) for method, model in models.items()}
 count = len(audits["reit"]["adaptive"].correct)
+queried = {m: study.audit(models[m], settings.audit_images, "query_adaptive") for m in METHODS}
+in_ball = {
+    m: study.audit(models[m], settings.audit_images, "query_adaptive", in_ball=True)
+    for m in METHODS
+}
 
 
 def stock(method, attack, usual):
@@ -83,62 +90,117 @@ def stock(method, attack, usual):
 
 
 usual = {"clean": settings.images, "eot_pgd20": settings.images, "square": settings.query_images}
-results = {attack: {m: stock(m, attack, usual[attack]) for m in METHODS} for attack in usual}
-results |= {attack: {m: audits[m][attack] for m in METHODS} for attack in (*AUDIT, "adaptive")}
-gains = {attack: verdicts.gain([r["reit"]], [r["vanilla"]]) for attack, r in results.items()}
+published = {attack: {m: stock(m, attack, usual[attack]) for m in METHODS} for attack in usual}
+
+
+def parts(runs, *attacks):
+    return {ATTACKS[attack].label: {m: runs[m][attack] for m in METHODS} for attack in attacks}
+
+
+# By protocol, attack and method.
+results = {
+    "paper": {ATTACKS[attack].label: pair for attack, pair in published.items()},
+    "queries": parts(queried, "averaged_square", "wide_probes", "query_adaptive")
+    | {"the same, all inside the ε ball": {m: in_ball[m]["query_adaptive"] for m in METHODS}},
+    "weights": parts(audits, "eot_apgd", "mean_field", "adaptive"),
+}
 rows = [
     {
-        "protocol": "paper" if attack in usual else "adaptive",
-        "attack": ATTACKS[attack].label,
+        "protocol": protocol,
+        "attack": label,
         "vanilla": verdicts.accuracy(pair["vanilla"]),
         "ReiT": verdicts.accuracy(pair["reit"]),
-        "gain": gains[attack],
+        "gain": verdicts.gain([pair["reit"]], [pair["vanilla"]]),
         "ReiT_persistent": 100 * pair["reit"].persistent_accuracy,
     }
-    for attack, pair in results.items()
+    for protocol, attacks in results.items()
+    for label, pair in attacks.items()
 ]
 report.note(verdicts.RULE)
 report.table(
     "audit",
     rows,
     f"Measured accuracy in percent at ε = {255 * settings.eps:.3g}/255, for one training seed. "
-    f"EoT-APGD has {settings.audit_steps} steps of {settings.audit_draws} draws, and each Square "
-    f"{settings.queries:,} queries. Persistent is the share right on all {settings.draws} draws.",
+    f"EoT-APGD has {settings.audit_steps} steps of {settings.audit_draws} draws, and each attacker "
+    f"without weights has {settings.queries:,} queries. "
+    f"Persistent is the share right on all {settings.draws} draws.",
     {"gain": "+.1f"},
     images=f"{count:,}",
 )
 
-figure, panel = plots.panels(height=3.3)
+figure, panel = plots.panels(height=4.2)
 names = [f"{'stock ' * (row['attack'] == 'Square')}{row['attack']}" for row in rows]
 plots.dots(panel, names, {label: [row[label] for row in rows] for label in METHODS.values()})
-panel.axhspan(len(usual) - 0.5, len(rows) - 0.5, color="0.95", zorder=0)
-margin = {
-    "transform": panel.get_yaxis_transform(),
-    "rotation": -90,
-    "va": "center",
-    "color": "0.35",
-}
-panel.text(1.01, (len(usual) - 1) / 2, "as published", **margin)
-panel.text(1.01, (len(usual) + len(rows) - 1) / 2, "the audit", **margin)
+headings = {"paper": "as published", "queries": "with queries", "weights": "with weights"}
+for protocol, heading in headings.items():
+    places = [place for place, row in enumerate(rows) if row["protocol"] == protocol]
+    if protocol == "queries":
+        panel.axhspan(places[0] - 0.5, places[-1] + 0.5, color="0.95", zorder=0)
+    beside = panel.get_yaxis_transform()
+    panel.text(
+        1.01, np.mean(places), heading, transform=beside, rotation=-90, va="center", color="0.35"
+    )
 panel.set(xlabel="accuracy (%), with 95% intervals over images")
-panel.legend(loc="upper left")
+panel.legend(loc="lower right")
 report.figure(
     "audit", figure, "The same models and images under both protocols.", images=f"{count:,}"
 )
 
 # %% [markdown]
-# The claim under test is Table S1's largest, the gain under Square. First it meets an attacker who
-# has the weights.
+# ## What is left of the gain?
+#
+# The claim under test is Table S1's largest, the gain under Square. It meets three attackers. The
+# wide probes of the second leave the ε ball, although the image that it hands in does not. A
+# service could notice such queries, so the third keeps every one inside. "Supported" means that
+# *these* attacks did not remove the gain within their budget. A better one may.
 
 # %%
 square = reported("table_s1")["accuracy"]["square"]
-claimed = square["reit"] - square["vanilla"] if study.has_reported else 0
-report.verdict(
-    "On this model, the Square gain survives an attacker who has the weights",
-    verdicts.verdict(gains["adaptive"], claimed),
-    f"The gain is {show(gains['square'], '+.1f')} points under stock Square, and "
-    f"{show(gains['adaptive'], '+.1f')} under the adaptive audit.",
+claimed = square["reit"] - square["vanilla"] if study.has_reported else None
+attackers = {
+    "weights": (audits, "adaptive"),
+    "queries": (queried, "query_adaptive"),
+    "queries inside the ε ball": (in_ball, "query_adaptive"),
+}
+judged = {
+    means: verdicts.judge(
+        [runs["reit"][attack]],
+        [runs["vanilla"][attack]],
+        clean=published["clean"].values(),
+        classes=study.classes,
+        reported=claimed,
+        same_model=False,  # the paper reports no gain under these attacks
+    )
+    for means, (runs, attack) in attackers.items()
+}
+under_square = verdicts.gain([published["square"]["reit"]], [published["square"]["vanilla"]])
+report.table(
+    "audit_verdicts",
+    [
+        {
+            "attacker_has": means,
+            "strongest_attack": ATTACKS[attack].label,
+            "gain": judged[means].gain,
+            "verdict": str(judged[means]),
+        }
+        for means, (runs, attack) in attackers.items()
+    ],
+    f"What is left of ReiT's gain of {show(under_square, '+.1f')} points under stock Square.",
+    {"gain": "+.1f"},
+    images=f"{count:,}",
 )
+spent = {
+    ATTACKS[part].label: queried["reit"][part].spent["queries"]
+    for part in queried["reit"]["query_adaptive"].settings
+}
+report.note(
+    f"Of their {settings.queries:,} queries for an image, ReiT's attackers spent on average: "
+    + ", ".join(f"{queries:,.0f} ({label})" for label, queries in spent.items())
+    + "."
+)
+for means, found in judged.items():
+    claim = f"On this model, a gain survives our attacker who has {means}"
+    report.verdict(claim, found.word, found.evidence)
 
 # %% [markdown]
 # ## Can the audit be trusted?
@@ -149,10 +211,11 @@ report.verdict(
 # %%
 checks = {}
 for method in METHODS:
-    everything = {attack: pair[method] for attack, pair in results.items()}
+    everything = {attack: pair[method] for attack, pair in published.items()}
+    everything |= audits[method] | queried[method]
     found = audits[method]["adaptive"].checks + [
         check
-        for attack in ("averaged_square", "square")
+        for attack in ("square", "averaged_square", "wide_probes")
         for check in query_check(attack, everything)
     ]
     checks[method] = {check["check"]: check for check in found}.values()
@@ -167,7 +230,7 @@ report.table(
     "Sanity checks. Those that vary EoT-APGD compare half of its effort with all of it.",
     images=f"{min(count, SANITY_IMAGES)}, and {count:,} for the query attacks",
 )
-for message in results["square"]["reit"].warnings + audits["reit"]["adaptive"].warnings:
+for message in published["square"]["reit"].warnings + audits["reit"]["adaptive"].warnings:
     report.note(message)
 
 # %% [markdown]
@@ -179,28 +242,21 @@ for message in results["square"]["reit"].warnings + audits["reit"]["adaptive"].w
 
 # %%
 budgets = sorted({min(budget, settings.queries) for budget in (100, 1000, settings.queries)})
-query_attacks = {
-    "vanilla, stock": ("vanilla", "square", {}),
-    "ReiT, stock": ("reit", "square", {}),
-    "ReiT, mean of 10 draws": ("reit", "averaged_square", {}),
-    "ReiT, 1 draw, no early stop": ("reit", "averaged_square", {"draws": 1}),
+at_full_budget = {
+    "vanilla, stock Square": published["square"]["vanilla"],
+    "ReiT, stock Square": published["square"]["reit"],
+    "ReiT, Square on 10 draws": queried["reit"]["averaged_square"],
+    "ReiT, wide probes": queried["reit"]["wide_probes"],
 }
-
-
-def queried(method, attack, given, budget):
-    if budget == settings.queries and not given:
-        return results[attack][method]
-    return study.attack(models[method], attack, count, n_queries=budget, **given)
-
-
-queried_runs = {
-    label: [queried(*arm, budget) for budget in budgets] for label, arm in query_attacks.items()
-}
-by_queries = {label: list(map(verdicts.accuracy, runs)) for label, runs in queried_runs.items()}
+by_queries = {}
+for label, full in at_full_budget.items():
+    model = models["vanilla" if label.startswith("vanilla") else "reit"]
+    runs = [study.attack(model, full.attack, count, n_queries=budget) for budget in budgets[:-1]]
+    by_queries[label] = [verdicts.accuracy(run) for run in (*runs, full)]
 report.table(
     "audit_queries",
     [
-        {"Square": label}
+        {"attack": label}
         | {f"{b}_queries": value for b, value in zip(budgets, values, strict=True)}
         for label, values in by_queries.items()
     ],
@@ -211,7 +267,7 @@ report.table(
 figure, ((a, b), (c, d)) = plots.panels(2, 2, height=5.6)
 for series, (label, values) in enumerate(by_queries.items()):
     plots.curve(a, budgets, values, label, series)
-a.set(xscale="log", xlabel="queries of Square")
+a.set(xscale="log", xlabel="queries")
 a.set_xticks(budgets, [f"{budget:,}" for budget in budgets])
 a.minorticks_off()
 
@@ -235,38 +291,6 @@ for panel in (a, b, c, d):
     panel.margins(y=0.3 if panel is not c else 0.05)
     panel.legend(fontsize=7, ncols=2, loc="upper right")
 report.figure("audit_curves", figure, "Bands are 95% intervals over images.", images=f"{count:,}")
-
-# %% [markdown]
-# An attacker who has only queries takes whichever of these did best. Here "supported" means that
-# *these* attacks did not remove the gain within their budget. A better one may.
-
-# %%
-finals = {label: runs[-1] for label, runs in queried_runs.items() if label.startswith("ReiT")}
-best = min(finals, key=lambda label: finals[label].accuracy)
-baseline = min(
-    (results[name]["vanilla"] for name in ("square", "averaged_square")), key=lambda r: r.accuracy
-)
-left_over = verdicts.gain([finals[best]], [baseline])
-outcomes = {
-    "weights": (gains["adaptive"], ATTACKS["adaptive"].label),
-    "queries": (left_over, f"Square ({best.removeprefix('ReiT, ')})"),
-}
-report.table(
-    "audit_verdicts",
-    [
-        {"attacker_has": means, "strongest_attack": name, "gain": gain}
-        | {"verdict": verdicts.verdict(gain, claimed)}
-        for means, (gain, name) in outcomes.items()
-    ],
-    "What is left of ReiT's gain under Square, in points. Each model meets its strongest attack.",
-    {"gain": "+.1f"},
-    images=f"{count:,}",
-)
-report.verdict(
-    f"On this model, a gain survives our attackers who have {settings.queries:,} queries",
-    verdicts.verdict(left_over, claimed),
-    f"It is {show(left_over, '+.1f')} points under the strongest of them.",
-)
 
 # %% [markdown]
 # ## Do the tokens scatter the gradient?
@@ -394,14 +418,14 @@ report.table(
     {"Square_minus_ReiT's": "+.1f"},
     images=f"{len(runs['ReiT']['clean'].correct):,}",
 )
-lead = verdicts.gain(
-    *([runs[name]["stock Square"]] for name in ("ReiT", "vanilla with pixel noise"))
+compared = [runs["ReiT"], runs["vanilla with pixel noise"]]
+lead = verdicts.judge(
+    *([attacks["stock Square"]] for attacks in compared),
+    clean=[attacks["clean"] for attacks in compared],
+    classes=study.classes,
 )
-report.verdict(
-    "On this model, the tokens do more against stock Square than plain pixel noise does",
-    verdicts.verdict(lead),
-    f"ReiT minus vanilla with noise is {show(lead, '+.1f')} points.",
-)
+claim = "On this model, the tokens do more against stock Square than plain pixel noise does"
+report.verdict(claim, lead.word, lead.evidence)
 
 # %%
 study.finish()
