@@ -5,11 +5,13 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from helpers import digits_model
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from reit_core import evaluate, load_data, save_checkpoint, train
+from reit_core.evaluation.target import Target
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime import ranks
 from reit_core.runtime.seeds import digest
@@ -25,7 +27,7 @@ def fixed_model():
 
 
 def main(folder):
-    digits, model, tokens, batches = load_data("digits"), digits_model(), [], []
+    digits, model, tokens = load_data("digits"), digits_model(), []
 
     def watch(layer, *_):
         if layer.draw.kind != "off":  # `train` first measures R beside the plain model
@@ -45,11 +47,10 @@ def main(folder):
 
     test = digits.test.head(25)
     correct = evaluate(model, test, **ATTACKS)["eot_pgd"].correct
-    plain = fixed_model()
-    plain.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0]))
-    evaluate(plain, test, attacks=["clean"], batch_size=10)
+    with patch.object(Target, "score", autospec=True, side_effect=Target.score) as score:
+        evaluate(fixed_model(), test, attacks=["clean"], batch_size=10)
     rows = {digest(image): row for row, (image, _) in enumerate(test)}
-    scored = [rows[digest(x)] for batch in batches if len(batch) != 8 for x in batch]  # 8: probes
+    scored = [rows[digest(x)] for call in score.call_args_list for x in call.args[1]]
     found = {"tokens": tokens[2], "weights": digest(model.state_dict()), "scored": scored}
     found = {key: ranks.gather(value) for key, value in found.items()} | {"correct": correct}
     if ranks.rank() == 0:

@@ -2,7 +2,8 @@
 
 import re
 import textwrap
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -11,6 +12,23 @@ from reit_study.report.tables import show
 from reit_study.resources import ROOT, SHIPPED_RESULTS
 
 README = ROOT / "README.md"
+ATTACKERS = {
+    "weights": "the weights",
+    "queries": "5,000 queries",
+    "queries inside the ε ball": "5,000 queries, all within ε",
+}
+
+
+class Claim(NamedTuple):
+    claim: str
+    reported: str
+    measured: str
+    verdict: str
+    notebook: str
+
+    def row(self) -> str:
+        link = f"[{self.notebook}](notebooks/paper/{self.notebook}.ipynb)"
+        return f"| {self.claim} | {self.reported} | {self.measured} | {self.verdict} | {link} |"
 
 
 def _table(name: str, *index: str) -> Any:
@@ -26,55 +44,71 @@ def _holds(condition: Any) -> str:
     return "supported" if condition else "contradicted"
 
 
-def claims() -> str:
+def _derivation() -> Iterator[Claim]:
     s7 = _table("derivation", "check").loc["S7 is the same for another X"]
-    error = f"relative change {s7.relative_error:.1g}"
-    rows = [
-        (
-            "S7 is free of X",
-            "exactly",
-            error,
-            _holds(s7.relative_error <= s7.tolerance),
-            "derivation",
-        )
-    ]
-    for attack, row in _table("table_s1_gains", "attack").drop("clean").iterrows():
-        claim = f"Gain under {attack}, as published"
-        rows.append(
-            (claim, f"{row.reported:+.2f}", _points(row, "measured"), row.verdict, "table_s1")
-        )
-    for means, row in _table("audit_verdicts", "attacker_has").drop("queries").iterrows():
-        claim = (
-            f"The Square gain, if an attacker with {'the ' * (means == 'weights')}{means} adapts"
-        )
-        rows.append((claim, "not tested", _points(row, "gain"), row.verdict, "audit"))
+    yield Claim(
+        claim="The search's gradient (S7) is free of the image",
+        reported="exactly",
+        measured=f"relative change {s7.relative_error:.1g}",
+        verdict=_holds(s7.relative_error <= s7.tolerance),
+        notebook="derivation",
+    )
 
+
+def _gains() -> Iterator[Claim]:
+    for attack, row in _table("table_s1_gains", "attack").drop("clean").iterrows():
+        yield Claim(
+            claim=f"Gain under {attack}, as published",
+            reported=f"{row.reported:+.2f}",
+            measured=_points(row, "measured"),
+            verdict=row.verdict,
+            notebook="table_s1",
+        )
+    for means, row in _table("audit_verdicts", "attacker_has").iterrows():
+        yield Claim(
+            claim=f"Gain against our attacker with {ATTACKERS[means]}",
+            reported="not tested",
+            measured=_points(row, "gain"),
+            verdict=row.verdict,
+            notebook="audit",
+        )
+
+
+def _costs() -> Iterator[Claim]:
     s2, full = _table("table_s2"), _table("table_s2_full")
     equal = s2.measured == s2.reported
     extra = s2[s2.quantity == "extra (%)"].reported
-    span = f"+{extra.min():.2f}% to +{extra.max():.2f}%"
-    counted = f"{equal.sum()} of {len(s2)} entries equal"
-    rows.append(("Cost, as Table S2 counts it", span, counted, _holds(equal.all()), "table_s2"))
-    for search, key in (("as written", "literal_(+%)"), ("in closed form", "closed_form_(+%)")):
-        low, high = (
-            f"+{value:,.{int(value < 100)}f}%" for value in (full[key].min(), full[key].max())
-        )
-        claim = f"Cost is small (under 10%) with the search {search}"
-        rows.append(
-            (claim, "not counted", f"{low} to {high}", _holds(full[key].max() < 10), "table_s2")
+    yield Claim(
+        claim="Cost, by a counting rule inferred from Table S2",
+        reported=f"+{extra.min():.2f}% to +{extra.max():.2f}%",
+        measured=f"{equal.sum()} of {len(s2)} entries equal",
+        verdict=_holds(equal.all()),
+        notebook="table_s2",
+    )
+    searches = [
+        ("as written", "literal_(+%)", ",.0f"),
+        ("in closed form", "closed_form_(+%)", ".1f"),
+    ]
+    for search, column, spec in searches:
+        yield Claim(
+            claim=f"Cost is small (under 10%) with the search {search}",
+            reported="not counted",
+            measured=f"+{full[column].min():{spec}}% to +{full[column].max():{spec}}%",
+            verdict=_holds(full[column].max() < 10),
+            notebook="table_s2",
         )
 
-    lines = ["| claim | reported | measured | verdict here | notebook |", "|---|---|---|---|---|"]
-    for *cells, notebook in rows:
-        lines.append(f"| {' | '.join(cells)} | [{notebook}](notebooks/paper/{notebook}.ipynb) |")
+
+def claims() -> str:
+    header = ["| claim | reported | measured | verdict here | notebook |", "|---|---|---|---|---|"]
+    rows = [claim.row() for claim in (*_derivation(), *_gains(), *_costs())]
     s1, cost = _table("table_s1", "method", "attack").measured, _table("cost").measured
     summary = (
         f"The vanilla model is {s1['vanilla', 'clean']:.1f}% accurate on clean images and "
         f"{s1['vanilla', 'EoT PGD-20']:.1f}% under PGD-20. On a CPU at batch 64, DeiT-T with ReiT "
-        f"takes {cost[0]:.2f} times as long as without, and the search as written takes "
-        f"{cost[3]:.0f} times as long as ours."
+        f"takes {cost[0]:.2f} times as long as without."
     )
-    return "\n".join([*lines, "", textwrap.fill(summary, 100)])
+    return "\n".join([*header, *rows, "", textwrap.fill(summary, 100)])
 
 
 def with_claims(readme: str) -> str:
