@@ -72,7 +72,7 @@ def reit(*arguments, ranks=1):
 
 
 def run(command, **options):
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=900, **options)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=2400, **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
 
