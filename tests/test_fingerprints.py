@@ -155,6 +155,8 @@ def test_another_process_finds_the_same_fingerprints(trained):
         "from reit_core.runtime.fingerprints import fingerprint\n"
         "found = fingerprint(train, evaluate).digest"
     )
+    graph = trained["reit"](torch.rand(2, 1, 8, 8))  # its draws stay filed while it lives
+    assert graph.requires_grad
     here = {}
     exec(code, here)  # this process has trained, and that one has not
     there = subprocess.check_output([sys.executable, "-c", f"{code}; print(found)"], text=True)

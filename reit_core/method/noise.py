@@ -25,7 +25,8 @@ def normal(stream: Tensor, shape: list[int], like: Tensor) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=like.device)
     if like.is_meta:
         return like.new_empty(shape, dtype=dtype)
-    draw = _draw if is_concrete(like) else _operator  # an operator's dispatch takes as long again
+    # An operator's dispatch takes as long as the drawing.
+    draw = _draw if is_concrete(like) else torch.ops.reit.normal
     return draw(stream, shape, dtype, like.device)
 
 

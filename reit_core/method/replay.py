@@ -4,6 +4,7 @@ Other passes may come in between, as in TRADES. But checkpointing keeps the bloc
 hands the same memory to the second run. So each draw is filed under that memory, and goes with it.
 """
 
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-_DRAWS: WeakKeyDictionary[torch.UntypedStorage, dict[int, Any]] = WeakKeyDictionary()
 _TRACKER = ModuleTracker()
+
+
+@cache  # a global's contents would count in the fingerprint of this code
+def _draws() -> WeakKeyDictionary[torch.UntypedStorage, dict[int, Any]]:
+    return WeakKeyDictionary()
 
 
 def in_backward() -> bool:
@@ -32,7 +37,7 @@ def is_concrete(x: Any) -> bool:
 
 def draws_for(block_input: Tensor) -> dict[int, Any]:
     """The draws that were made for this input, by the id of their layer."""
-    return _DRAWS.setdefault(block_input.untyped_storage(), {})
+    return _draws().setdefault(block_input.untyped_storage(), {})
 
 
 def refuse_new_tokens_in_backward() -> None:
