@@ -88,7 +88,11 @@ class TestQuickProfile:
         full = table(out, "table_s2_full", "input", "backbone").loc["CIFAR-10/100", "ViT-T/DeiT-T"]
         blocks = 12 * (12 * 65 * 192**2 + 2 * 65**2 * 192)
         assert full["vanilla_(G)"] == pytest.approx((blocks + 64 * 48 * 192 + 1920) / 1e9)
-        assert full["closed_form_(+%)"] < 1 < 500 < full["literal_(+%)"]
+        # R's factors and the search's set-up; the update; ten steps of the search.
+        layer = 8 * 192**2 + 2 * 65 * 3 * 192 + 10 * 4 * 3 * 192
+        extra = full["closed_form_(G)"] - full["vanilla_(G)"]
+        assert extra == pytest.approx(12 * layer / 1e9, rel=0.01)
+        assert full["literal_(+%)"] > 500
 
     def test_audit_undoes_stock_square(self, out):
         reit_column = table(out, "audit", "attack")["ReiT"]
