@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from reit_core import calibrate, evaluate, train
 from reit_core.runtime.files import read_tensors
 from reit_core.training.batches import Batches, augment
+from reit_core.training.muon import Muon
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.validation import training_warnings
@@ -284,3 +285,23 @@ def test_a_term_that_drowns_a_layer_is_pointed_out_before_the_first_step(digits)
         assert same_weights(model, start)
         calibrate(model, digits.train.images[:32] / 255)
         assert not train(model, digits.train, max_steps=1).warnings
+
+
+@pytest.mark.parametrize("shape", [(6, 10), (10, 6)])
+def test_muon_takes_torchs_steps_without_their_rounding(shape):
+    ours, theirs = (torch.nn.Parameter(torch.ones(shape, dtype=torch.float64)) for _ in range(2))
+    optimizers = [
+        Muon([ours], lr=0.1, weight_decay=0.5),
+        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.5, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for step in range(3):
+        ours.grad = theirs.grad = torch.randn(shape, dtype=torch.float64)
+        for optimizer in optimizers:
+            optimizer.step()
+        if step == 0:  # the update is a polynomial in the gradient's singular values
+            u, s, vh = torch.linalg.svd(ours.grad / ours.grad.norm(), full_matrices=False)
+            for _ in range(5):
+                s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+            assert relative_error(ours, 0.95 - 0.02 * 10**0.5 * u @ s.diag() @ vh) < 1e-12
+    assert relative_error(ours - 0.95**3, theirs - 0.95**3) < 0.03
+    assert same_weights(*(optimizer.state_dict()["state"][0] for optimizer in optimizers))

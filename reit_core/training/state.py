@@ -11,6 +11,7 @@ from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensor
 from reit_core.runtime.fingerprints import changed_code
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
+from reit_core.training.muon import Muon
 from reit_core.training.settings import TrainSettings
 
 STATE, PREVIOUS_STATE = "state.safetensors", "state.previous.safetensors"
@@ -30,7 +31,7 @@ def build_optimizers(model: nn.Module, s: TrainSettings) -> list[torch.optim.Opt
         hidden = {name: p for name, p in hidden.items() if "blocks" in name}
     if not hidden:
         raise ValueError("optimizer=muon needs `blocks` or `layers` in the model. Use adamw.")
-    muon = torch.optim.Muon(list(hidden.values()), adjust_lr_fn="match_rms_adamw", **common)
+    muon = Muon(list(hidden.values()), **common)
     rest = [p for name, p in named.items() if name not in hidden]  # none, with adapters alone
     return [muon, torch.optim.AdamW(rest, **common)] if rest else [muon]
 
