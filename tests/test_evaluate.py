@@ -8,6 +8,7 @@ import torchattacks
 from helpers import same_weights, tensors_of
 from scipy import stats
 from torch import nn
+from tqdm import tqdm
 
 from reit_core import Result, evaluate, paired_difference
 from reit_core.evaluation.catalog import ATTACKS
@@ -195,3 +196,26 @@ def test_pairing_uses_each_image():
     assert -0.01 < low < 0 < high < 0.01
     with pytest.raises(ValueError, match="same images"):
         paired_difference(result(base), result(base[:9]))
+
+
+@pytest.mark.parametrize("attack", ["square", "query_adaptive", "own"])
+def test_the_bar_moves_while_one_chunk_is_attacked(attack, trained, digits, monkeypatch):
+    def own(model, images, labels, eps):
+        for _ in range(300):  # more than it is expected to take
+            model(images)
+        return images
+
+    shares = []
+
+    class Bar(tqdm):
+        def update(self, amount):
+            super().update(amount)
+            shares.append(self.n / self.total)
+
+    monkeypatch.setattr("reit_core.runtime.progress.tqdm", Bar)
+    budget = {"square": {"n_queries": 60}, "query_adaptive": {"n_queries": 60}}
+    attacks = [own if attack == "own" else attack]
+    evaluate(trained["reit"], digits.test.head(8), attacks=attacks, settings=budget, draws=2)
+    assert shares == sorted(shares)
+    assert {int(4 * share) for share in shares} >= {0, 1, 2, 3}
+    assert shares[-1] <= 1

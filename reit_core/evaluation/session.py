@@ -20,11 +20,12 @@ from reit_core.runtime import ranks
 from reit_core.runtime.deadline import stop_if_out_of_time
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
 from reit_core.runtime.fingerprints import fingerprint
-from reit_core.runtime.progress import notice, progress_bar
+from reit_core.runtime.progress import Gauge, notice, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 
 # Square drops each image that it breaks. Starting with more keeps the batches full.
 SQUARE_BATCHES = 4
+OWN_ATTACK_PASSES = 100  # for the progress bar alone
 SPENDING = ("queries", "gradients", "selection", "scoring")
 Tensors = dict[str, Tensor]
 Settings = Mapping[str, dict[str, Any]]
@@ -74,11 +75,13 @@ class Session:
         ball = Ball(eps, self.norm)
         size = self.target.batch_size * (SQUARE_BATCHES if list(names) == ["square"] else 1)
         mine = {}
-        with self._progress(names, count) as bar:
-            for start in range(0, count, size)[ranks.rank() :: ranks.world_size()]:
+        starts = range(0, count, size)[ranks.rank() :: ranks.world_size()]
+        images = sum(min(size, count - start) for start in starts)
+        passes = images * sum(self._expected_passes(name, settings) for name in order)
+        with self._progress(names, passes) as gauge:
+            for start in starts:
                 chunk = Chunk(start, *self.images.read(start, min(size, count - start)))
-                mine[start] = self._attack_chunk(chunk, keys, ball, settings)
-                bar.update(min(len(chunk.x) * ranks.world_size(), count - bar.n))
+                mine[start] = self._attack_chunk(chunk, keys, ball, settings, gauge)
         done = {start: chunk for share in ranks.gather(mine) for start, chunk in share.items()}
         chunks = [done[start] for start in sorted(done)]
         return {
@@ -119,20 +122,23 @@ class Session:
         return self.parts("adaptive")
 
     @contextmanager
-    def _progress(self, names: Sequence[str], count: int) -> Iterator[Any]:
+    def _progress(self, names: Sequence[str], passes: float) -> Iterator[Gauge]:
         title = f"{self.progress}, " if isinstance(self.progress, str) else ""
         title += " and ".join(self.attacks[name].label for name in names)
-        bar = progress_bar(title, count, "image", show=bool(self.progress))
-        calls = 0
+        with progress_bar(title, round(passes), "pass", show=bool(self.progress)) as bar:
+            gauge = Gauge(bar)
+            with self.target.register_forward_hook(lambda _, __, out: gauge.advance(len(out))):
+                yield gauge
 
-        def tick(*_: Any) -> None:  # one chunk can take minutes, so show that it lives
-            nonlocal calls
-            calls += 1
-            bar.set_postfix_str(f"{calls} passes", refresh=False)
-            bar.update(0)
-
-        with bar, self.target.register_forward_hook(tick):
-            yield bar
+    def _expected_passes(self, name: str, settings: Settings) -> float:
+        """For one image, with its scoring. A user's attack is guessed at."""
+        attack = self.attacks[name]
+        if attack.parts:
+            return self.draws * (len(self.parts(name)) + 2)
+        if callable(attack.search):
+            return OWN_ATTACK_PASSES + self.draws
+        cost = attack.cost(settings[name], self.target.classes, self.target.random)
+        return cost.forward + cost.gradient + self.draws
 
     def _key(self, name: str, settings: Settings) -> str:
         """All that decides an attack's images, beside the model, the chunk and ε."""
@@ -146,7 +152,7 @@ class Session:
         return digest(fingerprint(attack, settings[name]).digest, gradient, coarse)
 
     def _attack_chunk(
-        self, chunk: Chunk, keys: Mapping[str, str], ball: Ball, settings: Settings
+        self, chunk: Chunk, keys: Mapping[str, str], ball: Ball, settings: Settings, gauge: Gauge
     ) -> dict[str, Tensors]:
         keep = self.keep_images or any(self.attacks[name].parts for name in keys)
         identity = [ball.eps, ball.norm, self.seed, self.draws, self.target.batch_size, keep]
@@ -165,6 +171,7 @@ class Session:
             return scored | ({"images": adversarial.cpu()} if keep else {})
 
         for name, key in keys.items():
+            gauge.begin(len(chunk.x) * self._expected_passes(name, settings))
             done[name] = self._saved(digest(name, key, identity), compute, name)
         if not self.keep_images:
             for tensors in done.values():

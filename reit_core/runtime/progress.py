@@ -1,5 +1,6 @@
 """Progress bars and notices, in a terminal, a log file, a notebook or under `reit reproduce`."""
 
+import math
 import os
 import sys
 from contextlib import suppress
@@ -51,6 +52,31 @@ def progress_bar(title: str, total: int, unit: str, *, done: int = 0, show: bool
         disable=not (show and _first_rank()),
         **options,
     )
+
+
+class Gauge:
+    """A bar over stages whose length is only estimated, such as attacks that may stop early.
+
+    It moves with every bit of work, ever more slowly once the estimate is nearly used up, and
+    reaches the end of a stage only when that stage is over.
+    """
+
+    def __init__(self, bar: Any) -> None:
+        self.bar = bar
+        bar.bar_format = "{l_bar}{bar}| {elapsed}, about {remaining} left"
+        self.start = self.expected = self.done = 0.0
+
+    def begin(self, expected: float) -> None:
+        """End the present stage, and begin one that should take `expected` units of work."""
+        self.start, self.expected, self.done = self.start + self.expected, expected, 0
+        self.advance(0)
+
+    def advance(self, work: float) -> None:
+        self.done += work
+        share = self.done / self.expected
+        if share > 0.8:
+            share = 1 - 0.2 * math.exp(0.8 - share)
+        self.bar.update(min(self.start + share * self.expected, self.bar.total) - self.bar.n)
 
 
 def notice(message: str) -> None:
