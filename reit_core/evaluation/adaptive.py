@@ -17,7 +17,7 @@ from reit_core.evaluation.ball import Ball
 from reit_core.evaluation.square import Square
 from reit_core.evaluation.stock import TARGETED_DLR_CLASSES
 from reit_core.evaluation.target import Target, margin
-from reit_core.method.sampler import token_mode
+from reit_core.method.sampler import expectations, mean_mode
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # of logits (draws, N, classes) and labels (N,)
 Search = Callable[[Tensor, Tensor, Tensor], list[Tensor]]  # of images, labels, the worst so far
@@ -104,13 +104,14 @@ def mean_field(
     norm: str = "Linf",
 ) -> list[Tensor]:
     """APGD, targeted APGD and Square on the model with each k vᵀ replaced by its expectation."""
-    ball = Ball(eps, norm)
+    # Taken once, so that one compiled pass serves all the searches.
+    ball, means = Ball(eps, norm), expectations(target.model)
 
     def square(x: Tensor, y: Tensor, _: Tensor) -> list[Tensor]:
         return [_AveragedSquare(target, ball, n_queries, 1).search(x, y)]
 
     def on_the_mean(search: Search, *arguments: Tensor) -> list[Tensor]:
-        with token_mode(target.model, "mean"):
+        with mean_mode(target.model, means):
             return search(*arguments)
 
     ranks = range(min(targets, target.classes - 1))

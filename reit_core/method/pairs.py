@@ -27,14 +27,21 @@ def choose_tokens(
     loses nothing by reading them, and can leave out the rows that will keep r₁.
     """
     std = _by_layer([each.std for each in settings], noise)
-    r1, r2 = (std * noise[..., :-1]).chunk(2, dim=-1)
-    takes_partner = noise[..., -1:] > 0
+
+    def chosen(rows: Tensor) -> Tensor:
+        r1, r2 = (std * rows[..., :-1]).chunk(2, dim=-1)
+        return torch.where(rows[..., -1:] > 0, partners(r1, r2, layers, settings), r1)
+
     if fixed:
-        return torch.where(takes_partner, partners(r1, r2, layers, settings), r1)
-    most = max(takes_partner.sum((1, 2)).tolist())
-    rows = takes_partner.argsort(dim=1, descending=True)[:, :most].expand(-1, -1, r1.shape[-1])
-    searched = partners(r1.gather(1, rows), r2.gather(1, rows), layers, settings)
-    return torch.where(takes_partner, r1.scatter(1, rows, searched), r1)
+        return chosen(noise)
+    # Every layer searches as many rows as the one that needs most, the highest coins first.
+    coins, width = noise[..., -1], noise.shape[-1] // 2
+    order = coins.topk(max((coins > 0).sum(1).tolist())).indices
+    starts = coins.shape[1] * torch.arange(len(coins), device=noise.device)
+    places = (order + starts[:, None]).flatten()
+    searched = chosen(noise.flatten(0, 1).index_select(0, places).unflatten(0, order.shape))
+    r1 = (std * noise[..., :width]).flatten(0, 1)
+    return r1.index_copy_(0, places, searched.flatten(0, 1)).view(*coins.shape, width)
 
 
 def partners(

@@ -59,7 +59,21 @@ def _affine_map(layer: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
     inner = next((m for m in linear.modules() if isinstance(m, nn.Linear)), None)
     if inner is None or not inner.weight.is_floating_point():
         raise ValueError(f"{what}, where R needs a linear layer of floating-point weights")
-    return _measure(linear, getattr(linear, "in_features", inner.in_features), inner.weight, what)
+    width = getattr(linear, "in_features", inner.in_features)
+    training = [module for module in linear.modules() if module.training]
+    for module in training:  # no dropout
+        module.training = False
+    try:
+        with torch.autocast(inner.weight.device.type, enabled=False):
+            matrix, bias = measured_map(linear, width, inner.weight)
+            # The comparison waits for the device, which training and a compiled pass must not do.
+            may_wait = not training and not torch.compiler.is_compiling() and not matrix.is_meta
+            if may_wait and not _agrees(linear, matrix, bias):
+                raise ValueError(f"{what}, which is not linear, so that R has no closed form")
+    finally:
+        for module in training:
+            module.training = True
+    return matrix, bias
 
 
 def _reads_weight_without_calling(layer: nn.Module, name: str) -> bool:
@@ -69,26 +83,20 @@ def _reads_weight_without_calling(layer: nn.Module, name: str) -> bool:
     return name == "qkv" and has_own_biases and not getattr(layer, "qkv_bias_separate", True)
 
 
-def _measure(adapted: nn.Module, width: int, like: Tensor, what: str) -> tuple[Tensor, Tensor]:
+def measured_map(adapted: nn.Module, width: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix and bias of a layer with an adapter, whose own `.weight` would leave that out.
 
     They follow from its answers to zero and to each unit vector, so gradients reach the adapter.
     """
     units = torch.eye(width, dtype=like.dtype, device=like.device)
-    trial = torch.arange(width, device=like.device).square().sin().to(like.dtype)[None]
-    inputs = torch.cat([torch.zeros_like(trial), 3 * trial, units])
-    training = [module for module in adapted.modules() if module.training]
-    for module in training:  # no dropout
-        module.training = False
-    with torch.autocast(like.device.type, enabled=False):
-        answers = adapted(inputs[None])[0]
-        for module in training:
-            module.training = True
-        bias, matrix = answers[0], (answers[2:] - answers[0]).T
-        # The comparison waits for the device, which training and a compiled pass must not do.
-        if not training and not torch.compiler.is_compiling() and not like.is_meta:
-            error = (matrix @ inputs[1] + bias - answers[1]).norm() / answers[1].norm()
-            rounding = torch.finfo(like.dtype).eps ** 0.5
-            if error > (rounding if like.is_cpu else max(rounding, 0.01)):  # TF32
-                raise ValueError(f"{what}, which is not linear, so that R has no closed form")
-    return matrix, bias
+    answers = adapted(torch.cat([like.new_zeros(1, width), units])[None])[0]
+    return (answers[1:] - answers[0]).T, answers[0]
+
+
+@torch.no_grad()
+def _agrees(adapted: nn.Module, matrix: Tensor, bias: Tensor) -> bool:
+    trial = 3 * torch.arange(matrix.shape[1], device=matrix.device).square().sin().to(matrix.dtype)
+    answer = adapted(trial[None, None])[0, 0]
+    error = (matrix @ trial + bias - answer).norm() / answer.norm()
+    rounding = torch.finfo(matrix.dtype).eps ** 0.5
+    return not error > (rounding if matrix.is_cpu else max(rounding, 0.01))  # TF32

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -150,13 +150,29 @@ def token_mode(model: nn.Module, mode: str) -> Iterator[None]:
     """
     if mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
+    with _in_mode(model, mode, expectations(model) if mode == "mean" else None):
+        yield
+
+
+def expectations(model: nn.Module) -> list[Draw]:
+    """What each entangled layer would add inside token_mode(model, "mean")."""
+    return [layer.sampler.expectation(layer) for layer in entangled_layers(model)]
+
+
+def mean_mode(model: nn.Module, means: list[Draw]) -> AbstractContextManager[None]:
+    """token_mode(model, "mean") with `expectations` that were taken before."""
+    return _in_mode(model, "mean", means)
+
+
+@contextmanager
+def _in_mode(model: nn.Module, mode: str, means: list[Draw] | None) -> Iterator[None]:
     layers = entangled_layers(model)
     before = [(layer.sampler.mode, layer.mean) for layer in layers]
+    for index, layer in enumerate(layers):
+        layer.sampler.mode = mode
+        if means is not None:
+            layer.mean = means[index]
     try:
-        for layer in layers:
-            if mode == "mean":
-                layer.mean = layer.sampler.expectation(layer)
-            layer.sampler.mode = mode
         yield
     finally:
         for layer, (previous_mode, previous_mean) in zip(layers, before, strict=True):

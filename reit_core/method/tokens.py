@@ -38,6 +38,8 @@ class Weights(NamedTuple):
 
     @classmethod
     def stacked(cls, layers: Sequence["Weights"], dtype: torch.dtype) -> "Weights":
+        if len(layers) == 1:  # needs no copy
+            return cls(*(part[None].to(dtype) for part in layers[0]))
         return cls(*(torch.stack(parts).to(dtype) for parts in zip(*layers, strict=True)))
 
 

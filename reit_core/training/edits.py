@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reit_core.method.projections import measured_map
 from reit_core.training.wrappers import plain_submodule, unwrapped
 
 # The layers that a file may ask for, with the arguments that build each.
@@ -84,18 +85,11 @@ def merged_weights(built: nn.Module, live: nn.Module, stored: set[str]) -> dict[
         path, _, name = key.rpartition(".")
         plain, module = built.get_submodule(path), plain_submodule(live, path)
         if type(plain) is nn.Linear and type(module).forward is not nn.Linear.forward:
-            merged[key] = _affine_map(module, plain.in_features)[name]
+            matrix, bias = measured_map(module, plain.in_features, next(module.parameters()))
+            merged[key] = matrix if name == "weight" else bias
         elif key not in stored:
             merged[key] = getattr(module, name)
     return merged
-
-
-def _affine_map(adapted: nn.Module, width: int) -> dict[str, Tensor]:
-    """From a layer's answers to zero and to each unit vector."""
-    like = next(adapted.parameters())
-    inputs = torch.cat([torch.zeros(1, width), torch.eye(width)]).to(like)
-    answers = adapted(inputs[None])[0]
-    return {"bias": answers[0], "weight": (answers[1:] - answers[0]).T}
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
