@@ -161,3 +161,13 @@ def test_another_process_finds_the_same_fingerprints(trained):
     exec(code, here)  # this process has trained, and that one has not
     there = subprocess.check_output([sys.executable, "-c", f"{code}; print(found)"], text=True)
     assert there.strip() == here["found"]
+
+
+def test_an_optimisers_class_is_the_same_before_and_after_its_first_use():
+    class Mine(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    before = fingerprint(Mine)
+    Mine([torch.zeros(1, requires_grad=True)])
+    assert fingerprint(Mine) == before

@@ -198,6 +198,8 @@ class _Walk:
         return [list(tensor.shape), str(tensor.dtype), tensor.requires_grad, hooks]
 
     def _function(self, function: FunctionType) -> Any:
+        if getattr(function, "hooked", False):  # torch wraps an optimiser's `step` on first use
+            return self._parts(vars(function)["__wrapped__"])
         module = function.__globals__.get("__name__", "")  # a decorator copies `__module__`
         name = f"{module}.{function.__code__.co_qualname}"
         if module in PLUMBING:
