@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from reit_core import __version__
 from reit_core.evaluation.catalog import ATTACKS
 from reit_study.settings.fields import METHOD_LABELS, Settings
-from reit_study.settings.profiles import NOTEBOOKS, PROFILES
+from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES
 
 EXAMPLES = """examples:
   reit reproduce                                 every notebook, on bundled digits, in minutes
@@ -52,12 +52,16 @@ def _reproduce(command: argparse.ArgumentParser) -> None:
         "notebooks",
         nargs="*",
         metavar="NOTEBOOK",
-        help=f"{', '.join(NOTEBOOKS)} (all), or the path of your own",
+        help=f"{', '.join(ALL_NOTEBOOKS)}, or the path of your own (all; pretrained only with "
+        "the calibrated method)",
     )
     _settings(command, "quick")
     _store(command)
     command.add_argument(
         "--dry-run", action="store_true", help="time a few steps and print the expected total"
+    )
+    command.add_argument(
+        "--jobs", type=int, metavar="N", help="notebooks to run at once (1; on the digits, up to 3)"
     )
     command.add_argument(
         "--records", metavar="DIR", help="draw a run's copied results/ folder; compute nothing"
@@ -74,13 +78,13 @@ def _train(command: argparse.ArgumentParser) -> None:
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("checkpoint")
+    add("checkpoint", help="a model.safetensors")
     add("--attack", metavar="NAME", help=f"{', '.join(ATTACKS)} (clean eot_pgd)", **_MANY)
     add("--images", metavar="N", help="use the first N test images")
     add("--eps", metavar="E", help="the radius, such as 8/255")
     add("--norm", help="Linf or L2 (Linf)")
-    add("--seed", metavar="S", type=int, default=0)
-    add("--batch-size", metavar="N")
+    add("--seed", metavar="S", type=int, default=0, help="of the attacks and the tokens (0)")
+    add("--batch-size", metavar="N", help="images in each pass")
     add("--out", metavar="DIR", default="runs", help="where unfinished attacks are kept (runs)")
     add("--json", action="store_true", help="print JSON, with the outcome of each image")
     _data(command)

@@ -13,13 +13,14 @@ from reit_core.evaluation.catalog import resolve_settings
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_study.command.arguments import EXAMPLES, parser
 from reit_study.resources import notebook_file
-from reit_study.settings.fields import method_name
-from reit_study.settings.profiles import NOTEBOOKS, profile_settings
-from reit_study.settings.run import Run, results_folder
+from reit_study.settings.fields import Settings, method_name
+from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings
+from reit_study.settings.run import Run, results_folder, usable_cores
 
 __all__ = ["EXAMPLES", "main"]
 
 FAILED, OUT_OF_TIME, INTERRUPTED = 1, 75, 130  # 75 is the usual status for "try again"
+MOST_JOBS = 3  # by default; each kernel takes over a gigabyte
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -49,7 +50,8 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _reproduce(args: Namespace) -> None:
     run, overrides = _run_of(args), _overrides(args)
-    out = run.folder(profile_settings(**overrides))
+    settings = profile_settings(**overrides)
+    out, jobs = run.folder(settings), _jobs(args.jobs, settings)
     for name in args.notebooks:
         notebook_file(name)
     from reit_study.command.runner import dry_run, reproduce
@@ -58,20 +60,31 @@ def _reproduce(args: Namespace) -> None:
         if run.fresh or run.dry_run:
             raise ValueError("--records computes nothing, so it takes no --fresh or --dry-run.")
         folder = results_folder(run.records)
-        names = args.notebooks or [n for n in NOTEBOOKS if (folder / f"{n}.json").exists()]
+        names = args.notebooks or [n for n in ALL_NOTEBOOKS if (folder / f"{n}.json").exists()]
         if not names:
             raise ValueError(f"{folder} is of your own notebook. Give that notebook's path too.")
         out = out if run.out else Path("runs", "drawn")
-        reproduce(names, overrides | {"records": str(folder)}, out)
+        reproduce(names, overrides | {"records": str(folder)}, out, jobs)
         return
-    names = args.notebooks or list(NOTEBOOKS)
+    usual = ALL_NOTEBOOKS if "reit_calibrated" in settings.methods else NOTEBOOKS
+    names = args.notebooks or list(usual)
     parameters = overrides | {"recompute": True, "fresh": run.fresh}
     if run.keep is not None:
         parameters["keep"] = run.keep
     if run.dry_run:
         dry_run(names, parameters)
     else:
-        reproduce(names, parameters, out)
+        reproduce(names, parameters, out, jobs)
+
+
+def _jobs(given: int | None, settings: Settings) -> int:
+    """The digits' models are too small to gain from threads, so their notebooks share the cores."""
+    if given is not None:
+        if given < 1:
+            raise ValueError(f"--jobs must be 1 or more, not {given}.")
+        return given
+    is_tiny = settings.dataset == "digits" and settings.backbone == "vit_micro"
+    return min(usable_cores(), MOST_JOBS) if is_tiny and "WORLD_SIZE" not in os.environ else 1
 
 
 def _train(args: Namespace) -> None:

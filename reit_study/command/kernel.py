@@ -5,10 +5,11 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -49,22 +50,38 @@ def read_notebook(path: Path) -> Any:
     return notebook
 
 
-def execute(path: Path, parameters: dict[str, Any], executed: Path | None) -> None:
+@dataclass
+class Launch:
+    """What a notebook's kernel shares with the rest of its run."""
+
+    variables: dict[str, str] = field(default_factory=dict)  # of its environment
+    stop: threading.Event = field(default_factory=threading.Event)
+    in_company: bool = False  # whether others run at once, so that its lines need its name
+
+
+def execute(
+    path: Path, parameters: dict[str, Any], executed: Path | None, launch: Launch | None = None
+) -> None:
     """Run the notebook, and leave it in `executed` as far as it got."""
-    name = path.stem
+    name, launch = path.stem, launch or Launch()
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, stop_requests() as signalled:
         source, output = Path(folder, "source.ipynb"), Path(folder, "output.ipynb")
         nbformat.write(read_notebook(path), source)
         # As in Jupyter, a notebook can import the files beside it.
         imports = filter(None, [os.environ.get("PYTHONPATH"), str(path.parent.resolve())])
-        variables = {
+        variables = launch.variables | {
             STATUS_VARIABLE: str(Path(folder, "status")),
             NOTEBOOK_VARIABLE: name,
             "PYTHONPATH": os.pathsep.join(imports),
         }
-        with environment(variables):
-            stopped, error = _run_kernel(source, output, parameters)
+
+        def must_stop() -> bool:
+            return signalled.is_set() or launch.stop.is_set()
+
+        prefix = f"  {name}: " if launch.in_company else "  "
+        error = _run_kernel(source, output, parameters, variables, must_stop, prefix)
+        stopped = must_stop()
         if executed is not None and output.exists():
             write_atomically(executed, output.read_bytes())
     if stopped:
@@ -80,23 +97,15 @@ def execute(path: Path, parameters: dict[str, Any], executed: Path | None) -> No
     raise ChildProcessError(f"{cause}\nIn {place}.{partial}")
 
 
-@contextmanager
-def environment(variables: dict[str, str]) -> Iterator[None]:
-    """Variables for the kernels that start inside the block."""
-    before = {key: os.environ[key] for key in variables if key in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for key in variables:
-            del os.environ[key]
-        os.environ.update(before)
-
-
 def _run_kernel(
-    source: Path, output: Path, parameters: dict[str, Any]
-) -> tuple[bool, BaseException | None]:
-    """Whether a signal stopped it, and its error."""
+    source: Path,
+    output: Path,
+    parameters: dict[str, Any],
+    variables: dict[str, str],
+    must_stop: Callable[[], bool],
+    prefix: str,
+) -> BaseException | None:
+    """The notebook's error, if it had one."""
     kernels: list[AsyncKernelManager] = []
 
     class Kernel(AsyncKernelManager):
@@ -109,18 +118,17 @@ def _run_kernel(
                 self.transport, self.ip = "ipc", str(source.parent / "kernel")
             kernels.append(self)
 
+        async def _async_pre_start_kernel(self, **options: Any) -> Any:
+            return await super()._async_pre_start_kernel(**options, env=os.environ | variables)
+
         async def _async_interrupt_kernel(self) -> None:
             # Shutting down interrupts first, and a kernel that has just finished may log an error.
             if not self.shutting_down:
                 await super()._async_interrupt_kernel()
 
-    status = Path(os.environ[STATUS_VARIABLE])
+    status = Path(variables[STATUS_VARIABLE])
     # In a thread, papermill leaves the signals to us.
-    with (
-        stop_requests() as stop,
-        ThreadPoolExecutor(1) as pool,
-        status.open("w+", encoding="utf-8") as lines,
-    ):
+    with ThreadPoolExecutor(1) as pool, status.open("w+", encoding="utf-8") as lines:
         job = pool.submit(
             papermill.execute_notebook,
             _without_template(source),
@@ -130,15 +138,15 @@ def _run_kernel(
             kernel_manager_class=Kernel,
             start_timeout=300,
         )
-        terminal = _Terminal(lines)
+        terminal = _Terminal(lines, prefix)
         while not wait([job], timeout=0.25).done:
             terminal.update()
             # Again and again, since a kernel between two cells ignores it.
-            if stop.is_set() and kernels and kernels[0].has_kernel:
+            if must_stop() and kernels and kernels[0].has_kernel:
                 run_sync(kernels[0].interrupt_kernel)()
                 wait([job], timeout=2)
         terminal.update(last=True)
-    return stop.is_set(), job.exception()
+    return job.exception()
 
 
 def _without_template(path: Path) -> str:
@@ -149,20 +157,26 @@ def _without_template(path: Path) -> str:
 class _Terminal:
     """Shows a kernel's notices, and its bar: live in a terminal, and now and then in a log."""
 
-    def __init__(self, lines: TextIO) -> None:
-        self.lines, self.live = lines, sys.stderr.isatty()
+    def __init__(self, lines: TextIO, prefix: str) -> None:
+        self.lines, self.prefix, self.live = lines, prefix, sys.stderr.isatty()
         self.logged = time.monotonic()
 
     def update(self, last: bool = False) -> None:
-        erase = "\r\033[K" if self.live else ""
         for line in self.lines.read().splitlines():
+            bar = self.prefix + line.removeprefix(BAR)
             if line.startswith(NOTICE):
-                print(f"{erase}  {line.removeprefix(NOTICE)}", file=sys.stderr)
+                say(self.prefix + line.removeprefix(NOTICE))
             elif self.live:
-                shown = line.removeprefix(BAR)[: shutil.get_terminal_size().columns - 3]
-                print(f"{erase}  {shown}", end="", file=sys.stderr, flush=True)
+                say(bar[: shutil.get_terminal_size().columns - 1], end="")
             elif time.monotonic() - self.logged > SECONDS_BETWEEN_LOG_LINES:
-                print(f"  {line.removeprefix(BAR)}", file=sys.stderr)
+                say(bar)
                 self.logged = time.monotonic()
         if last:
-            print(erase, end="", file=sys.stderr, flush=True)
+            say("", end="")
+
+
+def say(text: str, end: str = "\n") -> None:
+    """A line for the user, in the place of any bar. One write, as kernels may speak at once."""
+    if os.environ.get("RANK", "0") == "0":
+        erase = "\r\033[K" if sys.stderr.isatty() else ""
+        print(erase + text + end, end="", file=sys.stderr, flush=True)

@@ -1,44 +1,95 @@
-"""`reit reproduce`: notebooks in turn, and the page of what they found."""
+"""`reit reproduce`: the notebooks, and the page of what they found."""
 
 import os
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
 from reit_core.runtime.progress import notice
-from reit_study.command.kernel import SECONDS_BETWEEN_LOG_LINES, environment, execute, read_notebook
+from reit_core.runtime.signals import stop_requests
+from reit_study.command.kernel import SECONDS_BETWEEN_LOG_LINES, Launch, execute, read_notebook, say
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.resources import notebook_file
-from reit_study.settings.run import STARTED_VARIABLE
+from reit_study.settings.run import STARTED_VARIABLE, usable_cores
 
 __all__ = ["SECONDS_BETWEEN_LOG_LINES", "STARTED_VARIABLE", "dry_run", "reproduce"]
 
 
-def reproduce(names: list[str], parameters: dict[str, Any], out: Path) -> None:
+TIMED = "cost"  # the notebook that needs the machine to itself
+LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")
+_WRITING_PAGES = threading.Lock()
+
+
+def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int = 1) -> None:
     """Execute each notebook into `out`, and write index.html. Under torchrun, rank 0 writes.
 
-    A name is one of the paper's notebooks, or the path of the user's own.
+    A name is one of the paper's notebooks, or the path of the user's own. Up to `jobs` of them
+    run at once, each on its share of the cores.
     """
     paths = _notebooks(names)
-    writes = os.environ.get("RANK", "0") == "0"
+    if jobs > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError("Under torchrun, notebooks run one at a time. Leave out --jobs.")
     command = " ".join(["reproduce", *names])
     began = begin_fresh_run(out, command) if parameters.get("fresh") else time.time()
-    for path in paths:
-        notice(f"{path.stem} ...")
-        start = time.monotonic()
-        executed = _cleared_place(out, path) if writes else None
-        try:
-            with environment({STARTED_VARIABLE: repr(began)}):
-                execute(path, parameters | {"out": str(out)}, executed)
-        finally:
-            if executed is not None and executed.exists():
-                _write_pages(executed, out)
-        notice(f"  done in {_duration(time.monotonic() - start)}")
-    if writes:
+    together = [path for path in paths if jobs == 1 or path.stem != TIMED]
+    if jobs > 1:  # a long one that began last would leave the other cores idle
+        together.sort(key=lambda path: path.stem not in LONGEST)
+    for group in (together, [path for path in paths if path not in together]):
+        if group:
+            _run_group(group, parameters, out, min(jobs, len(group)), began)
+    if _writes():
         end_fresh_run(out, command)
         print(out / "index.html")
+
+
+def _run_group(
+    paths: list[Path], parameters: dict[str, Any], out: Path, jobs: int, began: float
+) -> None:
+    """The first error is raised, once the notebooks that were running have saved and stopped."""
+    variables = {STARTED_VARIABLE: repr(began)}
+    if jobs > 1:
+        variables["OMP_NUM_THREADS"] = str(max(usable_cores() // jobs, 1))
+    errors: list[BaseException] = []
+
+    def run(path: Path, launch: Launch) -> None:
+        if errors:
+            return
+        try:
+            _run_notebook(path, parameters, out, launch)
+        except BaseException as error:
+            errors.append(error)
+            if not isinstance(error, OutOfTime):  # each meets that by itself, just after saving
+                launch.stop.set()
+
+    with stop_requests() as stop, ThreadPoolExecutor(jobs) as pool:
+        for path in paths:
+            pool.submit(run, path, Launch(variables, stop, in_company=jobs > 1))
+    if errors:
+        raise errors[0]
+
+
+def _run_notebook(path: Path, parameters: dict[str, Any], out: Path, launch: Launch) -> None:
+    if launch.stop.is_set():  # before its earlier pages are cleared
+        raise KeyboardInterrupt
+    say(f"{path.stem} ...")
+    start = time.monotonic()
+    executed = _cleared_place(out, path) if _writes() else None
+    try:
+        execute(path, parameters | {"out": str(out)}, executed, launch)
+    finally:
+        if executed is not None and executed.exists():
+            with _WRITING_PAGES:
+                _write_pages(executed, out)
+    say(f"  {path.stem} done in {_duration(time.monotonic() - start)}")
+
+
+def _writes() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def dry_run(names: list[str], parameters: dict[str, Any]) -> None:

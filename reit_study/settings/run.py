@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import psutil
 from pydantic import BeforeValidator
 
 from reit_core.runtime.settings import StrictSettings
@@ -51,6 +52,13 @@ class Run(StrictSettings):
                     "Choose another place with --out (in a notebook, out = ...)."
                 )
         return folder
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which in a container or a cluster's job are few."""
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return cores or 1
 
 
 def results_folder(typed: str) -> Path:
