@@ -13,7 +13,7 @@ from typing import Any
 
 import reit_core
 from reit_core.runtime.settings import unknown
-from reit_study.settings.profiles import NOTEBOOKS
+from reit_study.settings.profiles import ALL_NOTEBOOKS
 
 PACKAGE = Path(reit_core.__file__).parent
 HARNESS = Path(__file__).parent
@@ -22,15 +22,21 @@ ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
 SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
+DIGITS_CHECKPOINTS = ROOT / "data" / "checkpoints" / "quick"
+
+
+def shipped_results(profile: str) -> Path:
+    """Where a profile's shipped records are, if it has any."""
+    return SHIPPED_RESULTS if profile == "cpu" else SHIPPED_RESULTS / profile
 
 
 def notebook_file(name: str) -> Path:
     """One of the paper's notebooks by its name, or the user's own by its path."""
-    if name in NOTEBOOKS:
+    if name in ALL_NOTEBOOKS:
         return PAPER_NOTEBOOKS / f"{name}.ipynb"
     path = Path(name).expanduser()
     if path.suffix not in (".ipynb", ".py"):
-        raise ValueError(f"{unknown('notebook', name, NOTEBOOKS)} Your own is PATH.ipynb.")
+        raise ValueError(f"{unknown('notebook', name, ALL_NOTEBOOKS)} Your own is PATH.ipynb.")
     if not path.is_file():
         raise FileNotFoundError(f"There is no notebook {name}.")
     return path

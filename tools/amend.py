@@ -1,4 +1,4 @@
-"""Add the records that a notebook needs and the shipped study lacks, without training again.
+"""Add the records that a notebook needs and the shipped study lacks, without training any again.
 
 python tools/amend.py audit --data DIR --redo "adaptive (worst case)"
 
@@ -42,13 +42,16 @@ class AmendedStudy(ShippedStudy):
         }
 
     def _checkpoint(self, record: Record) -> Path | None:
+        if request_id(record["request"]) not in self.records:  # it was trained here
+            return Study._checkpoint(self, record)
         return self.checkpoints.get(record["result"]["weights"])
 
     def _serve(self, label: str, request: Request, get: Callable[[], Any]) -> Record:
         is_shipped = request_id(request) in self.records
-        if request["kind"] == "train" or (is_shipped and not any(t in label for t in self.redo)):
+        is_redone = request["kind"] != "train" and any(text in label for text in self.redo)
+        if is_shipped and not is_redone:
             return super()._serve(label, request, get)
-        if request["kind"] == "attack" and self.data.name != "CIFAR-10":
+        if request["kind"] != "measure" and self.data.name != "CIFAR-10":
             raise ValueError(f"The shipped study is of CIFAR-10, and this is {self.data.name}.")
         notice(f"Computing {label}.")
         return Study._serve(self, label, request, get)
@@ -66,7 +69,7 @@ def amend(name: str, data: str | None, out: Path, redo: list[str], keep: bool) -
     study.keep = "all" if keep else None
     with patch("reit_study.settings.parameters.open_study", return_value=study):
         runpy.run_path(str(PAPER_NOTEBOOKS / f"{name}.py"))
-    drop_unused_records()
+    drop_unused_records(SHIPPED_RESULTS)
 
 
 if __name__ == "__main__":

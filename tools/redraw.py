@@ -29,6 +29,8 @@ def execute(script: Path, out: Path) -> None:
     notebook.metadata.jupytext.pop("text_representation", None)
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
+        if cell.cell_type == "code":  # without the progress bars
+            cell.outputs = [out for out in cell.outputs if "\r" not in out.get("text", "")]
     nbformat.write(notebook, script.with_suffix(".ipynb"))
 
 

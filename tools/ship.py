@@ -1,54 +1,73 @@
-"""Make a finished `cpu` study the shipped one: python tools/ship.py runs/cpu; make redraw"""
+"""Make a finished run the shipped one: python tools/ship.py runs/cpu; make redraw
+
+profile      records   weights of the first seed
+cpu          yes       yes
+pretrained   yes       no, they are too large
+quick        no        yes, for the pictures of digits
+"""
 
 import argparse
 import hashlib
 import shutil
 from pathlib import Path
+from typing import Any
 
 from reit_core.runtime.files import read_json
-from reit_study.resources import SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
-from reit_study.settings.profiles import NOTEBOOKS, profile_settings, recorded_settings
+from reit_study.resources import DIGITS_CHECKPOINTS, SHIPPED_CHECKPOINTS, shipped_results
+from reit_study.settings.profiles import ALL_NOTEBOOKS, profile_settings, recorded_settings
 
-RECORDS = SHIPPED_RESULTS / "records"
+WITH_RECORDS = ("cpu", "pretrained")
+CHECKPOINTS = {"cpu": SHIPPED_CHECKPOINTS, "quick": DIGITS_CHECKPOINTS}
 
 
 def ship(out: Path) -> None:
-    RECORDS.mkdir(parents=True, exist_ok=True)
     for path in sorted((out / "results").glob("*.json")):
         index = read_json(path, "study")
-        is_the_profile = recorded_settings(index["settings"]) == profile_settings("cpu")
-        if (
-            path.stem not in NOTEBOOKS
-            or not is_the_profile
-            or index["data"] not in ("CIFAR-10", None)
-        ):
-            print(f"Left out {path.stem}: it is not a paper notebook's cpu profile on CIFAR-10.")
+        profile = index["settings"]["profile"]
+        is_the_profile = recorded_settings(index["settings"]) == profile_settings(profile)
+        has_its_data = index["data"] in ("CIFAR-10", "digits", None)
+        if path.stem not in ALL_NOTEBOOKS or not is_the_profile or not has_its_data:
+            print(f"Left out {path.stem}: it is not a paper notebook under an unchanged profile.")
             continue
-        shutil.copyfile(path, SHIPPED_RESULTS / path.name)
-        for key in index["records"].values():
-            shutil.copyfile(out / "results" / "records" / f"{key}.json", RECORDS / f"{key}.json")
-            if path.stem == "table_s1" and key.startswith("train"):
-                request = read_json(RECORDS / f"{key}.json", "record")["request"]
-                if request["seed"] == index["settings"]["seeds"][0]:
-                    weights = SHIPPED_CHECKPOINTS / f"{request['method']}.safetensors"
-                    shutil.copyfile(out / "store" / key / "model.safetensors", weights)
-    drop_unused_records()
+        if profile in WITH_RECORDS:
+            ship_records(path, index, shipped_results(profile))
+        if profile in CHECKPOINTS and path.stem == "table_s1":
+            ship_weights(out, index, CHECKPOINTS[profile])
+
+
+def ship_records(path: Path, index: dict[str, Any], folder: Path) -> None:
+    (folder / "records").mkdir(parents=True, exist_ok=True)
+    shutil.copy(path, folder)
+    for key in index["records"].values():
+        shutil.copy(path.parent / "records" / f"{key}.json", folder / "records")
+    drop_unused_records(folder)
+
+
+def ship_weights(out: Path, index: dict[str, Any], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for key in index["records"].values():
+        request = read_json(out / "results" / "records" / f"{key}.json", "record")["request"]
+        if request["kind"] == "train" and request["seed"] == index["settings"]["seeds"][0]:
+            weights = folder / f"{request['method']}.safetensors"
+            shutil.copyfile(out / "store" / key / "model.safetensors", weights)
     sums = (
         f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
-        for path in sorted(SHIPPED_CHECKPOINTS.glob("*.safetensors"))
+        for path in sorted(folder.glob("*.safetensors"))
     )
-    (SHIPPED_CHECKPOINTS / "SHA256SUMS").write_text("".join(sums), encoding="utf-8")
+    (folder / "SHA256SUMS").write_text("".join(sums), encoding="utf-8")
 
 
-def drop_unused_records() -> None:
-    indexes = (read_json(path, "study") for path in SHIPPED_RESULTS.glob("*.json"))
+def drop_unused_records(folder: Path) -> None:
+    indexes = (read_json(path, "study") for path in folder.glob("*.json"))
     used = {key for index in indexes for key in index["records"].values()}
-    for path in RECORDS.iterdir():
+    for path in (folder / "records").iterdir():
         if path.stem not in used:
             path.unlink()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("out", type=Path)
     ship(parser.parse_args().out)

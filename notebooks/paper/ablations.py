@@ -15,16 +15,16 @@
 # ---
 
 # %% [markdown]
-# # Ablations
+# # Ablations: which parts of ReiT matter?
 #
-# Which parts of ReiT matter? Each row changes one thing from the default: $\sigma = 0.1$, ten sign
-# steps with rescaling, and a coin between $r_1$ and $r_2$.
-#
-# Training uses one token and no search, so only $\sigma$ can change what is learnt. Those rows
-# **retrain**. Every other row runs the default's weights in another way, and changes **inference**
-# only. The paper reports no ablation that we hold, so every number here is measured.
+# ReiT has two ideas. It adds a random token of deviation $\sigma$ to each attention layer. And at
+# inference it *searches* for a second token, $r_2$, whose gradient opposes that of the first,
+# $r_1$, and uses one of the two by a coin. This notebook changes one thing at a time, to see what
+# each contributes.
 
 # %% tags=["parameters"]
+# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
@@ -35,16 +35,27 @@ seeds = ...
 eps = ...
 retrained_stds = ...
 sweep_images = ...
+query_sweep_images = ...
 
 # %%
 from reit_study.settings.parameters import open_study
 
 study = open_study("ablations", globals())
 settings, report = study.settings, study.report
+study.introduce(
+    paper="The supplement, on a pretrained DeiT-T, has no ablation. Its method is σ = 0.1 with a "
+    "search for r₂, and the authors' code takes ten sign steps for that search."
+)
 
 # %%
 from reit_core.evaluation.results import paired_difference
-from reit_study.report import plots, verdicts
+from reit_study.report import plots, verdicts, wording
+
+# %% [markdown]
+# ## The variants
+#
+# Training uses one token and no search, so only $\sigma$ can change what a model learns. These
+# variants are **trained** anew.
 
 # %%
 default = study.train("reit")
@@ -52,10 +63,16 @@ retrained = {"σ = 0 (vanilla)": study.train("vanilla")}
 for value in settings.retrained_stds:
     retrained[f"σ = {value:g}, trained so"] = study.train("reit", std=value)
 
-arms = {"default": default, **retrained}
+# %% [markdown]
+# The others run the default's weights in another way at **inference**. "$r_1$ only" has no search
+# at all. The last is what the authors' released code does: it adds the token itself, where the
+# supplement adds the token's term $R$.
+
+# %%
+variants = {"default": default, **retrained}
 for value in settings.retrained_stds:
-    arms[f"σ = {value:g}"] = default.at_inference(std=value)
-arms |= {
+    variants[f"σ = {value:g}"] = default.at_inference(std=value)
+variants |= {
     "1 search step": default.at_inference(steps=1),
     "3 search steps": default.at_inference(steps=3),
     "30 search steps": default.at_inference(steps=30),
@@ -66,75 +83,115 @@ arms |= {
 }
 
 # %% [markdown]
-# Robust accuracy is under EoT PGD-20, scored on fresh draws. It is an upper bound, which the audit
-# holds against stronger attacks for the default. Each change is paired with the default, image by
-# image. A retrained row's interval also allows for the spread over trainings.
+# ## The attacks
+#
+# *Robust* accuracy is under EoT PGD-20, which follows the gradient. But a part can only be shown to
+# matter where there is a gain to lose, and noise does most against attackers who see outputs alone.
+# So each variant also meets the audit's *query-only* worst case, on fewer images.
 
 # %%
-attacks = {"clean": "clean", "robust": "eot_pgd20"}
+attacks = {
+    "clean": ("clean", settings.sweep_images),
+    "robust": ("eot_pgd20", settings.sweep_images),
+}
+if settings.query_sweep_images:
+    attacks["query-only"] = ("query_adaptive", settings.query_sweep_images)
+else:
+    report.note("The variants have not met the query-only attackers: query_sweep_images is none.")
+
 results = {
-    label: {key: study.attack(model, name, settings.sweep_images) for key, name in attacks.items()}
-    for label, model in arms.items()
+    label: {column: study.attack(model, *attack) for column, attack in attacks.items()}
+    for label, model in variants.items()
 }
 
+# %% [markdown]
+# ## What changes
+#
+# Each variant is compared with the default image by image. A retrained one may also differ by the
+# luck of its training, and its interval allows for that.
 
-def change_in(label, key):
-    ours, base = results[label][key], results["default"][key]
+
+# %%
+def change_in(label, column):
+    ours, base = results[label][column], results["default"][column]
     if label in retrained:
         return verdicts.gain([ours], [base])
-    return verdicts.percent(paired_difference(ours, base))
+    return None if label == "default" else verdicts.percent(paired_difference(ours, base))
 
 
-def variant_row(label):
-    changed = "training" if label in retrained else "inference"
-    row = {"variant": label, "changes": "nothing" if label == "default" else changed}
-    for key in attacks:
-        row[key] = verdicts.accuracy(results[label][key])
-    for key in attacks:
-        row[f"{key}_change"] = None if label == "default" else change_in(label, key)
-    return row
-
-
-rows = [variant_row(label) for label in arms]
-count = f"{len(results['default']['clean'].correct):,}"
+changed = dict.fromkeys(variants, "inference") | dict.fromkeys(retrained, "training")
+rows = [
+    {"variant": label, "changes": "nothing" if label == "default" else changed[label]}
+    | {column: verdicts.accuracy(results[label][column]) for column in attacks}
+    | {f"{column}_change": change_in(label, column) for column in attacks}
+    for label in variants
+]
+sizes = ", ".join(f"{len(run.correct):,} ({column})" for column, run in results["default"].items())
 report.table(
     "ablations",
     rows,
-    f"Measured accuracy in percent at ε = {255 * settings.eps:.3g}/255, and the change from the "
-    "default in points, for one training seed.",
-    {"clean_change": "+.1f", "robust_change": "+.1f"},
-    images=count,
+    f"Measured accuracy in percent of ReiT's variants at {wording.radius(settings.eps)}, and the "
+    "change from the default in points, for one training seed. Robust is under EoT PGD-20.",
+    {f"{column}_change": "+.1f" for column in attacks},
+    images=sizes,
 )
 
-figure, axes = plots.panels(2, height=3.8, sharey=True)
-for panel, key in zip(axes, attacks, strict=True):
-    plots.dots(panel, list(arms)[1:], {key: [row[f"{key}_change"] for row in rows[1:]]})
-    panel.axhspan(-0.5, len(retrained) - 0.5, color="0.95", zorder=0)
+# %%
+others = rows[1:]
+figure, axes = plots.panels(len(attacks), height=3.8, sharey=True)
+for panel, column in zip(axes, attacks, strict=True):
+    changes = [row[f"{column}_change"] for row in others]
+    plots.dots(panel, [row["variant"] for row in others], {column: changes}, first=1)
     panel.axvline(0, color="0.3", linewidth=0.8)
-    panel.set(xlabel=f"change in {key} accuracy (points)")
+    panel.set(title=f"{column} accuracy", xlabel="change (points)")
+plots.group_rows(axes, [row["changes"] for row in others])
 report.figure(
     "ablations",
     figure,
-    "Changes from the default, with paired 95% intervals. Shaded rows retrain.",
-    images=count,
+    "What each variant changes from the default ReiT, with paired 95% intervals. A bar that "
+    "crosses 0 shows no effect. Robust is under EoT PGD-20.",
+    images=sizes,
 )
 
-# %%
-search = verdicts.judge(
-    [results["default"]["robust"]],
-    [results["r₁ only"]["robust"]],
-    clean=[results["default"]["clean"]],
-    classes=study.classes,
-    same_weights=True,
-)
-report.verdict(
-    "On these weights, the search for r₂ raises robust accuracy", search.word, search.evidence
-)
-clear = [row["variant"] for row in rows[1:] if row["robust_change"].low > 0]
-report.note(
-    f"More robust than the default by the whole interval: {', '.join(clear) or 'none'}. "
-    f"Among {len(rows) - 1} comparisons, one may be so by chance."
-)
+# %% [markdown]
+# ## Does the search add anything?
+#
+# The search is the paper's main addition at inference, and the subject of its equations S1 to S7.
+# The test is the default against the same weights with $r_1$ alone.
 
 # %%
+attackers = {"robust": "EoT PGD-20", "query-only": "the query-only attackers"}
+search = {
+    column: verdicts.judge(
+        [results["default"][column]],
+        [results["r₁ only"][column]],
+        clean=[results["default"]["clean"]],
+        classes=study.classes,
+        same_weights=True,
+    )
+    for column in attacks
+    if column != "clean"
+}
+for column, verdict in search.items():
+    claim = f"On these weights, the search for r₂ raises accuracy under {attackers[column]}"
+    report.verdict(claim, verdict.word, verdict.evidence)
+
+# %% [markdown]
+# ## Conclusion
+#
+# This is one training seed, and the table makes many comparisons. About one in forty will look like
+# an improvement by chance, so take a single one as a lead to follow up.
+
+# %%
+added = [f"{wording.points(search[column].gain)} under {attackers[column]}" for column in search]
+better = [
+    f"{row['variant']} (under {attackers[column]})"
+    for row in others
+    for column in search
+    if row[f"{column}_change"].low > 0
+]
+report.answer(
+    f"The search changes accuracy by {wording.listed(added)}. Of {len(others)} variants, these "
+    f"beat the default by their whole interval: {'; '.join(better) or 'none'}."
+)
 study.finish()

@@ -15,17 +15,18 @@
 # ---
 
 # %% [markdown]
-# # Backbones and trainers
+# # Backbones and trainers: does the whole grid run?
 #
-# The authors' released evaluation crosses six backbones with four trainers, and attacks each with
-# FGSM, MI-FGSM, PGD-10, DeepFool, CW-L2 and torchattacks' AutoAttack. This notebook does the same
-# for vanilla and ReiT. We hold none of the paper's numbers for this grid, so all are measured.
+# The authors' released evaluation crosses six backbones with four kinds of training, and attacks
+# each model in six ways. This notebook runs such a grid for ReiT and for **vanilla**, the same
+# training without tokens.
 #
-# These are stock attacks. DeepFool, CW and AutoAttack stop at a random model's first lucky miss, so
-# a gain in their columns is not evidence of robustness: see `audit`. torchattacks' AutoAttack gives
-# APGD 10 steps where the original gives 100, and the release gives its Square stage 100 queries.
+# In full that is 48 trainings. The smaller profiles stop each training after a few steps, so
+# there it is **a test that every combination works**, and gives no verdict on ReiT.
 
 # %% tags=["parameters"]
+# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
@@ -40,10 +41,18 @@ backbone_attacks = ...
 backbone_steps = ...
 
 # %%
+from reit_study.report import wording
 from reit_study.settings.parameters import open_study
 
 study = open_study("backbones", globals())
 settings, report = study.settings, study.report
+steps = settings.backbone_steps
+report.opening(
+    paper="The authors' code covers ViT, DeiT and Swin, each tiny and small and pretrained. The "
+    "supplement has no numbers for this grid.",
+    here=f"Backbones: {wording.listed(map(wording.backbone, settings.backbones))}. Each is trained "
+    f"on {study.data_name} {f'for at most {steps} steps' if steps else 'in full'}.",
+)
 
 # %%
 from collections import Counter
@@ -54,110 +63,134 @@ from reit_core.evaluation.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT
 from reit_study.experiments.study import METHODS
 from reit_study.report import plots, verdicts
 
-study.require_backbones(*settings.backbones)
-
-shortened = {"max_steps": settings.backbone_steps} if settings.backbone_steps else {}
-if shortened:
-    report.note(
-        f"Each model here gets a short schedule of at most {settings.backbone_steps} steps, and is "
-        "far from converged. The grid shows the machinery and the pattern, not the paper's sizes."
-    )
-dropped = {"deepfool", "cw", "autoattack"} - set(settings.backbone_attacks)
-if dropped:
-    report.note(f"Left out for time: {', '.join(sorted(ATTACKS[a].label for a in dropped))}.")
+# %% [markdown]
+# ## Training
+#
+# | trainer | learns from |
+# |---|---|
+# | `natural` | clean images |
+# | `fgsm` | images attacked by one gradient step |
+# | `pgd` | images attacked by ten gradient steps |
+# | `trades` | clean images, with a penalty where an attack changes the answer |
 
 # %%
+study.require_backbones(*settings.backbones)
+shortened = {"max_steps": steps} if steps else {}
 cells = list(product(settings.backbones, settings.trainers))
+models = {
+    (backbone, trainer, method): study.train(
+        method, backbone=backbone, trainer=trainer, **shortened
+    )
+    for (backbone, trainer), method in product(cells, METHODS)
+}
+for model in models.values():
+    for message in model.record["result"]["warnings"]:
+        report.note(f"{model.label}: {message}")
+
+# %% [markdown]
+# ## The attacks
+#
+# FGSM, MI-FGSM and PGD follow the gradient within ε. DeepFool and CW look for the smallest change
+# that works. AutoAttack is torchattacks' ensemble, whose APGD has 10 steps where the original has
+# 100. The last three stop at a random model's first lucky miss, so a gain in their columns is no
+# evidence of robustness: see `audit`.
+
+# %%
 counts = {
     attack: settings.slow_attack_images if ATTACKS[attack].misleads else settings.sweep_images
     for attack in ("clean", *settings.backbone_attacks)
 }
-results = {}
-for (architecture, objective), method in product(cells, METHODS):
-    model = study.train(method, backbone=architecture, trainer=objective, **shortened)
-    for message in model.record["result"]["warnings"]:
-        report.note(f"{model.label}: {message}")
-    results[architecture, objective, method] = {
-        attack: study.attack(model, attack, count) for attack, count in counts.items()
-    }
+results = {
+    key: {attack: study.attack(model, attack, count) for attack, count in counts.items()}
+    for key, model in models.items()
+}
+if dropped := {"deepfool", "cw", "autoattack"} - set(settings.backbone_attacks):
+    report.note(f"Left out for time: {', '.join(sorted(ATTACKS[a].label for a in dropped))}.")
 
-any_cell = results[*cells[0], "reit"]
-sizes = sorted({len(result.correct) for result in any_cell.values()}, reverse=True)
+# %%
+sizes = sorted({len(result.correct) for result in results[*cells[0], "reit"].values()})
 origin = "pretrained" if settings.weights else "from scratch"
 about = {
     "model": f"{', '.join(settings.backbones)}, {origin}",
-    "images": " or ".join(f"{size:,}" for size in sizes),
+    "images": " or ".join(f"{size:,}" for size in reversed(sizes)),
 }
+length = f"after at most {steps} steps of training" if steps else "after a full training"
 report.table(
     "backbones",
     [
-        {"backbone": architecture, "trainer": objective, "method": METHODS[method]}
+        {"backbone": backbone, "trainer": trainer, "method": METHODS[method]}
         | {ATTACKS[attack].label: verdicts.accuracy(result) for attack, result in cell.items()}
-        for (architecture, objective, method), cell in results.items()
+        for (backbone, trainer, method), cell in results.items()
     ],
-    f"Measured accuracy in percent at ε = {255 * settings.eps:.3g}/255, for one training seed. "
+    f"Measured accuracy in percent at {wording.radius(settings.eps)}, {length} from one seed. "
     "If there are two numbers of images, DeepFool, CW and AutoAttack have the smaller, and so can "
     "exceed the clean column by chance.",
     **about,
 )
 
+# %%
+figure, axes = plots.panels(len(counts), height=1.6 + 0.3 * len(cells), sharey=True, squeeze=False)
+for panel, attack in zip(axes[0], counts, strict=True):
+    series = {
+        label: [verdicts.accuracy(results[*cell, method][attack]) for cell in cells]
+        for method, label in METHODS.items()
+    }
+    plots.dots(panel, [", ".join(cell) for cell in cells], series)
+    panel.set_title(ATTACKS[attack].label.split()[0], fontsize=8)
+axes[0, len(counts) // 2].set(xlabel="accuracy (%)")
+plots.legend(figure)
+caption = f"Each backbone and trainer under each stock attack, {length}, with 95% intervals."
+report.figure("backbones", figure, caption, **about)
+
 # %% [markdown]
-# DeepFool and CW have no $L_\infty$ bound, so their accuracy means little without the distance that
-# they travelled. The release gives CW a weight of $10^{-4}$, at which it may hardly move an image.
+# DeepFool and CW are not bound by ε, so their accuracy means little without the distance that they
+# travelled. The authors' code gives CW a weight of $10^{-4}$, at which it may hardly move an image.
 
 # %%
-unbounded = [attack for attack in counts if not ATTACKS[attack].bounded]
-if unbounded:
+if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
     report.table(
         "backbones_distances",
         [
-            {"backbone": architecture, "trainer": objective, "method": METHODS[method]}
+            {"backbone": backbone, "trainer": trainer, "method": METHODS[method]}
             | {ATTACKS[attack].label: cell[attack].distance for attack in unbounded}
-            for (architecture, objective, method), cell in results.items()
+            for (backbone, trainer, method), cell in results.items()
         ],
-        "Mean L2 distance over all images, including those that the attack left alone.",
+        "How far the unbounded attacks moved the images: the mean L2 distance, including images "
+        "that they left alone.",
         {ATTACKS[attack].label: ".3f" for attack in unbounded},
         **about,
     )
 
 # %% [markdown]
-# ## ReiT's gain in each cell
+# ## Conclusion
+#
+# Only models that were trained in full are judged. For those, one cell against ReiT refutes a claim
+# about every cell, and one that is open leaves it open.
+
 
 # %%
-report.note(verdicts.RULE)
-
-
-def judge(cell, attack):
+def verdict_in(cell, attack):
     ours, vanilla = results[*cell, "reit"], results[*cell, "vanilla"]
     clean = [ours["clean"], vanilla["clean"]]
     return verdicts.judge([ours[attack]], [vanilla[attack]], clean=clean, classes=study.classes)
 
 
-judged = {attack: [judge(cell, attack) for cell in cells] for attack in counts}
-gains = {attack: [verdict.gain for verdict in judged[attack]] for attack in counts}
-
-figure, axes = plots.panels(len(gains), height=1.3 + 0.25 * len(cells), sharey=True, squeeze=False)
-for panel, (attack, values) in zip(axes[0], gains.items(), strict=True):
-    plots.dots(panel, [", ".join(cell) for cell in cells], {attack: values})
-    panel.axvline(0, color="0.3", linewidth=0.8)
-    panel.set_title(ATTACKS[attack].label.split()[0], fontsize=8)
-    panel.set(xlabel="gain (points)" if attack == list(gains)[len(gains) // 2] else None)
-report.figure("backbones", figure, "ReiT minus vanilla, with 95% intervals.", **about)
-
-for attack in settings.backbone_attacks:
-    words = Counter(verdict.word for verdict in judged[attack])
-    evidence = (
-        f"It is ahead in {words[SUPPORTED]} of {len(cells)}, and behind in {words[CONTRADICTED]}."
-    )
-    if words[NO_VERDICT]:
-        evidence += f" In {words[NO_VERDICT]}, a model has barely learned and nothing is judged."
-    # One cell against it refutes a claim about every cell, and one that is open leaves it open.
-    overall = next(w for w in (CONTRADICTED, NO_VERDICT, INCONCLUSIVE, SUPPORTED) if words[w])
-    report.verdict(
-        f"ReiT gains in every cell under stock {ATTACKS[attack].label}",
-        overall,
-        " ".join([evidence, *any_cell[attack].warnings]),
-    )
+if not shortened:
+    report.note(verdicts.RULE)
+    for attack in settings.backbone_attacks:
+        words = Counter(verdict_in(cell, attack).word for cell in cells)
+        report.verdict(
+            f"ReiT gains in every cell under stock {ATTACKS[attack].label}",
+            next(w for w in (CONTRADICTED, NO_VERDICT, INCONCLUSIVE, SUPPORTED) if words[w]),
+            f"Of {len(cells)} cells it is ahead in {words[SUPPORTED]} and behind in "
+            f"{words[CONTRADICTED]}. In {words[NO_VERDICT]}, a model has barely learned.",
+        )
 
 # %%
+clean = [cell["clean"].accuracy for cell in results.values()]
+limit = " So short a training says nothing about ReiT, and there is no verdict." if steps else ""
+report.answer(
+    f"All {len(models)} models trained, and met {wording.counted(len(counts) - 1, 'attack')} each. "
+    f"They are {min(clean):.0%} to {max(clean):.0%} accurate on clean images.{limit}"
+)
 study.finish()

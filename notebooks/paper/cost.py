@@ -15,15 +15,10 @@
 # ---
 
 # %% [markdown]
-# # What ReiT costs in time and memory
+# # What does ReiT cost in time and memory?
 #
-# Table S2 counts operations. This notebook uses a clock. Each case is timed in turn with its
-# baseline, so that a busy moment slows both, and the result is the median of the rounds' ratios.
-# Run it on an idle machine. `python benchmarks/ratios.py` prints the same measurements.
-#
-# The targets are this project's own, for DeiT-T and Swin-T at 32 px. The paper reports no times.
-# The attacks run on the small shipped ReiT model, beside whose quick passes their own work shows
-# most. Their baseline is the same number of images through the model in full batches.
+# Table S2 counts operations. This notebook uses a clock, on ReiT and on the attacks that audit it.
+# To compute it, use an idle machine. `python benchmarks/ratios.py` prints the same measurements.
 
 # %% tags=["parameters"]
 profile = "cpu"  # quick, cpu or paper
@@ -35,10 +30,17 @@ timed_backbones = ...
 timing_rounds = ...
 
 # %%
+from reit_study.report import wording
 from reit_study.settings.parameters import open_study
 
 study = open_study("cost", globals())
 settings, report = study.settings, study.report
+vit, swin = map(wording.backbone, settings.timed_backbones)
+report.opening(
+    paper="The supplement reports no times. It counts 0.38% more operations for DeiT-T at 32 px, "
+    "and 2.24% for Swin-T.",
+    here=f"Random weights and random images of 32 px, in {vit} and {swin}.",
+)
 
 # %%
 import numpy as np
@@ -46,6 +48,14 @@ from scipy import stats
 
 from reit_study.experiments.speed import speed_ratios
 from reit_study.report import plots
+
+# %% [markdown]
+# ## Timing
+#
+# Each case is timed in turn with its baseline, so that a busy moment slows both, and the result is
+# the median of the rounds' ratios. ReiT's baseline is the same model without tokens. An attack's is
+# as many images through the model in full batches, with nothing around them. The attacks run on the
+# small shipped ReiT model, beside whose quick passes their own work shows most.
 
 # %%
 cases = study.measure(
@@ -57,6 +67,11 @@ if not has_targets:
         "On other backbones fixed overheads weigh differently, and the targets do not apply."
     )
 
+# %% [markdown]
+# The targets are this project's own, for DeiT-T and Swin-T. Where one lies between a case's
+# quartiles, another run may put the case on its other side.
+
+# %%
 about = {
     "profile": settings.profile,
     "data": "random images",
@@ -81,7 +96,8 @@ for case in cases:
 report.table(
     "cost",
     rows,
-    "Ratios to the baseline, and one count. Memory is the peak of live tensors, weights included.",
+    "The time or memory of ReiT and of the attacks, as a multiple of their baselines, and one "
+    "count. Memory is the peak of live tensors, weights included.",
     dict.fromkeys(rows[0], ".3f"),
     **about,
 )
@@ -95,10 +111,17 @@ if has_targets:
     limits = [case["limit"] for case in shown]
     panel.plot(limits, range(len(shown)), "|", color=plots.COLOURS[1], ms=12, label="target")
 panel.axvline(1, color="0.3", linewidth=0.8)
-panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+plots.legend(figure)
 panel.set(xlabel="times the baseline (lower is better)")
-report.figure("cost", figure, "ReiT and the attacks against their baselines.", **about)
+caption = "ReiT's time or memory over a plain model's, and each attack's over its bare passes."
+report.figure("cost", figure, caption, **about)
 
+# %% [markdown]
+# ## Conclusion
+#
+# These are eager passes on the hardware that the captions name. A GPU has other bottlenecks.
+
+# %%
 if has_targets:
     low, high = stats.quantile_test(cases[0]["ratios"]).confidence_interval()  # of the median
     report.verdict(
@@ -107,6 +130,9 @@ if has_targets:
         f"It takes {cases[0]['median']:.2f} [{low:.2f}, {high:.2f}] times as long. "
         f"{sum(case['holds'] for case in cases)} of {len(cases)} targets hold.",
     )
-
-# %%
+large, single, windows = (case["median"] for case in cases[:3])
+report.answer(
+    f"With ReiT, {vit} takes {large:.2f} times as long on 64 images and {single:.2f} times on one. "
+    f"On 64 images, {swin} takes {windows:.2f} times as long."
+)
 study.finish()

@@ -15,7 +15,7 @@
 # ---
 
 # %% [markdown]
-# # From S1 to S7
+# # Equations S1 to S7: is the search for r₂ right, and what does it find?
 #
 # ReiT draws a random token $r$, passes it through an attention layer's own `qkv`, and adds to each
 # head
@@ -28,6 +28,8 @@
 # supplement's $d$) of width $C$ (its $n$ and $m$), and $H$ heads.
 
 # %% tags=["parameters"]
+# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
@@ -41,6 +43,10 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("derivation", globals())
 settings, report = study.settings, study.report
+study.introduce(
+    paper="The supplement derives the gradient of the search in equations S1 to S7, and finds that "
+    "it does not depend on the image. It gives no numbers for them."
+)
 
 # %%
 from itertools import product
@@ -52,6 +58,7 @@ from reit_core import entangled_term, s7_gradient, search_partner
 from reit_core.method import derivation as literal
 from reit_core.method.sampler import entangled_layers
 from reit_study.report import plots
+from reit_study.report.tables import show
 
 torch.manual_seed(0)
 N, C, H = 5, 12, 3
@@ -143,20 +150,25 @@ searched = literal.literal_search(qkv, H, x, r1, r2)
 check("both searches end at the same r₂", search_partner(qkv, H, r1, r2), searched)
 check("S7 is the same for another X", literal.s7_literal(qkv, H, 100 * other_x, r1, r2), S7)
 
+# %% [markdown]
+# ## All the checks
+
 # %%
 report.table(
     "derivation",
     checks,
-    f"S1–S7 in float64, for N = {N}, C = {C} and H = {H}. These are computed on every run.",
+    f"Each of S1–S7 by autograd against its closed form, in float64, on a layer of {N} tokens, "
+    f"width {C} and {H} heads. These are computed on every run.",
     {"relative_error": ".0e", "tolerance": ".0e"},
     profile=settings.profile,
     data="random inputs",
     model="one random layer",
 )
-for claim, rows in (
-    ("S1–S7 agree with the closed form", checks[:-1]),
-    ("S7 is free of X", checks[-1:]),
-):
+claims = {
+    "Equations S1–S7 agree with the closed form": checks[:-1],
+    "The search's gradient (S7) does not depend on the image": checks[-1:],
+}
+for claim, rows in claims.items():
     holds = all(row["relative_error"] <= row["tolerance"] for row in rows)
     worst = max(row["relative_error"] for row in rows)
     evidence = f"The largest relative error is {worst:.0e}."
@@ -208,6 +220,8 @@ def search_curves(model, images, most_steps):
 
 most_steps = max(30, settings.search_steps)
 curves = study.measure(search_curves, study.train("reit"), most_steps=most_steps)
+
+# %%
 titles = ["objective / |true minimum|", "cosine of g(r₁) and g(r₂)", "‖R(X, r₂)‖ / ‖R(X, r₁)‖"]
 figure, axes = plots.panels(3)
 for index, (panel, title) in enumerate(zip(axes, titles, strict=True)):
@@ -217,16 +231,29 @@ for index, (panel, title) in enumerate(zip(axes, titles, strict=True)):
     panel.axvline(settings.search_steps, color="0.5", linewidth=0.8, linestyle=":")
     panel.set(xlabel="step", ylabel=title)
 axes[0].axhline(-1, color="0.2", linewidth=0.8, linestyle="--", label="true minimum")
-axes[0].legend(loc="upper right", fontsize=7, handlelength=1.5)
+plots.legend(figure)
 reached, cosine, growth = np.array(curves["sign"])[settings.search_steps, :, 0]
 report.figure(
     "derivation_search",
     figure,
-    f"Medians and quartiles over layers and tokens. After {settings.search_steps} sign steps "
-    f"(dotted), r₂ has reached {-reached:.0%} of the true minimum and a cosine of {cosine:.2f}, "
-    f"and its term is {growth:.1f} times the size of r₁'s.",
+    "The search for r₂ on trained weights, step by step: its objective, how far r₂'s gradient has "
+    "turned against r₁'s, and the size of its term. Lines and bands are medians and quartiles over "
+    "layers and tokens. The dotted line is where ReiT stops.",
     images="up to 64 from the validation split",
 )
 
+# %% [markdown]
+# ## Conclusion
+#
+# The search works on the token's own term, which is a small part of the model. Whether that
+# troubles an attacker is the question of the `audit` and `ablations` notebooks.
+
 # %%
+passed = sum(row["relative_error"] <= row["tolerance"] for row in checks)
+report.answer(
+    f"{passed} of {len(checks)} numeric checks of S1–S7 pass. On trained weights, "
+    f"{settings.search_steps} sign steps reach {-reached:.0%} of the true minimum, and a cosine of "
+    f"{show(float(cosine), '.2f')} between the two tokens' gradients. They also make the term "
+    f"{growth:.1f} times as large."
+)
 study.finish()

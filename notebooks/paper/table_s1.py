@@ -15,16 +15,18 @@
 # ---
 
 # %% [markdown]
-# # Table S1: EoT and black-box attacks
+# # Table S1: does ReiT gain under the paper's four attacks?
 #
-# The supplement reports that ReiT is more accurate than the same adversarial training without
-# tokens ("vanilla") under four attacks: by 0.6 points under EoT PGD, 1.2 under OnePixel and 7 under
-# Square. This notebook trains both alike and runs those attacks **as published**.
+# An adversarial attack changes an image slightly, so that a classifier gets it wrong. Adversarial
+# training teaches a model on such images. ReiT goes one step further: it adds a random token to
+# each attention layer, so that the attacker never meets quite the same model twice.
 #
-# The published black-box attacks were written for fixed models. The `audit` notebook asks how much
-# of any gain here is left when the attacker allows for the noise.
+# The paper's Table S1 compares ReiT with **vanilla**, the same training without the token. This
+# notebook trains both alike, and attacks them as the paper does.
 
 # %% tags=["parameters"]
+# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
@@ -44,31 +46,62 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("table_s1", globals())
 settings, report = study.settings, study.report
+study.introduce(
+    paper="A pretrained DeiT-T on CIFAR-10 gains 0.66 and 0.61 points of accuracy under EoT PGD-10 "
+    "and -20, 1.25 under OnePixel and 6.98 under Square."
+)
 
 # %%
-import numpy as np
 import pandas as pd
 import seaborn as sns
+import torch
 
+from reit_core import evaluate
 from reit_core.evaluation.catalog import ATTACKS
-from reit_study.report import plots, verdicts
-from reit_study.report.tables import show
+from reit_study.experiments.example import example
+from reit_study.report import pictures, plots, verdicts, wording
+from reit_study.report.gains import Gains
 from reit_study.resources import reported
+from reit_study.settings.profiles import profile_settings
+
+# %% [markdown]
+# ## The recipe
+#
+# In each step of adversarial training, the model first attacks its own batch, and then learns from
+# the attacked images. A profile smaller than `paper` cuts the model and the attack to fit a CPU.
+# Read every number below with that in mind.
+
+# %%
+ours, papers = wording.recipe(settings), wording.recipe(profile_settings("paper"))
+report.table(
+    "table_s1_recipe",
+    [{"ingredient": name, "here": ours[name], "the paper": papers[name]} for name in ours],
+    "How the models of this run were trained, beside the paper's recipe for CIFAR-10. Table S1 "
+    "does not name its trainer, and PGD-10 is that of the authors' example.",
+)
 
 # %% [markdown]
 # ## Training
 #
-# For each seed, all methods share their starting weights, their batches and their recipe. ReiT
-# differs from vanilla in the token alone. Each keeps the epoch that does best under PGD-10 on a
-# validation split.
+# For each seed, all methods start from the same weights and see the same batches, so ReiT differs
+# from vanilla in the token alone. Each model keeps the epoch that does best under attack on a
+# validation split. The test images play no part in any choice.
 #
-# For a row of your own, call `study.add_method("name", function)` at the top of the next cell, with
-# a function that changes a model (`docs/extending.md`).
+# For a row of your own, put `study.add_method("name", function)` at the top of the next cell
+# (tutorial 7).
 
 # %%
 study.require_methods()
 labels = study.methods
 models = {method: [study.train(method, seed) for seed in settings.seeds] for method in labels}
+
+for method in labels:
+    for model in models[method]:
+        for message in model.record["result"]["warnings"]:
+            report.note(f"{model.label}: {message}")
+
+# %% [markdown]
+# If the token helped or hindered learning, the curves would part.
 
 # %%
 history = pd.concat(
@@ -80,39 +113,57 @@ history[["clean", "robust"]] *= 100
 titles = {"loss": "training loss", "clean": "clean accuracy (%)", "robust": "PGD-10 accuracy (%)"}
 
 figure, axes = plots.panels(3)
+lines = {"units": "model", "estimator": None, **plots.series_by(history, "method")}
 for panel, (column, title) in zip(axes, titles.items(), strict=True):
-    sns.lineplot(
-        history,
-        x="epoch",
-        y=column,
-        units="model",
-        estimator=None,
-        legend=column == "robust",
-        ax=panel,
-        **plots.series_by(history, "method"),
-    )
-    panel.set(ylabel=title)
+    sns.lineplot(history, x="epoch", y=column, ax=panel, **lines).set(ylabel=title)
     panel.locator_params("x", integer=True, min_n_ticks=1)
-axes[-1].legend(title=None)
-ramp = " The loss rises while ε grows to its full size." if settings.eps_ramp[1] else ""
+plots.legend(figure)
 report.figure(
     "table_s1_training",
     figure,
-    f"One line for each seed. Accuracies are on the validation split.{ramp}",
+    "Adversarial training, with a line for each method and seed. Accuracies are on the validation "
+    "split. The loss may rise early on, while the attack grows to its full size.",
     trainer=settings.trainer,
     images=f"up to {settings.validation_images:,} for validation",
 )
-for method in labels:
-    for model in models[method]:
-        for message in model.record["result"]["warnings"]:
-            report.note(f"{model.label}: {message}")
+
+# %% [markdown]
+# ## What an attack does
+#
+# PGD (projected gradient descent) nudges every pixel in the direction that raises the loss, and
+# keeps it within ε of where it began. A random model has another gradient for every draw of its
+# tokens, so EoT (expectation over transformation) averages a few. Here it is on the first test
+# images. Under each stands the answer that the model gives most often in 50 draws.
+
+# %%
+pictured = "reit" if "reit" in labels else next(iter(labels))
+with example(study, {labels[pictured]: models[pictured][0]}) as shown, torch.no_grad():
+    model = shown.models[labels[pictured]]
+    clean, truth = shown.images[: pictures.SHOWN], shown.labels[: pictures.SHOWN]
+    options = {"eps": shown.eps, "keep_images": True, "compile": False, "progress": False}
+    result = evaluate(model, clean, truth, attacks="eot_pgd20", **options)["eot_pgd20"]
+    attacked = result.adversarial.to(clean)
+    votes = [torch.stack([model(x).argmax(1) for _ in range(50)]) for x in (clean, attacked)]
+
+report.figure(
+    "table_s1_images",
+    pictures.attacked_images(clean, attacked, truth, votes, shown.classes),
+    f"The first test images before and after EoT PGD-20 at {wording.radius(shown.eps)}, with the "
+    f"true class above and the usual answer of {labels[pictured]} below.",
+    **shown.about,
+)
 
 # %% [markdown]
 # ## The four attacks
 #
-# Each attack has the supplement's settings and torchattacks' algorithm. Its images are then scored
-# on fresh tokens that it never saw. *Measured* is the mean over those draws, which is what the
-# paper's single draw estimates. *Persistent* is the share of images that are right on every draw.
+# | attack | sees | does |
+# |---|---|---|
+# | EoT PGD-10, -20 | the weights | 10 or 20 steps as above, each on two draws |
+# | OnePixel | the outputs | evolves the place and colour of one pixel, which may change freely |
+# | Square | the outputs | repaints random squares within ε, and keeps those that seem to help |
+#
+# Each has the supplement's settings and torchattacks' algorithm. The images that it hands in are
+# then scored on fresh draws of the tokens, which it has never seen.
 
 # %%
 counts = {
@@ -128,120 +179,66 @@ results = {
     for method in labels
 }
 
+# %% [markdown]
+# ## Table S1
+#
+# *Measured* is the mean accuracy over draws, which is what the paper's single draw estimates.
+# *Persistent* is the share of images that are right on every draw: what is left against an
+# attacker who may simply send an image again.
+
 # %%
 paper = reported("table_s1")["accuracy"] if study.has_reported else {}
 about_reported = " Reported is the paper's pretrained DeiT-T on CIFAR-10." if paper else ""
+gains = Gains(results, labels, study.classes, paper, study.is_the_papers)
 
-
-def accuracy_row(attack, method):
-    runs = results[attack, method]
-    by_seed = [100 * run.accuracy for run in runs]
-    row = {
-        "attack": ATTACKS[attack].label,
-        "method": labels[method],
-        "images": len(runs[0].correct),
-        "measured": verdicts.accuracy(*runs),
-        "seed_sd": float(np.std(by_seed, ddof=1)) if len(runs) > 1 else None,
-        "persistent": 100 * float(np.mean([run.persistent_accuracy for run in runs])),
-    }
-    if paper:
-        row["reported"] = paper.get(attack, {}).get(method)
-    return row
-
-
-moved = np.mean([run.distance for method in labels for run in results["onepixel", method]])
+moved = pd.Series(run.distance for method in labels for run in results["onepixel", method]).mean()
 report.table(
     "table_s1",
-    [accuracy_row(attack, method) for attack, method in results],
-    f"Accuracy in percent at ε = {255 * settings.eps:.3g}/255, averaged over "
-    f"{len(settings.seeds)} training seed(s) and {settings.draws} draws, with a 95% interval over "
-    f"images. Square has {settings.queries:,} queries. OnePixel is not bound by ε: it moved the "
-    f"images by {moved:.2f} in L2 on average.{about_reported}",
+    gains.accuracy_rows(),
+    f"Accuracy in percent under the paper's attacks at {wording.radius(settings.eps)}, averaged "
+    f"over {wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, "
+    f"with a 95% interval over images. Square has {settings.queries:,} queries. OnePixel is not "
+    f"bound by ε: it moved the images by {moved:.2f} in L2 on average.{about_reported}",
     {"reported": ".2f"},
     trainer=settings.trainer,
 )
-for message in dict.fromkeys(text for runs in results.values() for text in runs[0].warnings):
-    report.note(message)
 
 # %% [markdown]
 # ## Is the gain there?
 #
-# The claim is about differences, and a difference on the same images is measured far better than
-# either accuracy. The rule comes first, and the numbers follow. The paper's gain stands only beside
-# the method that it published.
+# The claim is about differences. Both models meet the same images, so their difference is known
+# far better than either accuracy. The rule for a verdict comes before the numbers.
 
 # %%
-rivals = [method for method in labels if method != "vanilla" and "vanilla" in labels]
-claims = {(attack, "reit"): paper[attack]["reit"] - paper[attack]["vanilla"] for attack in paper}
-judged = {
-    (attack, method): verdicts.judge(
-        results[attack, method],
-        results[attack, "vanilla"],
-        clean=results["clean", method] + results["clean", "vanilla"],
-        classes=study.classes,
-        reported=claims.get((attack, method)),
-        same_model=study.is_the_papers,
+if not gains.rivals:
+    report.note("A gain needs vanilla and another among the `methods`.")
+else:
+    report.note(verdicts.RULE)
+    caption = (
+        f"Each method's accuracy minus vanilla's under the paper's attacks, in points, with a 95% "
+        f"interval over {gains.over}.{about_reported}"
     )
-    for attack in counts
-    for method in rivals
-}
-report.note(verdicts.RULE if rivals else "A gain needs vanilla and another among the `methods`.")
-
-
-def gain_row(attack, method):
-    pairs = zip(results[attack, method], results[attack, "vanilla"], strict=True)
-    by_seed = ", ".join(show(100 * (ours.accuracy - base.accuracy), "+.1f") for ours, base in pairs)
-    row = {
-        "attack": ATTACKS[attack].label,
-        "method": labels[method],
-        "images": len(results[attack, method][0].correct),
-        "measured": judged[attack, method].gain,
-        "by_seed": f"({by_seed})",
-    }
-    if paper:
-        row["reported"] = claims.get((attack, method))
-    return row | {"verdict": None if attack == "clean" else str(judged[attack, method])}
-
-
-rows = [gain_row(attack, method) for attack, method in judged]
-if rivals:
-    over = judged["clean", rivals[0]].over
-    report.table(
-        "table_s1_gains",
-        rows,
-        f"Each method minus vanilla, in points, with a 95% interval over {over}.{about_reported}",
-        {"measured": "+.2f", "reported": "+.2f"},
-    )
+    rows = gains.gain_rows()
+    report.table("table_s1_gains", rows, caption, {"measured": "+.2f", "reported": "+.2f"})
+    sizes = f"{rows[0]['images']:,}, and {rows[-1]['images']:,} for OnePixel and Square"
+    report.figure("table_s1_gains", gains.figure(), caption, images=sizes)
 
 # %%
-if rivals:
-    figure, panel = plots.panels(height=2.2 + 0.4 * len(rivals))
-    gains = {labels[m]: [judged[attack, m].gain for attack in counts] for m in rivals}
-    places = plots.dots(panel, [ATTACKS[attack].label for attack in counts], gains)
-    if paper and "reit" in rivals:
-        panel.plot(
-            [claims.get((attack, "reit"), np.nan) for attack in counts],
-            places[labels["reit"]],
-            "D",
-            color="0.2",
-            markerfacecolor="none",
-            label="ReiT as reported (pretrained DeiT-T, CIFAR-10)",
-        )
-    panel.axvline(0, color="0.3", linewidth=0.8)
-    panel.set(xlabel="gain over vanilla (points of accuracy)")
-    figure.legend(loc="outside upper center", ncols=4)
-    report.figure(
-        "table_s1_gains",
-        figure,
-        f"Gains under the published attacks, with 95% intervals over {over}.",
-        images=f"{rows[0]['images']:,}, and {rows[-1]['images']:,} for OnePixel and Square",
-    )
-
-for method in rivals:
-    for attack in list(counts)[1:]:
-        found = judged[attack, method]
+for (attack, method), verdict in gains.verdicts.items():
+    if attack != "clean":
         claim = f"{labels[method]} gains under stock {ATTACKS[attack].label}, on this model"
-        report.verdict(claim, found.word, found.evidence)
+        report.verdict(claim, verdict.word, verdict.evidence)
+
+# %% [markdown]
+# ## Conclusion
+#
+# These attacks are *stock*: they run as published, and OnePixel and Square were published for
+# models that give one answer for one image. On a random model a gain under them may measure the
+# attack's confusion. The `audit` notebook shows how, and asks what is left of it.
 
 # %%
+for message in dict.fromkeys(text for runs in results.values() for text in runs[0].warnings):
+    report.note(message)
+findings = [gains.summary(method) for method in gains.rivals] or ["There is nothing to compare."]
+report.answer(" ".join([*findings, "Gains are in points of accuracy."]))
 study.finish()

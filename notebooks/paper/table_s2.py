@@ -15,19 +15,11 @@
 # ---
 
 # %% [markdown]
-# # Table S2: operations at inference
+# # Table S2: how many operations does ReiT add?
 #
-# The supplement puts ReiT's extra cost between 0.12% and 2.24%. It does not say how it counts. This
-# rule gives every entry:
-#
-# - the multiply-adds of each linear and convolution layer, without biases;
-# - 4 for each element of a LayerNorm;
-# - in Swin only, $3N - 1$ for each softmax row of length $N$;
-# - for ReiT, one more `qkv` projection, $3C^2$, for each token drawn.
-#
-# The rule leaves out the attention products, the product that forms $R$, and the whole search for
-# $r_2$. So a full count follows. No data and no training are involved, and every profile counts the
-# paper's own models.
+# At inference, ReiT sends a random token through each attention layer, and searches for a second
+# token that opposes it. This notebook counts what that costs: first as the paper seems to, and then
+# in full. It needs no data and no training, so every profile counts the paper's own models.
 
 # %% tags=["parameters"]
 profile = "cpu"  # quick, cpu or paper
@@ -40,6 +32,11 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("table_s2", globals())
 report = study.report
+report.opening(
+    paper="ReiT adds between 0.12% and 2.24% to the operations of ViT, DeiT and Swin, in their "
+    "tiny and small sizes, at 32 and 224 px.",
+    here="The same architectures from timm, at the same sizes. A count does not depend on weights.",
+)
 
 # %%
 import torch
@@ -51,6 +48,12 @@ from reit_study.report import plots
 from reit_study.resources import reported
 
 about = {"profile": study.settings.profile, "data": "none", "model": "timm's", "images": "1"}
+
+# %% [markdown]
+# ## Counting
+#
+# Each model is built without memory, and one image is passed through it under a counter: plain,
+# with our search in *closed form*, and with the search done *literally*, as S1–S7 write it.
 
 
 # %%
@@ -86,6 +89,15 @@ counts = {
 
 # %% [markdown]
 # ## The paper's count
+#
+# The supplement does not say how it counts. **We inferred this rule from the table itself,** so
+# agreement shows that the table is consistent with the models, and not that this is the authors'
+# rule:
+#
+# - the multiply-adds of each linear and convolution layer, without biases;
+# - 4 for each element of a LayerNorm;
+# - in Swin only, $3N - 1$ for each softmax row of length $N$;
+# - for ReiT, one more `qkv` projection, $3C^2$, for each token drawn.
 
 # %%
 paper = reported("table_s2")["counts"]
@@ -97,16 +109,18 @@ for (name, column), count in counts.items():
         ours, theirs = round(values[key], decimals), paper[name][column][key]
         row = {"input": name, "backbone": column, "quantity": quantity}
         rows.append(row | {"measured": ours, "reported": theirs, "equal": ours == theirs})
+
+# %%
 report.table(
     "table_s2",
     rows,
-    "Billions of operations as Table S2 counts them, rounded as it rounds.",
+    "Billions of operations (G) for one image, by a rule inferred from Table S2, and as reported.",
     {"measured": ".4f", "reported": ".4f"},
     **about,
 )
 equal = sum(row["equal"] for row in rows)
 report.verdict(
-    "Table S2's entries follow from the models",
+    "Table S2's entries follow from the models, by a rule that we inferred",
     "supported" if equal == len(rows) else "contradicted",
     f"{equal} of {len(rows)} are equal to the last digit.",
 )
@@ -114,10 +128,9 @@ report.verdict(
 # %% [markdown]
 # ## The full count
 #
-# Here a counter watches a real pass, and every matrix product counts. *Closed form* is this
-# project's search, which reads the weights alone. It runs for every token, as on a GPU; a CPU skips
-# those whose coin keeps $r_1$. *Literal* is S1–S7 by double autograd on the activations. Its steps
-# are all alike, so the count for ten follows from the counts for none and for one.
+# That rule leaves out the attention products, the product that forms the token's term $R$, and the
+# whole search. Here every matrix product counts. The closed form reads the weights alone, and is
+# counted for every token, as on a GPU. The literal search runs double autograd on the activations.
 
 # %%
 rows = [
@@ -135,17 +148,37 @@ rows = [
 ]
 formats = dict.fromkeys(rows[0], ".4f") | {"literal_(G)": ".2f", "literal_(+%)": ".0f"}
 formats |= {"paper's_count_(+%)": ".2f", "closed_form_(+%)": ".2f"}
-report.table("table_s2_full", rows, "Counted multiply-adds, in billions.", formats, **about)
+report.table(
+    "table_s2_full",
+    rows,
+    "All multiply-adds for one image, in billions (G), and ReiT's extra over vanilla in percent.",
+    formats,
+    **about,
+)
 
+# %%
 figure, panel = plots.panels(height=3.2)
 for series, key in enumerate(("paper's_count_(+%)", "closed_form_(+%)", "literal_(+%)")):
     label = key.removesuffix("_(+%)").replace("_", " ")
     panel.plot([row[key] for row in rows], range(len(rows)), plots.MARKERS[series], label=label)
 panel.set_yticks(range(len(rows)), [f"{row['backbone']}, {row['input']}" for row in rows])
 panel.set(xscale="log", xlabel="extra operations over vanilla (%)", ylim=(len(rows) - 0.5, -0.5))
-panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
-report.figure("table_s2", figure, "The cost of ReiT depends on how r₂ is found.", **about)
+plots.legend(figure)
+report.figure(
+    "table_s2",
+    figure,
+    "ReiT's extra operations: as Table S2 counts them, which leaves out the search for r₂, and in "
+    "full, with that search in closed form or done literally.",
+    **about,
+)
 
+# %% [markdown]
+# ## Conclusion
+#
+# Operations are not seconds: small products run slower than large ones. The `cost` notebook uses a
+# clock.
+
+# %%
 closed, literal = ([row[key] for row in rows] for key in ("closed_form_(+%)", "literal_(+%)"))
 for search, extra in (("in closed form", closed), ("as S1–S7 write it", literal)):
     report.verdict(
@@ -153,6 +186,9 @@ for search, extra in (("in closed form", closed), ("as S1–S7 write it", litera
         "supported" if max(extra) < 10 else "contradicted",
         f"It adds {min(extra):,.1f}% to {max(extra):,.1f}%.",
     )
-
-# %%
+report.answer(
+    f"One counting rule gives {equal} of the table's {3 * len(counts)} entries, but it leaves out "
+    f"the search. With the search as the supplement writes it, ReiT adds {min(literal):,.0f}% to "
+    f"{max(literal):,.0f}%. With our closed form it adds {min(closed):.1f}% to {max(closed):.1f}%."
+)
 study.finish()

@@ -56,7 +56,7 @@ class DryRun(Study):
         save_checkpoint(model, self.store.folder(record["key"]) / CHECKPOINT, needs_model=is_own)
         return record, "estimated"
 
-    def _attack(self, request: Request, model: Trained) -> tuple[Record, str]:
+    def _attack(self, request: Request, model: Trained, *surrogates: Trained) -> tuple[Record, str]:
         attack, count = self.catalog[request["attack"]], len(self.data.test.head(request["images"]))
         for name in request["own"]:
             notice(f"The estimate leaves out your attack {name}, whose cost is unknown.")

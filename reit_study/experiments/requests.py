@@ -83,6 +83,8 @@ def _essence(request: Request) -> Request:
     elif request["kind"] == "attack":
         essence = _without_defaults(request, {"further": [], "own": [], "norm": "Linf"})
         essence["model"] = _essence(request["model"])
+        if "surrogates" in request:
+            essence["surrogates"] = [_essence(model) for model in request["surrogates"]]
         # Every part stays named, so a worst case that has gained an attack is another request.
         essence["settings"] = dict(request["settings"])
         for name in request["settings"].keys() - set(request.get("own", ())):

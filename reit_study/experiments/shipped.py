@@ -9,7 +9,7 @@ from reit_core.runtime.files import read_json
 from reit_study.experiments.requests import Request, request_id
 from reit_study.experiments.store import CODE, Record
 from reit_study.experiments.study import Study
-from reit_study.resources import SHIPPED_RESULTS, source_digest
+from reit_study.resources import SHIPPED_RESULTS, shipped_results, source_digest
 from reit_study.settings.profiles import Settings, recorded_settings
 
 _PARTS = {"method": "the method", "training": "training", "evaluation": "the attacks"}
@@ -28,17 +28,18 @@ class ShippedStudy(Study):
     ) -> None:
         super().__init__(name, settings, out)
         self.index, self.folder = index, folder
-        self.origin = "shipped" if folder == SHIPPED_RESULTS else "copied"
+        self.origin = "shipped" if folder == shipped_results(settings.profile) else "copied"
 
     @classmethod
     def matching(cls, name: str, settings: Settings, out: Path | None) -> "ShippedStudy | None":
         """The shipped study, if every one of its settings is the one asked for."""
-        path = SHIPPED_RESULTS / f"{name}.json"
-        if not path.exists():
-            return None
-        index = read_json(path, "study")
-        matches = recorded_settings(index["settings"]) == settings
-        return cls(name, settings, out, index) if matches else None
+        study = cls.of_profile(name, settings.profile, out)
+        return study if study and study.settings == settings else None
+
+    @classmethod
+    def of_profile(cls, name: str, profile: str, out: Path | None = None) -> "ShippedStudy | None":
+        folder = shipped_results(profile)
+        return cls.copied(name, folder, out) if (folder / f"{name}.json").exists() else None
 
     @classmethod
     def copied(cls, name: str, folder: Path, out: Path | None) -> "ShippedStudy":

@@ -19,6 +19,7 @@ from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
 from reit_core.evaluation.own import read_attacks
 from reit_core.evaluation.results import Result
+from reit_core.method.calibration import term_sizes
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.devices import choose_device, describe, true_float32
@@ -35,6 +36,7 @@ from reit_study.experiments.methods import BUILT_IN, Change, Method
 from reit_study.experiments.models import Trained, data_of, first_images, initial_model
 from reit_study.experiments.requests import Request, attack_request, request_id, training_request
 from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
+from reit_study.report import wording
 from reit_study.report.report import Report
 from reit_study.resources import bare_code
 from reit_study.settings.fields import METHOD_LABELS, Settings
@@ -119,6 +121,11 @@ class Study:
         model = f"{self.settings.backbone}, {origin}"
         return {"profile": self.settings.profile, "data": self.data_name, "model": model}
 
+    def introduce(self, paper: str) -> None:
+        """Open a notebook with what the `paper` says, and with this run's model in words."""
+        self.report.setting = wording.setting(self.settings, self.data_name)
+        self.report.opening(paper, self.report.setting)
+
     def add_method(self, name: str, change: Change) -> None:
         """A method of your own, for `train(name)` and a row in Table S1.
 
@@ -163,7 +170,7 @@ class Study:
     def attack(self, model: Trained, name: Any, images: int | None, **given: Any) -> Result:
         """One attack, by name or your own, on the first `images` test images.
 
-        `given` is `eps`, `norm` or the attack's own settings.
+        `given` is `eps`, `norm`, `surrogates` (trained models) or the attack's own settings.
         """
         return self.audit(model, images, name, **given)[read_attacks(name)[0][0]]
 
@@ -175,11 +182,14 @@ class Study:
         `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it.
         """
         names, self.catalog = read_attacks(attack)
+        surrogates = list(given.pop("surrogates", ()))
         request = attack_request(
             _model_request(model), names, self.catalog, images, self.settings, given
         )
+        if surrogates:
+            request["surrogates"] = [_model_request(surrogate) for surrogate in surrogates]
         label = f"{self.catalog[names[0]].label} on {model.label}"
-        record = self._serve(label, request, lambda: self._attack(request, model))
+        record = self._serve(label, request, lambda: self._attack(request, model, *surrogates))
         return {part: Result(**values) for part, values in record["result"].items()}
 
     def measure(self, function: Callable[..., Any], *models: Trained, **arguments: Any) -> Any:
@@ -199,6 +209,14 @@ class Study:
         label = function.__name__.replace("_", " ")
         record = self._serve(label, request, lambda: self._measure(request, function, models))
         return record["result"]
+
+    def starting_sizes(self, method: str) -> list[float]:
+        """Before any training, the size of R over that of its layer's output, layer by layer."""
+        seed = self.settings.seeds[0]
+        start = training_request(self._method(method).name, seed, self.settings)
+        request = {"kind": "measure", "function": "term_sizes", "models": [start], "arguments": {}}
+        label = f"size of R in {self._method(method).label}"
+        return self._serve(label, request, lambda: self._sizes(request, method, seed))["result"]
 
     def finish(self) -> None:
         """Write the records that this notebook used, and show where each came from."""
@@ -277,7 +295,7 @@ class Study:
 
         return self.store.get(request, inputs, compute, code)
 
-    def _attack(self, request: Request, model: Trained) -> tuple[Record, str]:
+    def _attack(self, request: Request, model: Trained, *surrogates: Trained) -> tuple[Record, str]:
         test = self.data.test.head(request["images"])
         own = {name: self.catalog[name] for name in request["own"]}
         attacks = [{n: own[n]} if n in own else n for n in (request["attack"], *request["further"])]
@@ -289,11 +307,18 @@ class Study:
             "attacks": fingerprint(own).own if own else None,
             "float16": compiles and wants_float16(self.settings.search_precision, self.device),
         }
+        if surrogates:
+            inputs["surrogates"] = [
+                [other.record["result"]["weights"], other.own_method()] for other in surrogates
+            ]
 
         def compute(folder: Path) -> dict[str, Any]:
             # The warnings are in the results, and the notebooks show them.
             quiet = warnings.catch_warnings(action="ignore", category=EvaluationWarning)
-            with model.opened(self.device) as module, quiet:
+            with ExitStack() as stack, quiet:
+                module, *others = (
+                    stack.enter_context(each.opened(self.device)) for each in (model, *surrogates)
+                )
                 results = evaluate(
                     module,
                     test,
@@ -304,6 +329,7 @@ class Study:
                     draws=request["draws"],
                     batch_size=request["batch_size"],
                     settings=request["settings"],
+                    surrogates=others,
                     compile=compiles,
                     search_precision=self.settings.search_precision,
                     out=folder / WORK,
@@ -311,7 +337,8 @@ class Study:
                 )
             return {name: result.to_dict() for name, result in results.items()}
 
-        return self.store.get(request, inputs, compute, _code_that_runs([evaluate, own], model))
+        code = _code_that_runs([evaluate, own], model, *surrogates)
+        return self.store.get(request, inputs, compute, code)
 
     def _measure(
         self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
@@ -335,6 +362,15 @@ class Study:
             return ranks.gather(json.loads(json.dumps(value)))[0]
 
         return self.store.get(request, inputs, compute, _code_that_runs(function, *models))
+
+    def _sizes(self, request: Request, method: str, seed: int) -> tuple[Record, str]:
+        model = self.initial_model(self.settings, method, seed)
+        sample = first_images(self.data.validation, self.settings.calibration_images)
+        found = fingerprint(term_sizes, model)
+        inputs = {"data": digest(sample), "model": found.own}
+        return self.store.get(
+            request, inputs, lambda _: list(term_sizes(model, sample).values()), found.code
+        )
 
     def _export(self, folder: Path) -> None:
         for _, record, _ in self.served.values():

@@ -2,7 +2,11 @@
 
 import html
 import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import nbformat
@@ -10,30 +14,58 @@ from latex2mathml.converter import convert
 from nbconvert import HTMLExporter
 
 from reit_core.runtime.files import read_json, write_atomically
-from reit_study.settings.profiles import NOTEBOOKS
+from reit_study.report.markup import badge, summary_box
+
+Page = dict[str, Any]
+READING_ORDER = (
+    "table_s1",
+    "audit",
+    "ablations",
+    "pretrained",
+    "derivation",
+    "table_s2",
+    "cost",
+    "backbones",
+)
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>ReiT: results</title><link rel="icon" href="data:,">
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 3rem; border-bottom: 1px solid #ccc }
+h2 { margin-top: 3rem; border-bottom: 1px solid #ccc; line-height: 1.25 }
 h2 small { font-weight: normal; font-size: 0.9rem }
 div, details { overflow-x: auto }
 table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums }
-th, td { padding: 0.2rem 0.7rem; white-space: nowrap }
-th { border-bottom: 1px solid #333 }
+th, td { padding: 0.2rem 0.6rem; text-align: left }
+th { border-bottom: 1px solid #333; vertical-align: bottom }
 tbody tr:nth-child(even) { background: #f4f4f4 }
 img { max-width: 100% }
-.caption, details { color: #555 }
-.verdict { border-left: 4px solid #0072B2; background: #f0f6fa; padding: 0.5rem 0.8rem }
+.caption, .files, details { color: #555 }
+.caption { margin-bottom: 0 }
+.files { margin: 0 0 1.5rem }
+#claims tr { background: none }
+#claims td { vertical-align: top; padding: 0.4rem 0.6rem; border-top: 1px solid #e4e4e4 }
+#claims tbody th { border: none; padding-top: 1.2rem }
 </style>
 <h1>ReiT: results</h1>
-<p>Measured numbers come from this folder's runs, and each section names its settings. Reported
-numbers are the paper's, for a pretrained DeiT-T on CIFAR-10; a run on a smaller model or other data
-cannot confirm or refute them.
-Brackets and bands are 95% intervals, unless a caption says otherwise.</p>
+<p>ReiT adds a random token to each attention layer of an adversarially trained vision transformer.
+<em>Vanilla</em> is the same training without the token, and a <em>gain</em> is ReiT's accuracy
+minus vanilla's on the same images.</p>
 """
+_HOW_TO_READ = """<p><em>Measured</em> numbers come from this folder's runs. <em>Reported</em>
+numbers are the paper's, for a pretrained DeiT-T on CIFAR-10, and a run on another model or other
+data cannot confirm or refute them. Brackets and bands are 95% intervals, unless a caption says
+otherwise.</p>"""
+_NOTEBOOK_STYLE = """<link rel="icon" href="data:,"><style>
+body > nav, body > main { max-width: 64rem; margin: auto }
+body > nav { font: 15px system-ui, sans-serif; padding: 0.5rem 0.3rem }
+nav a { color: #0b5cad; text-decoration: underline }
+.highlight pre { white-space: pre-wrap !important; overflow-wrap: anywhere }
+.jp-RenderedHTMLCommon table { table-layout: auto; margin-left: 0 }
+.jp-RenderedHTMLCommon div, math[display="block"] { overflow-x: auto; overflow-y: hidden }
+.jp-OutputArea-output img { max-width: 100%; height: auto }
+</style>"""
 
 
 def render_notebook(path: Path) -> None:
@@ -45,6 +77,12 @@ def render_notebook(path: Path) -> None:
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
     page = re.sub(r"<script\b.*?</script>", "", page, flags=re.DOTALL)
+    navigation = (
+        f'<nav><a href="../index.html#{quote(path.stem)}">← All results</a> · '
+        f'<a href="{quote(path.name)}" download>This notebook as .ipynb</a></nav>'
+    )
+    page = page.replace("</head>", f"{_NOTEBOOK_STYLE}</head>", 1)
+    page = page.replace("<main>", f"{navigation}<main>", 1)
     write_atomically(path.with_suffix(".html"), page)
 
 
@@ -56,21 +94,63 @@ def write_index(out: Path) -> Path:
     """One page of all that the notebooks under `out` found, the paper's before the user's own."""
     files = {path.stem: path for path in sorted(out.glob("notebooks/*.ipynb"))}
     files |= {path.stem: path for path in sorted(out.glob("notebooks/*.html"))}
-    links, sections = [], []
-    for name in dict.fromkeys([*(name for name in NOTEBOOKS if name in files), *files]):
-        title, anchor = html.escape(name), quote(name)
-        links.append(f'<a href="#{anchor}">{title}</a>')
+    names = dict.fromkeys([*(name for name in READING_ORDER if name in files), *files])
+    pages = {name: _page(out, name) for name in names}
+    titles = {name: html.escape(_title(files[name].with_suffix(".ipynb"))) for name in names}
+
+    parts = [_HEAD, *_settings(pages), _HOW_TO_READ, _claims(pages, titles)]
+    for name, page in pages.items():
         notebook = f'<small><a href="notebooks/{quote(files[name].name)}">notebook</a></small>'
-        sections += [f'<h2 id="{anchor}">{title} {notebook}</h2>', *_blocks(out, name)]
-    navigation = f"<nav>{' · '.join(links)}</nav>"
-    write_atomically(out / "index.html", "\n".join([_HEAD, navigation, *sections, "</html>\n"]))
+        parts.append(f'<h2 id="{quote(name)}">{titles[name]} {notebook}</h2>')
+        if page.get("summary"):
+            parts.append(summary_box(page["summary"]))
+        parts += page["blocks"]
+    write_atomically(out / "index.html", "\n".join([*parts, "</html>\n"]))
     return out / "index.html"
 
 
-def _blocks(out: Path, name: str) -> list[str]:
+def _page(out: Path, name: str) -> Page:
+    """A page of release 0.1.0, or one that is missing, has `blocks` alone."""
     try:
-        return read_json(out / "pages" / f"{name}.json", "page")["blocks"]
+        return read_json(out / "pages" / f"{name}.json", "page")
     except FileNotFoundError:
-        return [f"<p>{html.escape(name)} did not finish. Its notebook shows where.</p>"]
+        problem = f"{name} did not finish. Its notebook shows where."
     except ValueError:
-        return [f"<p>The page of {html.escape(name)} cannot be read. Run that notebook again.</p>"]
+        problem = f"The page of {name} cannot be read. Run that notebook again."
+    return {"blocks": [f"<p>{html.escape(problem)}</p>"], "problem": problem}
+
+
+def _title(notebook: Path) -> str:
+    """Its first heading, or else its name."""
+    with suppress(OSError, ValueError):
+        for cell in nbformat.read(notebook, as_version=4).cells:
+            if cell.cell_type == "markdown" and (match := re.match("# (.+)", cell.source)):
+                return match[1]
+    return notebook.stem
+
+
+def _settings(pages: dict[str, Page]) -> Iterator[str]:
+    """What was run. Notebooks that ran under other settings are named."""
+    users = defaultdict(list)
+    for name, page in pages.items():
+        if page.get("setting"):
+            users[page["setting"]].append(name)
+    for setting, names in users.items():
+        which = "This run" if len(users) == 1 else f"In {', '.join(names)}"
+        yield summary_box({which: setting})
+
+
+def _claims(pages: dict[str, Page], titles: dict[str, str]) -> str:
+    """Every verdict, under a link to the section that has its evidence."""
+    rows = []
+    for name, page in pages.items():
+        rows.append(f'<tr><th colspan="3"><a href="#{quote(name)}">{titles[name]}</a></th></tr>')
+        for claim in page.get("claims", []):
+            measured = claim["evidence"].partition(". ")[0].partition("; ")[0]
+            cells = [html.escape(claim["claim"]), badge(claim["verdict"]), html.escape(measured)]
+            rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+        instead = page.get("problem") or page.get("summary", {}).get("Answer")
+        if instead and not page.get("claims"):
+            rows.append(f'<tr><td colspan="3">{html.escape(instead)}</td></tr>')
+    header = "<thead><tr><th>claim</th><th>verdict</th><th>measured</th></tr></thead>"
+    return f'<div><table id="claims">{header}<tbody>{"".join(rows)}</tbody></table></div>'

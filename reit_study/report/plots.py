@@ -32,12 +32,12 @@ def panels(columns: int = 1, rows: int = 1, *, height: float = 2.8, **options: A
 def series_by(frame: pd.DataFrame, column: str) -> dict[str, Any]:
     """The arguments under which seaborn gives each value of `column` its colour and marker."""
     names = frame[column].map(_literal)
-    looks = [_look(number) for number in range(names.nunique())]
+    looks = [look(number) for number in range(names.nunique())]
     return {
         "hue": names,
         "style": names,
-        "palette": [look["color"] for look in looks],
-        "markers": [look["marker"] for look in looks],
+        "palette": [each["color"] for each in looks],
+        "markers": [each["marker"] for each in looks],
         "dashes": False,
         "linewidth": 0.8,
         "markersize": 3,
@@ -46,19 +46,29 @@ def series_by(frame: pd.DataFrame, column: str) -> dict[str, Any]:
 
 
 def curve(
-    axes: Any, x: Sequence[float], y: Sequence[Estimate], label: str, series: int, **style: Any
+    axes: Any,
+    x: Sequence[float],
+    y: Sequence[Estimate],
+    label: str,
+    series: int,
+    band: bool = True,
+    **style: Any,
 ) -> None:
     """A line with its 95% band. `series` picks the colour and the marker."""
     value, low, high = np.array(y).T
-    look = _look(series)
-    axes.plot(x, value, label=label, **look | {"markersize": 4} | style)
-    axes.fill_between(x, low, high, color=look["color"], alpha=0.13, linewidth=0)
+    style = look(series) | {"markersize": 4} | style
+    axes.plot(x, value, label=label, **style)
+    if band:
+        axes.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)
 
 
 def dots(
-    axes: Any, names: Sequence[str], series: Mapping[str, Sequence[Estimate]]
+    axes: Any, names: Sequence[str], series: Mapping[str, Sequence[Estimate]], first: int = 0
 ) -> dict[str, np.ndarray]:
-    """A row for each name, with each series' value and 95% interval. Returns where each stands."""
+    """A row for each name, with each series' value and 95% interval. Returns where each stands.
+
+    `first` picks the first series' colour and marker.
+    """
     if not names:
         axes.set_visible(False)
         return {}
@@ -74,15 +84,37 @@ def dots(
             label=_literal(label),
             linestyle="none",
             markersize=4,
-            **_look(number),
+            **look(first + number),
         )
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.5, -0.5)
     return places
 
 
-def _look(number: int) -> dict[str, Any]:
-    """After the sixth series, the colours come round again with other markers."""
+def legend(figure: Any, columns: int = 4) -> None:
+    """One legend for all panels, above them, where no entry can be taken for a point."""
+    entries: dict[str, Any] = {}
+    for panel in figure.axes:
+        handles, labels = panel.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+        if panel.get_legend() is not None:
+            panel.get_legend().remove()
+    figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=columns)
+
+
+def group_rows(panels: Sequence[Any], groups: Sequence[str]) -> None:
+    """Name the group of each row of `dots` at the right edge, and shade every other group."""
+    for number, group in enumerate(dict.fromkeys(groups)):
+        rows = [row for row, name in enumerate(groups) if name == group]
+        if number % 2:
+            for panel in panels:
+                panel.axhspan(rows[0] - 0.5, rows[-1] + 0.5, color="0.95", zorder=0)
+        edge = panels[-1].get_yaxis_transform()
+        panels[-1].text(1.02, np.mean(rows), group, transform=edge, va="center", color="0.35")
+
+
+def look(number: int) -> dict[str, Any]:
+    """A series' colour and marker. After the sixth, the colours return with other markers."""
     rounds, place = divmod(number, len(COLOURS))
     return {"color": COLOURS[place], "marker": MARKERS[(place + rounds) % len(MARKERS)]}
 

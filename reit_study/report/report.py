@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from reit_core.runtime.files import write_atomically, write_json
 from reit_core.runtime.progress import STATUS_VARIABLE, notice
+from reit_study.report.markup import files_line, summary_box, verdict_line
 from reit_study.report.tables import Table
 
 
@@ -26,6 +27,22 @@ class Report:
         self.out = out if os.environ.get("RANK", "0") == "0" else None
         self.blocks: list[str] = []
         self.changed = ""  # the settings that differ from the profile
+        self.claims: list[dict[str, str]] = []
+        self.summary: dict[str, str] = {}
+        self.setting = ""  # the model and the data in words, if the notebook trains one
+        self._opening: Any = None
+
+    def opening(self, paper: str, here: str) -> None:
+        """What the paper says and what is run here, with room for the `answer`."""
+        self.summary = {"The paper": paper, "Here": here, "Answer": "The last cell fills this in."}
+        self._opening = display(HTML(summary_box(self.summary)), display_id=True)
+
+    def answer(self, text: str) -> None:
+        """The conclusion. It is shown here, and in the opening."""
+        self.summary["Answer"] = text
+        if self._opening is not None:
+            self._opening.update(HTML(summary_box(self.summary)))
+        display(HTML(summary_box({"Answer": text})))
 
     def table(
         self,
@@ -41,6 +58,7 @@ class Report:
         self._write(f"tables/{name}.md", table.markdown())
         self._write(f"tables/{name}.tex", table.latex())
         self._add(table.html())
+        self.blocks.append(files_line(f"tables/{name}", "csv", "tex", "md"))
 
     def figure(self, name: str, figure: Figure, caption: str, **context: str) -> None:
         about = _sentence(self._context(context))
@@ -60,10 +78,11 @@ class Report:
         source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
         self.blocks.append(f'<img alt="{html.escape(caption)}" src="{source}">')
         self._add(f'<p class="caption"><small>{html.escape(caption)}</small></p>')
+        self.blocks.append(files_line(f"figures/{name}", "pdf", "png"))
 
     def verdict(self, claim: str, verdict: str, evidence: str) -> None:
-        claim, verdict, evidence = map(html.escape, (claim, verdict, evidence))
-        self._add(f'<p class="verdict">{claim}: <strong>{verdict}</strong>. {evidence}</p>')
+        self.claims.append({"claim": claim, "verdict": verdict, "evidence": evidence})
+        self._add(verdict_line(claim, verdict, evidence))
 
     def settings(self, profile: str, departures: dict[str, tuple[Any, Any]]) -> None:
         """Name each setting that is not the profile's, here and in every caption."""
@@ -85,14 +104,16 @@ class Report:
         table = Table(provenance, "Where each result came from.", {}).html() if provenance else ""
         self._add(f"<details><summary>{html.escape(summary)}</summary>{table}</details>")
         if self.out is not None:
-            write_json(self.out / "pages" / f"{self.name}.json", "page", {"blocks": self.blocks})
+            page = {key: getattr(self, key) for key in ("blocks", "claims", "summary", "setting")}
+            write_json(self.out / "pages" / f"{self.name}.json", "page", page)
         if STATUS_VARIABLE in os.environ:
             notice(summary)
 
     def _context(self, given: dict[str, str]) -> dict[str, str]:
         # A notebook that names all three needs no data set loaded.
         context = {} if {"profile", "data", "model"} <= given.keys() else self.describe()
-        return context | given | ({"changed": self.changed} if self.changed else {})
+        context = context | given | {"changed": given.get("changed", self.changed)}
+        return {key: value for key, value in context.items() if value}
 
     def _add(self, block: str) -> None:
         self.blocks.append(block)

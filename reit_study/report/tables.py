@@ -12,6 +12,7 @@ from reit_study.report.escaping import csv_text, latex_text, markdown_text, one_
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]
 
+_INTERVAL = re.compile(r"[+−]?[\d.]+ \[[+−]?[\d.]+, [+−]?[\d.]+\]")  # stays on one line
 _LATEX = r"""% Needs \usepackage{booktabs,graphicx}.
 \begin{table}\centering\small
 \caption{CAPTION}
@@ -77,6 +78,7 @@ class Table:
         table = self.frame().map(one_line).to_html(index=False, border=0, justify="left")
         # Jupyter's own style would set every cell to the right.
         table = re.sub(r"\s*<(t[dh])>", r'<\1 style="text-align:left">', table)
+        table = _INTERVAL.sub(r'<span style="white-space:nowrap">\g<0></span>', table)
         caption = f'<p class="caption"><small>{html.escape(self.caption)}</small></p>'
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{caption}</div>'
 

@@ -90,8 +90,11 @@ class Settings(TrainSettings):
 
     images: Count | None = None
     query_images: Count | None = None
+    audit_seeds: Count | None = None
     audit_images: Count = 1000
+    query_audit_images: Count = 1000
     sweep_images: Count = 1000
+    query_sweep_images: Count | None = 1000
     queries: Count = ATTACKS["square"].defaults["n_queries"]
     audit_steps: Count = ATTACKS["eot_apgd"].defaults["steps"]
     audit_draws: Count = ATTACKS["eot_apgd"].defaults["draws"]

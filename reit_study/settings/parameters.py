@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from reit_core.method.backbones import timm_name
 from reit_core.runtime.deadline import set_time_limit
+from reit_core.runtime.progress import notice
 from reit_core.runtime.settings import unknown
 from reit_study.experiments.dry_run import DryRun
 from reit_study.experiments.fresh import begin_fresh_run
@@ -47,6 +48,8 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
             timm_name(backbone)  # a misspelt one stops the first notebook, not the one that uses it
         computes = run.recompute or run.fresh or run.dry_run
         shipped = None if computes else ShippedStudy.matching(name, settings, out)
+        if not shipped and not computes:
+            _warn_of_a_long_run(name, settings)
         study = shipped or _computing(name, settings, run)
     if isinstance(study, ShippedStudy):
         study.report.note(_origin(study))
@@ -57,6 +60,23 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
 def _may_be_none(key: str) -> bool:
     """Where it may not, None keeps the profile's value, as it did in release 0.1.0."""
     return NoneType in get_args(_FIELDS[key].annotation)
+
+
+def _warn_of_a_long_run(name: str, settings: Settings) -> None:
+    """One changed setting turns a redraw of seconds into the whole experiment."""
+    shipped = ShippedStudy.of_profile(name, settings.profile)
+    if shipped is None or shipped.data_name is None:
+        return
+    changed = ", ".join(departures(settings))
+    is_local = settings.data is not None or settings.dataset == "digits"
+    downloads = list(filter(None, [None if is_local else settings.dataset, settings.weights]))
+    fetching = f" It downloads {' and '.join(downloads)}, unless cached." if downloads else ""
+    minutes = sum(record["seconds"] for record in shipped.records.values()) / 60
+    notice(
+        f"Warning: with {changed} changed, the shipped records do not apply. This notebook "
+        f"computes whatever is not in its store.{fetching} The shipped run took {minutes:,.0f} "
+        'minutes of one core. To try a change quickly, interrupt and set profile = "quick".'
+    )
 
 
 def _computing(name: str, settings: Settings, run: Run) -> Study:
@@ -86,5 +106,7 @@ def _from_copied_records(name: str, folder: str, given: dict[str, Any], out: Pat
 def _origin(study: ShippedStudy) -> str:
     text = f"Redrawn from the {study.origin} records: nothing was trained or attacked here."
     if study.origin == "shipped":
-        text += " Set recompute = True, or change any setting, to compute."
+        text += " To compute, set recompute = True or change any setting."
+        if study.data_name is not None:
+            text += f" That downloads {study.data_name} and starts a long run."
     return f"{text} {study.caveat()}".strip()

@@ -7,6 +7,8 @@ from reit_core.runtime.settings import unknown
 from reit_study.settings.fields import Settings
 
 NOTEBOOKS = ("derivation", "table_s1", "table_s2", "audit", "ablations", "backbones", "cost")
+# The last joins a whole run only where the calibrated method is among the `methods`.
+ALL_NOTEBOOKS = (*NOTEBOOKS, "pretrained")
 
 _ON_A_CPU: dict[str, Any] = {
     "device": "auto",
@@ -31,17 +33,20 @@ PROFILES: dict[str, dict[str, Any]] = {
         "train_images": 5000,
         "images": 400,
         "query_images": 60,
+        "audit_seeds": 1,
         "audit_images": 60,
-        "sweep_images": 200,
-        "queries": 500,
+        "query_audit_images": 60,
+        "query_sweep_images": 20,
+        "sweep_images": 150,
+        "queries": 400,
         "audit_steps": 10,
         "audit_draws": 4,
         "draws": 10,
         "eval_batch_size": 512,
         "retrained_stds": (0.3,),
         "backbones": ("vit_micro", "swin_micro"),
-        "backbone_attacks": ("fgsm", "mifgsm", "pgd"),
-        "backbone_steps": 40,
+        "backbone_attacks": ("fgsm", "pgd"),
+        "backbone_steps": 10,
         "slow_attack_images": 20,
         "timed_backbones": ("vit_micro", "swin_micro"),
         "timing_rounds": 2,
@@ -52,7 +57,10 @@ PROFILES: dict[str, dict[str, Any]] = {
         "epochs": 10,
         "lr": 0.004,
         "query_images": 1000,
+        "audit_seeds": 1,
         "audit_images": 256,
+        "query_audit_images": 256,
+        "query_sweep_images": None,
         "backbones": ("vit_mini", "swin_mini"),
         "backbone_steps": 120,
         "slow_attack_images": 64,
@@ -72,6 +80,8 @@ PROFILES: dict[str, dict[str, Any]] = {
         "images": 1000,
         "query_images": 100,
         "audit_images": 100,
+        "query_audit_images": 100,
+        "query_sweep_images": 64,
         "sweep_images": 200,
         "draws": 10,
         "backbones": ("dinov2_s4",),
@@ -106,15 +116,24 @@ def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
 
 
 def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
-    """Other values on top. The step schedule's milestones follow `epochs`, unless given too."""
+    """Other values on top. Some settings follow another, unless they are given too."""
     changed = Settings.read(settings.model_dump() | changes)
-    if changed.schedule != "step" or changed.epochs == settings.epochs or "milestones" in changes:
-        return changed
+    following: dict[str, Any] = {}
+    if changed.schedule == "step" and changed.epochs != settings.epochs:
+        following["milestones"] = _scaled_milestones(settings, changed.epochs)
+    if changed.audit_images != settings.audit_images:
+        following["query_audit_images"] = changed.audit_images
+    if changed.sweep_images != settings.sweep_images and changed.query_sweep_images:
+        following["query_sweep_images"] = min(changed.query_sweep_images, changed.sweep_images)
+    return changed.model_copy(update={k: v for k, v in following.items() if k not in changes})
+
+
+def _scaled_milestones(settings: Settings, epochs: int) -> tuple[int, ...]:
     milestones, earliest = [], 2  # the first epoch, at least, has the full rate
     for milestone in sorted(settings.milestones):
-        milestones.append(max(round(milestone * changed.epochs / settings.epochs), earliest))
+        milestones.append(max(round(milestone * epochs / settings.epochs), earliest))
         earliest = milestones[-1] + 1
-    return changed.model_copy(update={"milestones": tuple(milestones)})
+    return tuple(milestones)
 
 
 def recorded_settings(recorded: dict[str, Any]) -> Settings:

@@ -1,0 +1,134 @@
+"""Several methods under several attacks: their accuracies, and their gains over vanilla."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.results import Result
+from reit_core.evaluation.verdicts import NO_VERDICT, SUPPORTED
+from reit_study.report import plots, verdicts, wording
+from reit_study.report.tables import show
+
+Row = dict[str, Any]
+
+
+class Gains:
+    """`results` has a result for each training seed, by attack and method, "clean" among them.
+
+    `labels` names the methods. `reported` holds the paper's accuracies by attack and method, and
+    `same_model` says that they are for this very model.
+    """
+
+    def __init__(
+        self,
+        results: Mapping[tuple[str, str], Sequence[Result]],
+        labels: Mapping[str, str],
+        classes: int,
+        reported: Mapping[str, Mapping[str, float]] | None = None,
+        same_model: bool = False,
+    ) -> None:
+        self.results, self.labels, self.reported = results, labels, reported or {}
+        self.attacks = list(dict.fromkeys(attack for attack, _ in results))
+        self.rivals = [method for method in labels if method != "vanilla" and "vanilla" in labels]
+        self.verdicts = {
+            (attack, method): verdicts.judge(
+                results[attack, method],
+                results[attack, "vanilla"],
+                clean=[*results["clean", method], *results["clean", "vanilla"]],
+                classes=classes,
+                reported=self.reported_gain(attack, method),
+                same_model=same_model,
+            )
+            for attack in self.attacks
+            for method in self.rivals
+        }
+
+    @property
+    def over(self) -> str:
+        """What the gains' intervals count."""
+        return next(iter(self.verdicts.values())).over
+
+    def reported_gain(self, attack: str, method: str) -> float | None:
+        paper = self.reported.get(attack, {})
+        return paper[method] - paper["vanilla"] if method in paper else None
+
+    def accuracy_rows(self) -> list[Row]:
+        rows = []
+        for (attack, method), seeds in self.results.items():
+            by_seed = [100 * result.accuracy for result in seeds]
+            row = self._heading(attack, method) | {
+                "measured": verdicts.accuracy(*seeds),
+                "seed_sd": float(np.std(by_seed, ddof=1)) if len(seeds) > 1 else None,
+                "persistent": 100 * float(np.mean([r.persistent_accuracy for r in seeds])),
+            }
+            if self.reported:
+                row["reported"] = self.reported.get(attack, {}).get(method)
+            rows.append(row)
+        return rows
+
+    def gain_rows(self) -> list[Row]:
+        rows = []
+        for (attack, method), verdict in self.verdicts.items():
+            pairs = zip(self.results[attack, method], self.results[attack, "vanilla"], strict=True)
+            by_seed = [show(100 * (ours.accuracy - base.accuracy), "+.1f") for ours, base in pairs]
+            row = self._heading(attack, method)
+            row |= {"measured": verdict.gain, "by_seed": f"({', '.join(by_seed)})"}
+            if self.reported:
+                row["reported"] = self.reported_gain(attack, method)
+            rows.append(row | {"verdict": None if attack == "clean" else str(verdict)})
+        return rows
+
+    def figure(self) -> Figure:
+        figure, panel = plots.panels(height=2.2 + 0.4 * len(self.rivals))
+        series = {
+            self.labels[method]: [self.verdicts[attack, method].gain for attack in self.attacks]
+            for method in self.rivals
+        }
+        names = [ATTACKS[attack].label for attack in self.attacks]
+        places = plots.dots(panel, names, series, first=1)  # the first colour is vanilla's
+        if self.reported and "reit" in self.rivals:
+            panel.plot(
+                np.array([self.reported_gain(attack, "reit") for attack in self.attacks], float),
+                places[self.labels["reit"]],
+                "D",
+                color="0.2",
+                markerfacecolor="none",
+                label="ReiT as reported (pretrained DeiT-T, CIFAR-10)",
+            )
+        panel.axvline(0, color="0.3", linewidth=0.8)
+        panel.set(xlabel="gain over vanilla (points of accuracy)")
+        plots.legend(figure)
+        return figure
+
+    def summary(self, method: str) -> str:
+        """Where the method is ahead of vanilla and where it is not, in sentences."""
+        label, clean = self.labels[method], self.verdicts["clean", method]
+        if clean.word == NO_VERDICT:
+            ours, base = (verdicts.accuracy(*self.results["clean", m]) for m in (method, "vanilla"))
+            return (
+                f"{label} is right on {ours.value:.0f}% of clean images and vanilla on "
+                f"{base.value:.0f}%, which is too little learning for a verdict."
+            )
+        ahead: list[str] = []
+        others: list[str] = []
+        for attack in self.attacks[1:]:
+            verdict = self.verdicts[attack, method]
+            words = f"{ATTACKS[attack].label} ({verdict.gain.value:+z.1f})".replace("(-", "(−")
+            (ahead if verdict.word == SUPPORTED else others).append(words)
+        sentences = []
+        if ahead:
+            sentences.append(f"{label} is ahead of vanilla under {wording.listed(ahead)}.")
+        if others:
+            subject = "It" if ahead else label
+            sentences.append(f"{subject} shows no clear gain under {wording.listed(others)}.")
+        return " ".join(sentences)
+
+    def _heading(self, attack: str, method: str) -> Row:
+        return {
+            "attack": ATTACKS[attack].label,
+            "method": self.labels[method],
+            "images": len(self.results[attack, method][0].correct),
+        }

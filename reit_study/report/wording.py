@@ -1,0 +1,80 @@
+"""Settings and results in words, for a reader who has not seen the code."""
+
+from collections.abc import Iterable
+
+from reit_core.evaluation.results import Estimate
+from reit_core.method.backbones import PAPER_BACKBONES, SMALL_BACKBONES
+from reit_study.report.tables import show
+from reit_study.settings.fields import Settings
+
+_PRETRAINED = {"dinov2_s": "DINOv2-small", "dinov2_s4": "the first 4 blocks of DINOv2-small"}
+_FAMILIES = {"vit": "ViT", "deit": "DeiT", "swin": "Swin"}
+_TRAINERS = {
+    "natural": "clean images",
+    "fgsm": "one gradient step (FGSM)",
+    "fgsm_rs": "one gradient step from a random start (FGSM)",
+    "pgd": "{steps} gradient steps (PGD-{steps})",
+    "trades": "{steps} gradient steps, with TRADES' loss",
+}
+_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon"}
+
+
+def backbone(name: str) -> str:
+    family, _, size = name.partition("_")
+    if name in PAPER_BACKBONES:
+        return f"{_FAMILIES[family]}-{size.upper()}"
+    if name in SMALL_BACKBONES:
+        shape = SMALL_BACKBONES[name][2]
+        layers = shape.get("depth") or sum(shape["depths"])
+        kind = "vision transformer" if family == "vit" else "Swin transformer"
+        return f"a small {kind} ({layers} layers of width {shape['embed_dim']})"
+    return _PRETRAINED.get(name, name)
+
+
+def radius(eps: float) -> str:
+    return f"ε = {255 * eps:.3g}/255"
+
+
+def setting(settings: Settings, data_name: str) -> str:
+    """The model, the data and the threat, in a sentence or two."""
+    origin = "fine-tuned from pretrained weights" if settings.weights else "trained from scratch"
+    data = "scikit-learn's 8 × 8 digits" if data_name == "digits" else data_name
+    model = backbone(settings.backbone)
+    return (
+        f"{model[0].upper()}{model[1:]}, {origin} on {data}. An attacker may move each pixel by "
+        f"{radius(settings.eps)}."
+    )
+
+
+def recipe(settings: Settings) -> dict[str, str]:
+    length = counted(settings.epochs, "epoch")
+    if settings.max_steps:
+        length += f", or {counted(settings.max_steps, 'step')} if that is fewer"
+    drops = listed(map(str, settings.milestones))
+    schedule = f"÷ 10 at epochs {drops}" if settings.schedule == "step" else "up, then down to 0"
+    augmentations = ["crops"] * (settings.crop_padding > 0) + ["flips"] * settings.flip
+    tokens = f"σ = {settings.std}, with {counted(settings.search_steps, 'step')} of search"
+    return {
+        "model": backbone(settings.backbone),
+        "starting weights": "pretrained" if settings.weights else "random",
+        "trained against": _TRAINERS[settings.trainer].format(steps=settings.attack_steps),
+        "size of the attack": radius(settings.eps),
+        "length": f"{length}, in batches of {settings.batch_size}",
+        "optimiser": f"{_OPTIMIZERS[settings.optimizer]} at a rate of {settings.lr:g}, {schedule}",
+        "augmentation": listed(augmentations) or "none",
+        "ReiT's token": tokens,
+    }
+
+
+def points(gain: Estimate) -> str:
+    """A gain with its interval, as in "+1.2 points [−0.3, +2.7]"."""
+    return show(gain, "+.1f").replace(" ", " points ", 1)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: Iterable[str]) -> str:
+    words = list(words)
+    return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)
