@@ -1,8 +1,16 @@
+from collections import Counter
+
 import pytest
 import torch
 from helpers import DIGITS_RECIPE, digits_model
 
 from reit_core import load_data, train
+
+
+def pytest_collection_modifyitems(items):
+    """Files with the most slow tests first, so that no worker is left with one at the end."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path])
 
 
 def pytest_runtest_setup(item):

@@ -83,6 +83,7 @@ def test_any_timm_name_on_a_users_folder(cli, tmp_path):
         ("reproduce --set epochs", "KEY=VALUE"),
         ("reproduce --data nowhere", "no data folder nowhere"),
         ("reproduce mine.ipynb", "no notebook mine.ipynb"),
+        ("reproduce --jobs 0", "1 or more"),
         ("reproduce --time-limit 30", "with its unit"),
         ("reproduce --records .", "no records/"),
         ("reproduce --data . --out results", "inside the data folder"),

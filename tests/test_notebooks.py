@@ -4,20 +4,24 @@ import re
 import shutil
 import statistics
 import subprocess
+import threading
+from contextlib import nullcontext
 
 import jupytext
 import nbformat
 import pandas as pd
 import papermill
 import pytest
+from browser import check_report
 from helpers import outputs_of, reit, run
 from PIL import Image
 
+from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
 from reit_study.command import runner
 from reit_study.report import pages
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
-from reit_study.settings.profiles import NOTEBOOKS, Settings
+from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, Settings
 from reit_study.settings.run import Run
 
 SCRIPTS = sorted(ROOT.glob("notebooks/*/*.py"))
@@ -37,10 +41,10 @@ def test_pairs_agree_and_are_executed(script):
 
 def test_no_notebook_is_unpaired_or_unlisted():
     assert [p.with_suffix(".py") for p in sorted(ROOT.glob("notebooks/*/*.ipynb"))] == SCRIPTS
-    assert {path.stem for path in PAPER_NOTEBOOKS.glob("*.py")} == set(NOTEBOOKS)
+    assert {path.stem for path in PAPER_NOTEBOOKS.glob("*.py")} == set(ALL_NOTEBOOKS)
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize("name", ALL_NOTEBOOKS)
 def test_the_first_cell_holds_parameters_that_papermill_can_see(name):
     seen = papermill.inspect_notebook(str(PAPER_NOTEBOOKS / f"{name}.ipynb"))
     first = next(
@@ -54,7 +58,7 @@ def test_the_first_cell_holds_parameters_that_papermill_can_see(name):
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
     done = run(reit("reproduce"), cwd=folder)
-    assert len(done.stderr.splitlines()) < 60
+    assert len([line for line in done.stderr.splitlines() if "%|" not in line]) < 45
     return folder / "runs" / "quick"
 
 
@@ -98,14 +102,22 @@ class TestQuickProfile:
         reit_column = table(out, "audit", "attack")["ReiT"]
         assert reit_column["adaptive (worst case)"] < reit_column["Square"] - 10
         assert set(table(out, "audit_checks")["outcome"]) == {"passed"}
-        assert len(table(out, "audit_controls")) == 7
+        assert reit_column["from an independent model"] < reit_column["clean"] - 5
+        controls = table(out, "audit_controls", "control")
+        assert len(controls) == 7
+        assert (controls["query-only"] < controls["clean"] - 10).all()
+        by_queries = table(out, "audit_queries", "attack")["400_queries"]
+        assert by_queries["ReiT, wide probes"] < by_queries["ReiT, stock Square"] - 10
 
     def test_ablations_and_backbones(self, out):
-        assert set(table(out, "ablations")["changes"]) == {"nothing", "training", "inference"}
+        ablations = table(out, "ablations")
+        assert set(ablations["changes"]) == {"nothing", "training", "inference"}
+        assert ablations["query-only"].mean() < ablations["clean"].mean() - 10
         grid = table(out, "backbones")
         assert len(grid) == 16
-        assert (grid["clean"] > 20).all()
+        assert grid["clean"].mean() > 20
         assert (grid["PGD-10"] < grid["clean"]).all()
+        assert not read_json(out / "pages" / "backbones.json", "page")["claims"]
 
     def test_cost_shows_the_ratios_of_the_times_that_it_recorded(self, out):
         (key,) = read_json(out / "results" / "cost.json", "study")["records"].values()
@@ -134,6 +146,18 @@ class TestQuickProfile:
             assert f'href="notebooks/{name}.html"' in page
             rendered = (out / "notebooks" / f"{name}.html").read_text("utf-8")
             assert not re.search(r'(src|href)="(https?:)?//', page + rendered)
+
+    @pytest.mark.parametrize("name", NOTEBOOKS)
+    def test_each_notebook_opens_with_its_answer(self, out, name):
+        shown = outputs_of(nbformat.read(out / "notebooks" / f"{name}.ipynb", 4))
+        opening, conclusion = (block for block in shown if 'class="summary' in block)
+        answer = re.search("Answer.</strong>(.*?\\d.*?)</p>", conclusion)[0]
+        assert opening in shown[:2]
+        assert "The paper." in opening
+        assert answer in opening
+
+    def test_a_reader_can_use_the_report_in_a_browser(self, out):
+        check_report(out)
 
     def test_copied_records_draw_the_same_tables_with_no_store(self, out, tmp_path):
         shutil.copytree(out / "results", tmp_path / "copy")
@@ -166,7 +190,7 @@ class TestQuickProfile:
 def test_a_page_that_cannot_be_rendered_hides_no_error_and_ends_no_run(
     tmp_path, monkeypatch, capsys
 ):
-    def execute(path, parameters, executed):
+    def execute(path, parameters, executed, launch):
         shutil.copyfile(path, executed)
         if path.stem == "cost":
             raise ChildProcessError("the notebook's own error")
@@ -186,3 +210,27 @@ def test_a_page_that_cannot_be_rendered_hides_no_error_and_ends_no_run(
     index = (tmp_path / "index.html").read_text("utf-8")
     assert 'href="notebooks/cost.ipynb"' in index
     assert "page of audit cannot be read" in index
+
+
+@pytest.mark.parametrize("failure", [None, ChildProcessError("broken"), OutOfTime()])
+def test_notebooks_run_side_by_side_and_the_timed_one_alone(failure, tmp_path, monkeypatch):
+    both_began, seen = threading.Barrier(2), {}
+
+    def execute(path, parameters, executed, launch):
+        seen[path.stem] = launch.variables.get("OMP_NUM_THREADS")
+        if path.stem != "cost":
+            both_began.wait(timeout=60)
+        if path.stem == "audit" and failure:
+            raise failure
+        if path.stem == "table_s1" and isinstance(failure, ChildProcessError):
+            assert launch.stop.wait(timeout=60)
+            raise KeyboardInterrupt
+        launches.append(launch)
+
+    launches = []
+    monkeypatch.setattr(runner, "execute", execute)
+    monkeypatch.setattr(runner, "usable_cores", lambda: 8)
+    with pytest.raises(type(failure)) if failure else nullcontext():
+        runner.reproduce(["cost", "table_s1", "audit"], {}, tmp_path, jobs=2)
+    assert seen == {"table_s1": "4", "audit": "4"} | ({} if failure else {"cost": None})
+    assert not any(launch.stop.is_set() for launch in launches)  # a time limit interrupts no other

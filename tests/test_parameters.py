@@ -185,3 +185,12 @@ def test_milestones_follow_the_epochs_unless_they_are_given():
     assert rates(8) == pytest.approx([0.1] * 3 + [0.01] * 2 + [0.001] * 3)
     assert rates(2) == pytest.approx([0.1, 0.01])
     assert rates(3, milestones=[20, 30]) == [0.1] * 3
+
+
+def test_the_query_attacks_images_follow_the_others_unless_they_are_given():
+    fewer = {"audit_images": 8, "sweep_images": 5}
+    followed = profile_settings("paper", **fewer)
+    assert (followed.query_audit_images, followed.query_sweep_images) == (8, 5)
+    given = profile_settings("paper", **fewer, query_audit_images=9, query_sweep_images="none")
+    assert (given.query_audit_images, given.query_sweep_images) == (9, None)
+    assert profile_settings("quick", sweep_images=300).query_sweep_images == 20

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 
@@ -18,11 +19,14 @@ from reit_core import load_checkpoint
 from reit_core.runtime.files import read_json
 from reit_core.runtime.seeds import digest
 from reit_study.experiments.shipped import ShippedStudy
+from reit_study.report.markup import summary_box
 from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
 from reit_study.settings.parameters import open_study
-from reit_study.settings.profiles import NOTEBOOKS
+from reit_study.settings.profiles import ALL_NOTEBOOKS
 
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
+ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
+DRAWN_LIVE = ("table_s1_images", "audit_margins")  # another processor may take another path
 
 
 def papermill(name, *parameters):
@@ -36,11 +40,13 @@ def _thumbnail(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NOTEBOOKS)
+@pytest.mark.parametrize("name", ALL_NOTEBOOKS)
 def test_run_all_redraws_what_is_committed(name, tmp_path):
     study = run_notebook(PAPER_NOTEBOOKS / f"{name}.py", out=str(tmp_path))["study"]
-    redrawn = [block for block in study.report.blocks if not block.startswith("<img")]
+    redrawn = [block for block in study.report.blocks if not block.startswith(ONLY_IN_THE_INDEX)]
     committed = outputs_of(nbformat.read(PAPER_NOTEBOOKS / f"{name}.ipynb", 4))
+    assert committed.pop(2) == summary_box(study.report.summary)
+    assert committed.pop(-2) == summary_box({"Answer": study.report.summary["Answer"]})
     assert "data" not in vars(study)
     assert "Redrawn from the shipped records" in redrawn[0]
     assert not (tmp_path / "store").exists()
@@ -49,7 +55,7 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
     for path in tmp_path.glob("tables/*.csv"):
         ours, theirs = pd.read_csv(path), pd.read_csv(SHIPPED_RESULTS / "tables" / path.name)
         pd.testing.assert_frame_equal(ours, theirs, atol=1e-7)
-    for path in tmp_path.glob("figures/*.png"):
+    for path in (p for p in tmp_path.glob("figures/*.png") if p.stem not in DRAWN_LIVE):
         ours, theirs = (_thumbnail(p) for p in (path, README.parent / "figures" / path.name))
         assert np.abs(ours - theirs).max() < 16, f"{path.name} is out of date: run `make redraw`"
 
@@ -88,6 +94,22 @@ def test_shipped_records_serve_only_their_own_settings(given, shipped):
     assert isinstance(open_study("table_s1", {"profile": "cpu"} | given), ShippedStudy) == shipped
 
 
+def test_a_changed_setting_warns_of_the_download_and_the_long_run(capsys):
+    open_study("table_s1", {"profile": "cpu", "epochs": 3})
+    assert re.search(r"epochs changed.*downloads cifar10.*\d+ minutes", capsys.readouterr().err)
+    open_study("table_s1", {"profile": "pretrained", "data": "mine"})
+    assert "downloads facebook/dinov2-small, unless" in capsys.readouterr().err
+    for asked_for_or_short in ({"profile": "cpu", "recompute": True}, {"profile": "quick"}):
+        open_study("table_s1", asked_for_or_short | {"epochs": 3})
+        assert not capsys.readouterr().err
+
+
+def test_table_s1_is_shipped_for_the_pretrained_profile_too():
+    study = open_study("table_s1", {"profile": "pretrained"})
+    assert study.origin == "shipped"
+    assert study.train("reit_calibrated").record["request"]["recipe"]["backbone"] == "dinov2_s4"
+
+
 def test_an_edited_notebook_is_not_served_a_shipped_record():
     study = open_study("table_s1", {"profile": "cpu"})
     with pytest.raises(ValueError, match="recompute"):
@@ -111,7 +133,7 @@ def test_the_shipped_weights_are_the_ones_that_were_attacked():
 
 
 def test_every_record_says_where_it_came_from():
-    records = [read_json(path, "record") for path in SHIPPED_RESULTS.glob("records/*.json")]
+    records = [read_json(path, "record") for path in SHIPPED_RESULTS.rglob("records/*.json")]
     assert records
     for record in records:
         assert all(record[key] for key in ("commit", "versions", "hardware", "seconds"))

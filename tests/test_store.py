@@ -190,3 +190,21 @@ def test_own_data_has_no_reported_numbers(tmp_path):
     study = tiny_study(tmp_path, data=photos(tmp_path / "CIFAR-10"))
     assert (study.settings.eps, study.settings.image_size) == (8 / 255, 32)
     assert not study.has_reported
+
+
+def test_a_transfer_attack_is_stored_under_its_surrogate(tmp_path):
+    def status(seed):
+        study = tiny_study(tmp_path)
+        model, surrogate = study.train("vanilla"), study.train("vanilla", seed)
+        result = study.attack(model, "transfer", 4, surrogates=[surrogate], steps=2)
+        assert result.spent["gradients"] > 0 or result.accuracy == 0
+        return statuses_of(study)[-1]
+
+    assert [status(1), status(2), status(1)] == ["computed", "computed", "reused"]
+
+
+def test_starting_sizes_are_those_of_the_untrained_model(tmp_path):
+    study = tiny_study(tmp_path, calibration_ratio=0.2)
+    assert study.starting_sizes("reit_calibrated") == pytest.approx([0.2, 0.2], rel=0.1)
+    assert study.starting_sizes("vanilla") == []
+    assert not list(tmp_path.glob("store/train-*"))

@@ -154,8 +154,9 @@ report.figure(
 # | averaged Square | asks each question ten times, and pays for all ten |
 # | wide probes | asks with changes that rise above the noise, and solves for the gradient |
 #
-# Averaging n answers cuts the noise by √n, but a change that is n times as large cuts it by n (Qin
-# et al., 2021). `query_adaptive` takes, for each image, the worst of the three.
+# What counts is the size of the attacker's change beside the noise (Qin et al., 2021). Averaging n
+# answers improves that by √n, and a change that is n times as large by n. `query_adaptive` takes,
+# for each image, the worst of the three.
 
 # %%
 queried = on_every_model("query_adaptive", settings.query_audit_images)

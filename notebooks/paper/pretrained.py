@@ -172,7 +172,7 @@ for (attack, method), verdict in gains.verdicts.items():
 low, high = min(sizes["reit"], default=0), max(sizes["reit"], default=0)
 clean = {m: wording.points(gains.verdicts["clean", m].gain) for m in gains.rivals}
 report.answer(
-    f"As published, the token's term starts at {low:,.2f} to {high:,.2f} times its layer's output. "
+    f"As published, the token's term starts at {low:.3g} to {high:.3g} times its layer's output. "
     f"After training, it has changed clean accuracy by {clean['reit']}, and when calibrated by "
     f"{clean['reit_calibrated']}. {' '.join(gains.summary(method) for method in gains.rivals)}"
 )

@@ -41,7 +41,9 @@ q, k, v = qkv(x).chunk(3, dim=-1)
 _, k_r, v_r = qkv(r).chunk(3)
 R = torch.outer(q @ k_r, v_r)
 
-torch.allclose(R, reit_core.entangled_term(qkv, 1, x[None], r[None])[0], atol=1e-6)
+from_the_library = reit_core.entangled_term(qkv, 1, x[None], r[None])[0]
+print(f"R has shape {tuple(R.shape)}, rank {torch.linalg.matrix_rank(R)} and size {R.norm():.3f}.")
+print(f"The library's R differs from it by {(R - from_the_library).norm():.4f}.")
 
 # %% [markdown]
 # $R$ has rank one. The token chooses one direction, $v(r)$, and the image chooses how far each of
@@ -72,10 +74,13 @@ run = reit_core.train(model, digits.train, epochs=10, device="cpu", progress=Fal
 
 image, label = digits.test[0]
 copies = image.expand(500, 1, 8, 8)
+
+# %% tags=["nbval-ignore-output"]
 for std in (0, 0.1):
     reit_core.entangle(model, std=std, seed=0)
-    same = torch.equal(model(copies), model(copies))
-    print(f"σ = {std}: two passes give {'the same' if same else 'different'} logits")
+    difference = (model(copies) - model(copies)).abs().mean()
+    print(f"σ = {std}: the logits of two passes differ by {difference:.3f} on average")
+    assert (difference > 0) == (std > 0)
 
 # %% [markdown]
 # Every pass draws new tokens, so one image has a *distribution* of logits. Its width grows quickly

@@ -27,7 +27,7 @@ import torch
 
 import reit_core
 from reit_core.method import derivation
-from reit_study.report.plots import COLOURS, panels
+from reit_study.report.plots import COLOURS, legend, panels
 
 torch.set_default_dtype(torch.float64)
 Wq = torch.tensor([[1.0, 0], [1, 1]])
@@ -103,10 +103,10 @@ image = panel.contourf(side, side, (grid @ a) * (grid @ c), levels, cmap="RdBu_r
 panel.plot(*torch.cat(path).T, "o-", color="black", markersize=3, label="sign steps")
 panel.plot(*start[0], "s", color=COLOURS[2], label="start")
 panel.set(xlabel="first entry of r₂", ylabel="second entry of r₂", aspect="equal")
-panel.legend(loc="lower left", frameon=True, framealpha=1)
+legend(figure)
 figure.colorbar(image, label="g(r₁) · g(r₂)")
 plt.show()
 
 # %% [markdown]
 # Neither $a$ nor $c$ holds an image. So one search can serve every layer before the forward pass
-# starts, and it costs about as much as one more token.
+# starts, and it costs a small part of that pass.

@@ -29,7 +29,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_study.report.plots import dots, panels
+from reit_study.report.plots import dots, legend, panels
 from reit_study.report.verdicts import accuracy
 
 digits = reit_core.load_data("digits")
@@ -72,17 +72,20 @@ series = {
 }
 dots(panel, list(models), series)
 panel.set(xlabel=f"accuracy on {len(digits.test)} test digits (%), with 95% intervals")
-panel.legend()
+legend(figure)
 plt.show()
 
 # %% [markdown]
 # Adversarial training matters a great deal. Against an attacker who has gradients, the tokens
 # matter little.
 
-# %%
-robust = {name: result["eot_pgd20"].accuracy for name, result in results.items()}
-print("adversarial training gains over 10 points:", robust["vanilla"] > robust["natural"] + 0.1)
-print("the tokens change it by under 5 points:", abs(robust["ReiT"] - robust["vanilla"]) < 0.05)
+# %% tags=["nbval-ignore-output"]
+robust = {name: 100 * result["eot_pgd20"].accuracy for name, result in results.items()}
+from_training = robust["vanilla"] - robust["natural"]
+from_tokens = robust["ReiT"] - robust["vanilla"]
+print(f"Under EoT PGD-20, adversarial training adds {from_training:+.1f} points.")
+print(f"The tokens add {from_tokens:+.1f}.")
+assert from_training > 10 and abs(from_tokens) < 5  # or the sentence above is wrong
 
 # %% [markdown]
 # ## What the attack does to a digit

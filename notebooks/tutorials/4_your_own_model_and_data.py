@@ -46,7 +46,7 @@ from torchvision.transforms import Normalize
 from torchvision.transforms.functional import to_pil_image
 
 import reit_core
-from reit_study.report.plots import panels
+from reit_study.report.plots import legend, panels
 
 scratch = tempfile.TemporaryDirectory()  # everything that this notebook writes goes here
 
@@ -85,9 +85,10 @@ def new_model():
 
 torch.manual_seed(0)
 model = new_model()
-keys = list(model.state_dict())
+before = set(model.state_dict())
 reit_core.entangle(model)
-print("same keys:", list(model.state_dict()) == keys)
+after = set(model.state_dict())
+print(f"The state_dict has {len(after)} entries, and entangle changed {len(before ^ after)} names.")
 
 # %% [markdown]
 # Where the closed form of the search would be wrong, `entangle` says why and changes nothing.
@@ -126,7 +127,7 @@ epochs = [row["epoch"] for row in run.history]
 for key, label, marker in (("clean", "clean", "o"), ("robust", "PGD-10", "s")):
     panel.plot(epochs, [100 * row[key] for row in run.history], marker=marker, label=label)
 panel.set(xlabel="epoch", ylabel="validation accuracy (%)")
-panel.legend()
+legend(figure)
 plt.show()
 
 # %% [markdown]

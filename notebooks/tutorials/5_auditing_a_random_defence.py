@@ -33,7 +33,7 @@ import torch
 import reit_core
 from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.evaluate import EvaluationWarning
-from reit_study.report.plots import curve, dots, panels
+from reit_study.report.plots import curve, dots, legend, panels
 from reit_study.report.verdicts import accuracy, percent
 
 torch.manual_seed(0)
@@ -67,8 +67,19 @@ options = {"eps": eps, "settings": budgets, "batch_size": 1000, "progress": Fals
 attacks = ["clean", "square", "autoattack", "adaptive", "query_adaptive"]
 results = reit_core.evaluate(NoisyLinear(), images, labels, attacks=attacks, **options)
 print(results["square"].warnings[0])
-for name in ("square", "autoattack", "adaptive"):
-    print(f"{name} is within 1.5 points of the truth:", abs(results[name].accuracy - truth) < 0.015)
+
+
+# %% tags=["nbval-ignore-output"]
+def beside_the_truth(results, *names):
+    """Print each attack's accuracy, and return how many points too many it leaves."""
+    excess = {name: 100 * (results[name].accuracy - truth) for name in names}
+    for name in names:
+        print(f"{name:<20}{results[name].accuracy:6.1%}, {excess[name]:+5.1f} from the truth")
+    return excess
+
+
+excess = beside_the_truth(results, "square", "autoattack", "adaptive")
+assert abs(excess["adaptive"]) < 1.5 < min(excess["square"], excess["autoattack"])
 
 # %%
 figure, panel = panels(height=3.0)
@@ -77,7 +88,7 @@ labelled = {ATTACKS[result.attack].label: accuracy(result) for result in weakest
 dots(panel, list(labelled), {"measured": list(labelled.values())})
 panel.axvline(100 * truth, color="0.2", linestyle="--", label="true worst case")
 panel.set(xlabel="accuracy (%), with 95% intervals over 1,000 images")
-panel.legend(loc="lower right")
+legend(figure)
 plt.show()
 
 # %% [markdown]
@@ -114,8 +125,10 @@ def knows_w(model, images, labels, eps):
 attacks = ["pgd", "adaptive", knows_w]
 hidden = reit_core.evaluate(rounded, images, labels, attacks=attacks, sanity=False, **options)
 print(hidden["adaptive"].warnings[0])
-for name in ("pgd", "estimated_gradient", "knows_w", "adaptive"):
-    print(f"{name} is within 1.5 points of the truth:", abs(hidden[name].accuracy - truth) < 0.015)
+
+# %% tags=["nbval-ignore-output"]
+excess = beside_the_truth(hidden, "pgd", "estimated_gradient", "knows_w", "adaptive")
+assert excess.pop("pgd") > 1.5 > max(map(abs, excess.values()))
 
 # %% [markdown]
 # ## An attacker who may try again
@@ -132,5 +145,5 @@ for series, name in enumerate(("clean", "adaptive")):
         panel, tries, [percent(results[name].after_resubmissions(k)) for k in tries], name, series
     )
 panel.set(xlabel="submissions, K", ylabel="right on all K (%)", xticks=[1, 5, 10, 15, 20])
-panel.legend()
+legend(figure)
 plt.show()

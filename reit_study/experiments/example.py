@@ -3,21 +3,20 @@
 Records hold neither images nor weights, so a notebook that is drawn from records shows the digits.
 """
 
+import io
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
-from reit_core.data.datasets import Data
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
 from reit_core.training.checkpoints import load_checkpoint
-from reit_study.experiments.models import Trained, data_of, first_images
+from reit_study.experiments.models import Trained, first_images
 from reit_study.experiments.study import METHODS, Study
 from reit_study.resources import DIGITS_CHECKPOINTS
-from reit_study.settings.profiles import Settings, profile_settings
+from reit_study.settings.profiles import profile_settings
 
 IMAGES = 64
 
@@ -38,32 +37,19 @@ def example(study: Study, models: Mapping[str, Trained]) -> Iterator[Example]:
     with ExitStack() as stack:
         if all(model.path for model in models.values()):
             opened = {k: stack.enter_context(m.opened(study.device)) for k, m in models.items()}
-            shown = _example(opened, study.data, study.settings, study.describe(), study.device)
+            about = study.describe()
         else:
-            shown = _digits()
-        together = nn.ModuleList(shown.models.values())
+            study = Study("example", profile_settings("quick", device="cpu"), None)
+            opened = {
+                label: load_checkpoint(DIGITS_CHECKPOINTS / f"{method}.safetensors")
+                for method, label in METHODS.items()
+            }
+            with redirect_stderr(io.StringIO()):  # announcing the digits would only confuse
+                about = study.describe() | {"changed": ""}
+            about["data"] += ", since records hold no images"
+        test = study.data.test.head(IMAGES)
+        images, labels = first_images(test, IMAGES).to(study.device), test.labels.to(study.device)
+        together = nn.ModuleList(opened.values())
         stack.enter_context(frozen(together))
         stack.enter_context(seeded("example", model=together))
-        yield shown
-
-
-def _digits() -> Example:
-    settings = profile_settings("quick")
-    models = {
-        label: load_checkpoint(DIGITS_CHECKPOINTS / f"{method}.safetensors")
-        for method, label in METHODS.items()
-    }
-    about = Study("example", settings, None).describe() | {"changed": ""}
-    about["data"] += ", since records hold no images"
-    return _example(models, data_of(settings), settings, about, torch.device("cpu"))
-
-
-def _example(
-    models: dict[str, nn.Module],
-    data: Data,
-    settings: Settings,
-    about: dict[str, str],
-    device: torch.device,
-) -> Example:
-    images, labels = first_images(data.test, IMAGES), data.test.labels[:IMAGES]
-    return Example(models, images.to(device), labels.to(device), data.classes, settings.eps, about)
+        yield Example(opened, images, labels, study.data.classes, study.settings.eps, about)

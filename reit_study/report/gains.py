@@ -116,7 +116,7 @@ class Gains:
         others: list[str] = []
         for attack in self.attacks[1:]:
             verdict = self.verdicts[attack, method]
-            words = f"{ATTACKS[attack].label} ({verdict.gain.value:+z.1f})".replace("(-", "(−")
+            words = f"{ATTACKS[attack].label} ({show(verdict.gain.value, '+.1f')})"
             (ahead if verdict.word == SUPPORTED else others).append(words)
         sentences = []
         if ahead:

@@ -74,7 +74,7 @@ def margins(quiet: Trace, noisy: Trace, image: int, fresh: Tensor) -> Figure:
 
 def _show(panel: Any, image: Tensor) -> None:
     pixels = image.detach().cpu().expand(3, -1, -1).permute(1, 2, 0)
-    panel.imshow(torch.clamp(pixels, 0, 1), interpolation="nearest")
+    panel.imshow(pixels.clamp(0, 1).numpy(), interpolation="nearest")
     panel.set(xticks=[], yticks=[])
 
 

@@ -81,7 +81,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "query_images": 100,
         "audit_images": 100,
         "query_audit_images": 100,
-        "query_sweep_images": 64,
+        "query_sweep_images": None,
         "sweep_images": 200,
         "draws": 10,
         "backbones": ("dinov2_s4",),

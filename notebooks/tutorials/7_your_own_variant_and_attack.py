@@ -1,0 +1,119 @@
+# ---
+# jupyter:
+#   jupytext:
+#     cell_metadata_filter: tags,-all
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: kernelspec,jupytext,-jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#   kernelspec:
+#     display_name: Python 3 (ipykernel)
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # 7. Your own variant, and your own attack
+#
+# Suppose that you have an idea: put the token into the last block alone, and make it louder. This
+# tutorial trains that beside the paper's two models, finds a gain, and then tries to break it.
+#
+# A *study* does the bookkeeping. It gives every method the same starting weights, batches and
+# attacks, and stores each result under the code and settings that made it.
+
+# %% tags=["nbval-ignore-output"]
+import tempfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+
+import reit_core
+from reit_core.evaluation.comparison import as_table
+from reit_study.experiments.study import Study
+from reit_study.report.plots import dots, legend, panels
+from reit_study.report.verdicts import accuracy
+from reit_study.settings.profiles import profile_settings
+
+scratch = tempfile.TemporaryDirectory()  # name a folder of your own to keep the results
+study = Study("mine", profile_settings("quick", device="cpu"), Path(scratch.name))
+
+# %% [markdown]
+# ## The variant
+#
+# A method is a function that changes a new model before it is trained. If you edit it and run the
+# cell again, only its own model is trained anew.
+
+
+# %% tags=["nbval-ignore-output"]
+def loud_last_block(model):
+    reit_core.entangle(model.backbone.blocks[-1], std=0.3)
+
+
+study.add_method("loud last block", loud_last_block)
+models = {label: study.train(method) for method, label in study.methods.items()}
+
+# %% [markdown]
+# First the paper's attack, Square, on 100 test digits. `compare` sets the models side by side, with
+# each one's gain over the first in points.
+
+# %% tags=["nbval-ignore-output"]
+results = {
+    label: {attack: study.attack(model, attack, 100) for attack in ("clean", "square")}
+    for label, model in models.items()
+}
+as_table(reit_core.compare(results)).iloc[:, :2]
+
+# %% [markdown]
+# ## The attack
+#
+# That looks like a defence. But Square trusts each answer, and these models give another answer
+# each time. So write an attack that does not. An attack is a function from a model and images to
+# images. This one climbs the loss by sign steps, and averages each gradient over several draws:
+#
+# $$x \leftarrow \mathrm{clip}(x + \alpha \, \mathrm{sign}(\sum_{\mathrm{draws}} \nabla_x L)).$$
+
+
+# %%
+def patient(model, images, labels, eps, steps=10, draws=4):
+    x = images.clone()
+    for _ in range(steps):
+        x.requires_grad_()
+        loss = sum(torch.nn.functional.cross_entropy(model(x), labels) for _ in range(draws))
+        (gradient,) = torch.autograd.grad(loss, x)
+        x = (x.detach() + eps / 4 * gradient.sign()).clamp(images - eps, images + eps).clamp(0, 1)
+    return x
+
+
+# %% [markdown]
+# The study guards against the usual slips. Your images are checked against ε, and scored on draws
+# that the attack never saw. Beside it runs `query_adaptive`, the audit's worst case for
+# attackers who see only the outputs, as Square does.
+
+# %% tags=["nbval-ignore-output"]
+for label, model in models.items():
+    results[label]["query_adaptive"] = study.attack(model, "query_adaptive", 100)
+    results[label]["patient"] = study.attack(model, patient, 100)
+
+attacks = list(results["vanilla"])
+figure, panel = panels(height=3.0)
+dots(panel, attacks, {label: [accuracy(results[label][a]) for a in attacks] for label in models})
+panel.set(xlabel="accuracy on 100 test digits (%), with 95% intervals")
+legend(figure)
+plt.show()
+
+# %% tags=["nbval-ignore-output"]
+gains = reit_core.compare(results).set_index(["model", "attack"])["gain"]["loud last block"]
+for attack, gain in gains.items():
+    print(f"{attack:<16}{gain:+5.1f} points over vanilla")
+assert gains["square"] > gains["patient"] + 5  # or the sentence below is wrong
+
+# %% [markdown]
+# Most of the gain under Square was Square's confusion. This is one seed and 100 digits, so treat it
+# as a rehearsal. For three seeds, verdicts and a report, put the function in a file:
+#
+#     reit reproduce table_s1 --set methods=vanilla,reit,idea.py:loud_last_block
+#
+# `docs/extending.md` has the details, and a notebook of your own that runs the whole audit.
