@@ -16,6 +16,7 @@ ATTACKERS = {
     "weights": "the weights",
     "queries": "5,000 queries",
     "queries inside the ε ball": "5,000 queries, all within ε",
+    "a model of their own": "a model of their own",
 }
 
 
@@ -47,7 +48,7 @@ def _holds(condition: Any) -> str:
 def _derivation() -> Iterator[Claim]:
     s7 = _table("derivation", "check").loc["S7 is the same for another X"]
     yield Claim(
-        claim="The search's gradient (S7) is free of the image",
+        claim="The search for the second token does not depend on the image (equation S7)",
         reported="exactly",
         measured=f"relative change {s7.relative_error:.1g}",
         verdict=_holds(s7.relative_error <= s7.tolerance),

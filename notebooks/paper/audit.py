@@ -192,7 +192,8 @@ by_budget = {method: accuracy_by_budget(method) for method in METHODS}
 figure, axes = plots.panels(2, height=3.6, sharey=True)
 for panel, (method, curves) in zip(axes, by_budget.items(), strict=True):
     for name, values in curves.items():
-        plots.curve(panel, budgets, values, names[name], attackers.index(name), band=False)
+        style = {"color": "black", "linestyle": ":"} if name == "query_adaptive" else {}
+        plots.curve(panel, budgets, values, names[name], attackers.index(name), band=False, **style)
     clean = 100 * stock["clean"][method][0].head(few).accuracy
     panel.axhline(clean, color="0.3", linewidth=0.8, linestyle="--", label="no attack")
     panel.set(title=METHODS[method], xscale="log", xlabel="queries for each image")
@@ -229,8 +230,8 @@ in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
 # %% [markdown]
 # ## An attacker with a model of their own
 #
-# This one needs no query at all. They train a vanilla model from other starting weights and in
-# another order of batches, and attack that. The victim only picks the worst of their few images.
+# They train a vanilla model from other starting weights and in another order of batches, and attack
+# that in four ways. They query the victim only to choose among those four images, all within ε.
 
 # %%
 surrogate = study.train("vanilla", seed=max(settings.seeds) + 1)
@@ -257,7 +258,7 @@ audited = on_every_model("adaptive", settings.audit_images)
 
 # %%
 groups = {
-    "stock": {names[name]: pair for name, pair in stock.items()},
+    "stock": {ATTACKS[name].label: pair for name, pair in stock.items()},
     "queries": {names[n]: queried[n] for n in ("averaged_square", "wide_probes", "query_adaptive")}
     | {"the same, all inside the ε ball": in_ball["query_adaptive"]},
     "transfer": {"from an independent model": transferred["transfer"]},
@@ -319,6 +320,7 @@ strongest = {
     "weights": audited["adaptive"],
     "queries": queried["query_adaptive"],
     "queries inside the ε ball": in_ball["query_adaptive"],
+    "a model of their own": transferred["transfer"],
 }
 judged = {
     means: verdicts.judge(
@@ -596,8 +598,9 @@ attack, verdict = list(over_pixel_noise.items())[-1]
 report.answer(
     f"ReiT's gain under stock Square is {wording.points(under_square)}. Attackers with as many "
     f"queries who allow for the noise leave {left['queries']}, or "
-    f"{left['queries inside the ε ball']} if every query must stay within ε. An attacker with the "
-    f"weights leaves {left['weights']}. Over plain pixel noise, ReiT's lead under the {attack} "
-    f"attack is {wording.points(verdict.gain)}."
+    f"{left['queries inside the ε ball']} if every query must stay within ε. Transfer from "
+    f"another model leaves {left['a model of their own']}, and an attacker with the weights "
+    f"{left['weights']}. Over plain pixel noise, ReiT's lead under the {attack} attack is "
+    f"{wording.points(verdict.gain)}."
 )
 study.finish()

@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,9 @@ def derive_seed(*names: Any) -> int:
 def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
     """Seed the global generators and the model's own from `names`, then put them all back."""
     generators: list[Any] = [torch.default_generator, random, np.random]
-    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     modules = [] if model is None else model.modules()
-    attributes = [value for module in modules for value in vars(module).values()]
-    generators += [value for value in attributes if isinstance(value, kinds)]
+    attributes = [v for module in modules for v in vars(module).values() if _draws(type(v))]
+    generators += [value for value in attributes if not isinstance(value, Stream)]
     with ExitStack() as restore:
         for index, generator in enumerate(generators):
             _seed(generator, derive_seed(*names, index), restore)
@@ -61,6 +61,12 @@ def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
             restore.callback(stream.set_state, stream.get_state())
             stream.reseed(derive_seed(*names, "tokens", index))
         yield
+
+
+@cache  # a model has thousands of attributes, and every step and probe is seeded
+def _draws(kind: type) -> bool:
+    generators = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    return issubclass(kind, (*generators, Stream))
 
 
 def _seed(generator: Any, seed: int, restore: ExitStack) -> None:

@@ -46,6 +46,7 @@ img { max-width: 100% }
 .files { margin: 0 0 1.5rem }
 #claims tr { background: none }
 #claims td { vertical-align: top; padding: 0.4rem 0.6rem; border-top: 1px solid #e4e4e4 }
+#claims td:nth-child(3) { width: 15rem }
 #claims tbody th { border: none; padding-top: 1.2rem }
 </style>
 <h1>ReiT: results</h1>
@@ -147,6 +148,7 @@ def _claims(pages: dict[str, Page], titles: dict[str, str]) -> str:
         rows.append(f'<tr><th colspan="3"><a href="#{quote(name)}">{titles[name]}</a></th></tr>')
         for claim in page.get("claims", []):
             measured = claim["evidence"].partition(". ")[0].partition("; ")[0]
+            measured = measured.removeprefix("The gain is ").removesuffix(".")
             cells = [html.escape(claim["claim"]), badge(claim["verdict"]), html.escape(measured)]
             rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
         instead = page.get("problem") or page.get("summary", {}).get("Answer")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -41,7 +40,7 @@ def attacked_images(
 
 def margins(quiet: Trace, noisy: Trace, image: int, fresh: Tensor) -> Figure:
     """One image under Square without and with noise, and `fresh` margins of what was handed in."""
-    figure, axes = plots.panels(3, height=3.1, sharey=True, width_ratios=[3, 3, 1.5])
+    figure, axes = plots.panels(3, height=3.4, sharey=True, width_ratios=[3, 3, 1.5])
     titles = ("without noise", "the same weights with noise")
     for panel, trace, title in zip(axes[:2], (quiet, noisy), titles, strict=True):
         stop = trace.stop(image)
@@ -65,10 +64,10 @@ def margins(quiet: Trace, noisy: Trace, image: int, fresh: Tensor) -> Figure:
     axes[0].set(ylabel="margin (below 0 is wrong)")
     axes[2].hist(fresh.cpu(), bins=20, orientation="horizontal", color="0.65")
     right = (fresh > 0).float().mean()
-    axes[2].set(title="its image, asked again", xlabel=f"right on {right:.0%}", xticks=[])
+    axes[2].set(title="asked again", xlabel=f"right on {right:.0%}\nof draws", xticks=[])
     for panel in axes:
         panel.axhline(0, color="0.2", linewidth=0.8)
-    plots.legend(figure)
+    plots.legend(figure, columns=2)
     return figure
 
 

@@ -32,6 +32,8 @@ def backbone(name: str) -> str:
 
 
 def radius(eps: float) -> str:
+    if (16 * eps).is_integer():  # the digits have 17 grey levels
+        return f"ε = {16 * eps:g}/16"
     return f"ε = {255 * eps:.3g}/255"
 
 
