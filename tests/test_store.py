@@ -204,7 +204,7 @@ def test_a_transfer_attack_is_stored_under_its_surrogate(tmp_path):
 
 
 def test_starting_sizes_are_those_of_the_untrained_model(tmp_path):
-    study = tiny_study(tmp_path, calibration_ratio=0.2)
+    study = tiny_study(tmp_path, calibration_ratio=0.2, validation_images=140)
     assert study.starting_sizes("reit_calibrated") == pytest.approx([0.2, 0.2], rel=0.1)
     assert study.starting_sizes("vanilla") == []
     assert not list(tmp_path.glob("store/train-*"))

@@ -75,6 +75,18 @@ def _gains() -> Iterator[Claim]:
         )
 
 
+def _pretrained() -> Iterator[Claim]:
+    gains = _table("pretrained_gains", "method", "attack").loc["ReiT calibrated"]
+    for attack, row in gains.drop(["clean", "EoT PGD-10", "OnePixel"]).iterrows():
+        yield Claim(
+            claim=f"Gain under {attack}, with our calibration on pretrained DINOv2",
+            reported="not tested",
+            measured=_points(row, "measured"),
+            verdict=row.verdict,
+            notebook="pretrained",
+        )
+
+
 def _costs() -> Iterator[Claim]:
     s2, full = _table("table_s2"), _table("table_s2_full")
     equal = s2.measured == s2.reported
@@ -102,10 +114,10 @@ def _costs() -> Iterator[Claim]:
 
 def claims() -> str:
     header = ["| claim | reported | measured | verdict here | notebook |", "|---|---|---|---|---|"]
-    rows = [claim.row() for claim in (*_derivation(), *_gains(), *_costs())]
+    rows = [claim.row() for claim in (*_derivation(), *_gains(), *_pretrained(), *_costs())]
     s1, cost = _table("table_s1", "method", "attack").measured, _table("cost").measured
     summary = (
-        f"The vanilla model is {s1['vanilla', 'clean']:.1f}% accurate on clean images and "
+        f"The small vanilla model is {s1['vanilla', 'clean']:.1f}% accurate on clean images and "
         f"{s1['vanilla', 'EoT PGD-20']:.1f}% under PGD-20. On a CPU at batch 64, DeiT-T with ReiT "
         f"takes {cost[0]:.2f} times as long as without."
     )

@@ -153,7 +153,9 @@ caption = (
     f"Accuracy minus vanilla's after fine-tuning, in points, with a 95% interval over {gains.over}."
 )
 report.table("pretrained_gains", gains.gain_rows(), caption, {"measured": "+.1f"})
-report.figure("pretrained_gains", gains.figure(), caption)
+counted = sorted({row["images"] for row in gains.gain_rows()}, reverse=True)
+images = " or ".join(f"{count:,}" for count in counted)
+report.figure("pretrained_gains", gains.figure(), caption, images=images)
 
 # %%
 for (attack, method), verdict in gains.verdicts.items():
@@ -171,9 +173,13 @@ for (attack, method), verdict in gains.verdicts.items():
 # %%
 low, high = min(sizes["reit"], default=0), max(sizes["reit"], default=0)
 clean = {m: wording.points(gains.verdicts["clean", m].gain) for m in gains.rivals}
+untested = ""
+if "query_adaptive" not in counts:
+    untested = " A gain under Square may be that attack's confusion, which this run has not tested."
 report.answer(
     f"As published, the token's term starts at {low:.3g} to {high:.3g} times its layer's output. "
     f"After training, it has changed clean accuracy by {clean['reit']}, and when calibrated by "
     f"{clean['reit_calibrated']}. {' '.join(gains.summary(method) for method in gains.rivals)}"
+    f"{untested}"
 )
 study.finish()

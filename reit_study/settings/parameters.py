@@ -75,7 +75,7 @@ def _warn_of_a_long_run(name: str, settings: Settings) -> None:
     notice(
         f"Warning: with {changed} changed, the shipped records do not apply. This notebook "
         f"computes whatever is not in its store.{fetching} The shipped run took {minutes:,.0f} "
-        'minutes of one core. To try a change quickly, interrupt and set profile = "quick".'
+        'minutes. To try a change quickly, interrupt and set profile = "quick".'
     )
 
 
