@@ -48,7 +48,7 @@ def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
     """Seed the global generators and the model's own from `names`, then put them all back."""
     generators: list[Any] = [torch.default_generator, random, np.random]
     modules = [] if model is None else model.modules()
-    attributes = [v for module in modules for v in vars(module).values() if _draws(type(v))]
+    attributes = [v for module in modules for v in vars(module).values() if _draws(v.__class__)]
     generators += [value for value in attributes if not isinstance(value, Stream)]
     with ExitStack() as restore:
         for index, generator in enumerate(generators):
