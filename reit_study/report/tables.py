@@ -12,7 +12,7 @@ from reit_study.report.escaping import csv_text, latex_text, markdown_text, one_
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]
 
-_INTERVAL = re.compile(r"[+−]?[\d.]+ \[[+−]?[\d.]+, [+−]?[\d.]+\]")  # stays on one line
+_INTERVAL = re.compile(r"\[[+−]?[\d.]+, [+−]?[\d.]+\]")  # stays on one line
 _LATEX = r"""% Needs \usepackage{booktabs,graphicx}.
 \begin{table}\centering\small
 \caption{CAPTION}
