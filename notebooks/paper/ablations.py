@@ -42,6 +42,8 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("ablations", globals())
 settings, report = study.settings, study.report
+
+# %%
 study.introduce(
     paper="The supplement, on a pretrained DeiT-T, has no ablation. Its method is σ = 0.1 with a "
     "search for r₂, and the authors' code takes ten sign steps for that search."

@@ -48,6 +48,8 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("audit", globals())
 settings, report = study.settings, study.report
+
+# %%
 study.introduce(
     paper="Under Square with 5,000 queries, a pretrained DeiT-T on CIFAR-10 is 72.71% accurate "
     "without the tokens and 79.69% with them: a gain of +6.98 points."

@@ -46,6 +46,8 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("backbones", globals())
 settings, report = study.settings, study.report
+
+# %%
 steps = settings.backbone_steps
 report.opening(
     paper="The authors' code covers ViT, DeiT and Swin, each tiny and small and pretrained. The "

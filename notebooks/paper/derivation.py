@@ -43,6 +43,8 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("derivation", globals())
 settings, report = study.settings, study.report
+
+# %%
 study.introduce(
     paper="The supplement derives the gradient of the search in equations S1 to S7, and finds that "
     "it does not depend on the image. It gives no numbers for them."

@@ -46,6 +46,8 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("pretrained", globals())
 settings, report = study.settings, study.report
+
+# %%
 study.introduce(
     paper="A pretrained DeiT-T, fine-tuned for 40 epochs on CIFAR-10 with σ = 0.1 in every layer, "
     "gains 0.61 points under EoT PGD-20 and 6.98 under Square."

@@ -46,6 +46,8 @@ from reit_study.settings.parameters import open_study
 
 study = open_study("table_s1", globals())
 settings, report = study.settings, study.report
+
+# %%
 study.introduce(
     paper="A pretrained DeiT-T on CIFAR-10 gains 0.66 and 0.61 points of accuracy under EoT PGD-10 "
     "and -20, 1.25 under OnePixel and 6.98 under Square."
