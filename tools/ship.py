@@ -1,9 +1,9 @@
 """Make a finished run the shipped one: python tools/ship.py runs/cpu; make redraw
 
-profile      records   weights of the first seed
-cpu          yes       yes
-pretrained   yes       no, they are too large
-quick        no        yes, for the pictures of digits
+profile      records   weights
+cpu          yes       all but those of `backbones`, so that any record can be checked or added to
+pretrained   yes       none, as they are too large
+quick        no        the first seed's, for the pictures of digits
 """
 
 import argparse
@@ -17,7 +17,7 @@ from reit_study.resources import DIGITS_CHECKPOINTS, SHIPPED_CHECKPOINTS, shippe
 from reit_study.settings.profiles import ALL_NOTEBOOKS, profile_settings, recorded_settings
 
 WITH_RECORDS = ("cpu", "pretrained")
-CHECKPOINTS = {"cpu": SHIPPED_CHECKPOINTS, "quick": DIGITS_CHECKPOINTS}
+WITH_WEIGHTS = {"cpu": ("table_s1", "audit", "ablations"), "quick": ("table_s1",)}
 
 
 def ship(out: Path) -> None:
@@ -31,8 +31,8 @@ def ship(out: Path) -> None:
             continue
         if profile in WITH_RECORDS:
             ship_records(path, index, shipped_results(profile))
-        if profile in CHECKPOINTS and path.stem == "table_s1":
-            ship_weights(out, index, CHECKPOINTS[profile])
+        if path.stem in WITH_WEIGHTS.get(profile, ()):
+            ship_weights(out, index)
 
 
 def ship_records(path: Path, index: dict[str, Any], folder: Path) -> None:
@@ -43,18 +43,32 @@ def ship_records(path: Path, index: dict[str, Any], folder: Path) -> None:
     drop_unused_records(folder)
 
 
-def ship_weights(out: Path, index: dict[str, Any], folder: Path) -> None:
+def ship_weights(out: Path, index: dict[str, Any]) -> None:
+    settings = index["settings"]
+    folder = SHIPPED_CHECKPOINTS if settings["profile"] == "cpu" else DIGITS_CHECKPOINTS
     folder.mkdir(exist_ok=True)
     for key in index["records"].values():
         request = read_json(out / "results" / "records" / f"{key}.json", "record")["request"]
-        if request["kind"] == "train" and request["seed"] == index["settings"]["seeds"][0]:
-            weights = folder / f"{request['method']}.safetensors"
+        if request["kind"] != "train":
+            continue
+        if folder == SHIPPED_CHECKPOINTS or request["seed"] == settings["seeds"][0]:
+            weights = folder / f"{model_name(request, settings)}.safetensors"
             shutil.copyfile(out / "store" / key / "model.safetensors", weights)
     sums = (
         f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
         for path in sorted(folder.glob("*.safetensors"))
     )
     (folder / "SHA256SUMS").write_text("".join(sums), encoding="utf-8")
+
+
+def model_name(request: dict[str, Any], settings: dict[str, Any]) -> str:
+    """The method, and whatever sets this model apart from the first seed's."""
+    name = request["method"]
+    if request["tokens"] and request["tokens"]["std"] != settings["std"]:
+        name += f"_std{request['tokens']['std']:g}"
+    if request["seed"] != settings["seeds"][0]:
+        name += f"_seed{request['seed']}"
+    return name
 
 
 def drop_unused_records(folder: Path) -> None:
