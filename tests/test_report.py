@@ -1,5 +1,6 @@
 """The report's words, pictures and pages, apart from any whole run."""
 
+import math
 import re
 
 import matplotlib.pyplot as plt
@@ -74,6 +75,24 @@ def test_a_summary_follows_the_results():
     assert "ahead of vanilla under Square (+20.0). It shows no clear gain" in summary(600, 500)
     assert summary(600, 100) == "ReiT shows no clear gain under PGD-10 (+0.0) and Square (−20.0)."
     assert "too little learning" in summary(350, 500)
+
+
+def test_a_method_that_was_spared_an_attack_gets_no_gain_under_it():
+    rights = {("clean", method): 600 for method in "ab"} | {("square", "b"): 500}
+    rights = {("clean", "vanilla"): 600, ("square", "vanilla"): 300} | rights
+    results = {
+        key: [Result(key[0], 0.1, {}, 1, [1] * right + [0] * (1000 - right))]
+        for key, right in rights.items()
+    }
+    gains = Gains(results, {name: name for name in ("vanilla", "a", "b")}, 10)
+    under_square = [row for row in gains.gain_rows() if row["attack"] == "Square"]
+    assert [(row["method"], row["by_seed"]) for row in under_square] == [("b", "(+20.0)")]
+    assert "Square" not in gains.summary("a")
+    figure = gains.figure()
+    a, b = (bars.lines[0].get_xdata().astype(float) for bars in figure.axes[0].containers)
+    plt.close(figure)
+    assert math.isnan(a[1])
+    assert b[1] == pytest.approx(20)
 
 
 def test_a_legend_lies_outside_every_panel_and_names_each_series_once():

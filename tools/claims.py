@@ -75,6 +75,25 @@ def _gains() -> Iterator[Claim]:
         )
 
 
+def _controls() -> Iterator[Claim]:
+    """Each under the strongest attack that it met, which is its table's last row."""
+    noise, search = (_table(name).iloc[-1] for name in ("audit_pixel_noise", "ablations_search"))
+    yield Claim(
+        claim=f"Gain over pixel noise of the same clean cost, under the {noise.attack} attack",
+        reported="not tested",
+        measured=_points(noise, "lead"),
+        verdict=noise.verdict,
+        notebook="audit",
+    )
+    yield Claim(
+        claim=f"Gain from the search for the second token, under {search.under}",
+        reported="not tested",
+        measured=_points(search, "gain"),
+        verdict=search.verdict,
+        notebook="ablations",
+    )
+
+
 def _pretrained() -> Iterator[Claim]:
     gains = _table("pretrained_gains", "method", "attack").loc["ReiT calibrated"]
     for attack, row in gains.drop(["clean", "EoT PGD-10", "OnePixel"]).iterrows():
@@ -114,7 +133,8 @@ def _costs() -> Iterator[Claim]:
 
 def claims() -> str:
     header = ["| claim | reported | measured | verdict here | notebook |", "|---|---|---|---|---|"]
-    rows = [claim.row() for claim in (*_derivation(), *_gains(), *_pretrained(), *_costs())]
+    groups = (_derivation(), _gains(), _controls(), _pretrained(), _costs())
+    rows = [claim.row() for group in groups for claim in group]
     s1, cost = _table("table_s1", "method", "attack").measured, _table("cost").measured
     summary = (
         f"The small vanilla model is {s1['vanilla', 'clean']:.1f}% accurate on clean images and "

@@ -174,6 +174,16 @@ search = {
     for column in attacks
     if column != "clean"
 }
+report.table(
+    "ablations_search",
+    [
+        {"under": attackers[column], "images": len(results["default"][column].correct)}
+        | {"gain": verdict.gain, "verdict": str(verdict)}
+        for column, verdict in search.items()
+    ],
+    "Accuracy with the search minus that with r₁ alone, in points, on the same weights.",
+    {"gain": "+.1f"},
+)
 for column, verdict in search.items():
     claim = f"On these weights, the search for r₂ raises accuracy under {attackers[column]}"
     report.verdict(claim, verdict.word, verdict.evidence)

@@ -70,6 +70,7 @@ from reit_study.experiments.example import example
 from reit_study.experiments.study import METHODS
 from reit_study.experiments.trace import closest_calls, luckiest, square_trace
 from reit_study.report import pictures, plots, verdicts, wording
+from reit_study.report.gains import gains_by_seed
 from reit_study.resources import reported
 
 # %% [markdown]
@@ -224,7 +225,8 @@ report.table(
 # %% [markdown]
 # The wide probes change an image by more than ε while they explore, although the image that they
 # hand in is within ε. A service might notice such queries. So the attackers run once more, with
-# every query inside the ε ball.
+# every query inside the ε ball. A free attacker could do the same, so the lower of the two
+# accuracies bounds the model.
 
 # %%
 in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
@@ -343,6 +345,7 @@ report.table(
             "strongest_attack": names[pair["reit"][0].attack],
             "images": len(pair["reit"][0].correct),
             "gain": judged[means].gain,
+            "by_seed": gains_by_seed(pair["reit"], pair["vanilla"]),
             "verdict": str(judged[means]),
         }
         for means, pair in strongest.items()
@@ -573,6 +576,17 @@ over_pixel_noise = {
     attack: verdicts.judge([tokens[attack]], [pixels[attack]], clean=clean, classes=study.classes)
     for attack in contests
 }
+report.table(
+    "audit_pixel_noise",
+    [
+        {"attack": attack, "images": len(tokens[attack].correct)}
+        | {"lead": verdict.gain, "verdict": str(verdict)}
+        for attack, verdict in over_pixel_noise.items()
+    ],
+    "ReiT's accuracy minus that of vanilla with pixel noise, in points. They are two trainings, so "
+    f"the interval is over {over_pixel_noise['stock Square'].over}.",
+    {"lead": "+.1f"},
+)
 for attack, verdict in over_pixel_noise.items():
     claim = f"ReiT beats pixel noise of the same clean cost, under the {attack} attack"
     report.verdict(claim, verdict.word, verdict.evidence)

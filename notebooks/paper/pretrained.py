@@ -55,6 +55,7 @@ study.introduce(
 
 # %%
 from reit_core.evaluation.catalog import ATTACKS
+from reit_core.evaluation.verdicts import has_learned
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.gains import Gains
 from reit_study.settings.fields import METHOD_LABELS
@@ -108,9 +109,8 @@ models = {m: [study.train(m, seed) for seed in settings.seeds] for m in METHOD_L
 # %% [markdown]
 # ## The attacks
 #
-# The first four are those of Table S1. EoT PGD follows the gradient, averaged over draws of the
-# tokens. OnePixel and Square see only the outputs, and noise is known to confuse them. The last is
-# the `audit` notebook's worst case of three attackers who see only the outputs, and allow for it.
+# These are Table S1's. EoT PGD follows the gradient, averaged over draws of the tokens. OnePixel
+# and Square see only the outputs, and noise is known to confuse them.
 
 # %%
 counts = {
@@ -120,25 +120,38 @@ counts = {
     "onepixel": settings.query_images,
     "square": settings.query_images,
 }
-if settings.query_sweep_images:
-    counts["query_adaptive"] = settings.query_sweep_images
-else:
-    report.note("The models have not met the query-only attackers: query_sweep_images is none.")
-
 results = {
     (attack, method): [study.attack(model, attack, count) for model in models[method]]
     for attack, count in counts.items()
     for method in models
 }
 
+# %% [markdown]
+# So a gain under Square must also meet the `audit` notebook's worst case of three attackers who see
+# only the outputs, and allow for the noise. They take longer than all the rest, so a model that has
+# learned too little to get a verdict is spared them.
+
+# %%
+if images := settings.query_sweep_images:
+    for method, label in METHOD_LABELS.items():
+        clean = min(run.accuracy for run in results["clean", method])
+        if method != "vanilla" and not has_learned(clean, study.classes):
+            report.note(f"{label} is spared: it is {clean:.1%} accurate with no attack at all.")
+            continue
+        runs = [study.attack(model, "query_adaptive", images) for model in models[method]]
+        results["query_adaptive", method] = runs
+else:
+    report.note("The models have not met the query-only attackers: query_sweep_images is none.")
+
 # %%
 gains = Gains(results, METHOD_LABELS, study.classes)
+accuracies = {key: verdicts.accuracy(*runs) for key, runs in results.items()}
 report.table(
     "pretrained",
     [
         {"attack": ATTACKS[attack].label, "images": len(results[attack, "vanilla"][0].correct)}
-        | {label: verdicts.accuracy(*results[attack, m]) for m, label in METHOD_LABELS.items()}
-        for attack in counts
+        | {label: accuracies.get((attack, method)) for method, label in METHOD_LABELS.items()}
+        for attack in gains.attacks
     ],
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, over "
     f"{wording.counted(len(settings.seeds), 'training seed')}, with a 95% interval over images. "
@@ -176,7 +189,7 @@ for (attack, method), verdict in gains.verdicts.items():
 low, high = min(sizes["reit"], default=0), max(sizes["reit"], default=0)
 clean = {m: wording.points(gains.verdicts["clean", m].gain) for m in gains.rivals}
 untested = ""
-if "query_adaptive" not in counts:
+if "query_adaptive" not in gains.attacks:
     untested = " A gain under Square may be that attack's confusion, which this run has not tested."
 report.answer(
     f"As published, the token's term starts at {low:.3g} to {high:.3g} times its layer's output. "

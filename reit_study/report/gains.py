@@ -7,19 +7,26 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.results import Result
+from reit_core.evaluation.results import Estimate, Result
 from reit_core.evaluation.verdicts import NO_VERDICT, SUPPORTED
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.tables import show
 
 Row = dict[str, Any]
+_UNTRIED = Estimate(np.nan, np.nan, np.nan)  # is not drawn
+
+
+def gains_by_seed(ours: Sequence[Result], baseline: Sequence[Result]) -> str:
+    """Each training seed's gain in points, for one cell of a table."""
+    gains = (100 * (a.accuracy - b.accuracy) for a, b in zip(ours, baseline, strict=True))
+    return f"({', '.join(show(gain, '+.1f') for gain in gains)})"
 
 
 class Gains:
     """`results` has a result for each training seed, by attack and method, "clean" among them.
 
-    `labels` names the methods. `reported` holds the paper's accuracies by attack and method, and
-    `same_model` says that they are for this very model.
+    A method need not have met every attack. `labels` names the methods. `reported` holds the
+    paper's accuracies by attack and method, and `same_model` says that they are for this model.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Gains:
             )
             for attack in self.attacks
             for method in self.rivals
+            if (attack, method) in results
         }
 
     @property
@@ -72,10 +80,8 @@ class Gains:
     def gain_rows(self) -> list[Row]:
         rows = []
         for (attack, method), verdict in self.verdicts.items():
-            pairs = zip(self.results[attack, method], self.results[attack, "vanilla"], strict=True)
-            by_seed = [show(100 * (ours.accuracy - base.accuracy), "+.1f") for ours, base in pairs]
-            row = self._heading(attack, method)
-            row |= {"measured": verdict.gain, "by_seed": f"({', '.join(by_seed)})"}
+            by_seed = gains_by_seed(self.results[attack, method], self.results[attack, "vanilla"])
+            row = self._heading(attack, method) | {"measured": verdict.gain, "by_seed": by_seed}
             if self.reported:
                 row["reported"] = self.reported_gain(attack, method)
             rows.append(row | {"verdict": None if attack == "clean" else str(verdict)})
@@ -83,8 +89,9 @@ class Gains:
 
     def figure(self) -> Figure:
         figure, panel = plots.panels(height=2.2 + 0.4 * len(self.rivals))
+        gains = {key: verdict.gain for key, verdict in self.verdicts.items()}
         series = {
-            self.labels[method]: [self.verdicts[attack, method].gain for attack in self.attacks]
+            self.labels[method]: [gains.get((attack, method), _UNTRIED) for attack in self.attacks]
             for method in self.rivals
         }
         names = [ATTACKS[attack].label for attack in self.attacks]
@@ -114,8 +121,9 @@ class Gains:
             )
         ahead: list[str] = []
         others: list[str] = []
-        for attack in self.attacks[1:]:
-            verdict = self.verdicts[attack, method]
+        for (attack, rival), verdict in self.verdicts.items():
+            if rival != method or attack == "clean":
+                continue
             words = f"{ATTACKS[attack].label} ({show(verdict.gain.value, '+.1f')})"
             (ahead if verdict.word == SUPPORTED else others).append(words)
         sentences = []
