@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from reit_core.evaluation.catalog import ATTACKS
 from reit_core.evaluation.results import Estimate
 from reit_study.report.tables import show
 from reit_study.resources import ROOT, SHIPPED_RESULTS
@@ -97,8 +98,10 @@ def _controls() -> Iterator[Claim]:
 def _pretrained() -> Iterator[Claim]:
     gains = _table("pretrained_gains", "method", "attack").loc["ReiT calibrated"]
     for attack, row in gains.drop(["clean", "EoT PGD-10", "OnePixel"]).iterrows():
+        is_ours = attack == ATTACKS["query_adaptive"].label
+        how = f"against our attacker with {ATTACKERS['queries']}" if is_ours else f"under {attack}"
         yield Claim(
-            claim=f"Gain under {attack}, with our calibration on pretrained DINOv2",
+            claim=f"Gain {how}, for calibrated ReiT on pretrained DINOv2",
             reported="not tested",
             measured=_points(row, "measured"),
             verdict=row.verdict,

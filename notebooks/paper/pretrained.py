@@ -38,7 +38,7 @@ eps = ...
 calibration_ratio = ...
 images = ...
 query_images = ...
-query_sweep_images = ...
+query_audit_images = ...
 queries = ...
 
 # %%
@@ -132,16 +132,15 @@ results = {
 # learned too little to get a verdict is spared them.
 
 # %%
-if images := settings.query_sweep_images:
-    for method, label in METHOD_LABELS.items():
-        clean = min(run.accuracy for run in results["clean", method])
-        if method != "vanilla" and not has_learned(clean, study.classes):
-            report.note(f"{label} is spared: it is {clean:.1%} accurate with no attack at all.")
-            continue
-        runs = [study.attack(model, "query_adaptive", images) for model in models[method]]
-        results["query_adaptive", method] = runs
-else:
-    report.note("The models have not met the query-only attackers: query_sweep_images is none.")
+for method, label in METHOD_LABELS.items():
+    clean = min(run.accuracy for run in results["clean", method])
+    if method == "vanilla" or has_learned(clean, study.classes):
+        results["query_adaptive", method] = [
+            study.attack(model, "query_adaptive", settings.query_audit_images)
+            for model in models[method]
+        ]
+    else:
+        report.note(f"{label} is spared: it is {clean:.1%} accurate with no attack at all.")
 
 # %%
 gains = Gains(results, METHOD_LABELS, study.classes)
@@ -188,13 +187,9 @@ for (attack, method), verdict in gains.verdicts.items():
 # %%
 low, high = min(sizes["reit"], default=0), max(sizes["reit"], default=0)
 clean = {m: wording.points(gains.verdicts["clean", m].gain) for m in gains.rivals}
-untested = ""
-if "query_adaptive" not in gains.attacks:
-    untested = " A gain under Square may be that attack's confusion, which this run has not tested."
 report.answer(
     f"As published, the token's term starts at {low:.3g} to {high:.3g} times its layer's output. "
     f"After training, it has changed clean accuracy by {clean['reit']}, and when calibrated by "
     f"{clean['reit_calibrated']}. {' '.join(gains.summary(method) for method in gains.rivals)}"
-    f"{untested}"
 )
 study.finish()
