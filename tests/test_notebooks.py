@@ -15,6 +15,7 @@ import pytest
 from browser import check_report
 from helpers import outputs_of, reit, run
 from PIL import Image
+from studies import TINY, run_notebook
 
 from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
@@ -234,3 +235,11 @@ def test_notebooks_run_side_by_side_and_the_timed_one_alone(failure, tmp_path, m
         runner.reproduce(["cost", "table_s1", "audit"], {}, tmp_path, jobs=2)
     assert seen == {"table_s1": "4", "audit": "4"} | ({} if failure else {"cost": None})
     assert not any(launch.stop.is_set() for launch in launches)  # a time limit interrupts no other
+
+
+@pytest.mark.slow
+def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_path):
+    given = TINY | {"profile": "quick", "images": 100, "out": str(tmp_path)}
+    results = run_notebook(PAPER_NOTEBOOKS / "pretrained.py", **given)["results"]
+    assert results["clean", "reit"][0].accuracy < 0.4
+    assert [method for attack, method in results if attack == "query_adaptive"] == ["vanilla"]
