@@ -238,6 +238,7 @@ def test_notebooks_run_side_by_side_and_the_timed_one_alone(failure, tmp_path, m
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_path):
     given = TINY | {"profile": "quick", "images": 100, "out": str(tmp_path)}
     results = run_notebook(PAPER_NOTEBOOKS / "pretrained.py", **given)["results"]
