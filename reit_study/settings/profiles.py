@@ -139,7 +139,10 @@ def _scaled_milestones(settings: Settings, epochs: int) -> tuple[int, ...]:
 
 def recorded_settings(recorded: dict[str, Any]) -> Settings:
     """The settings in a study's index. One that was added since has its profile's value."""
-    return profile_settings(**{k: v for k, v in recorded.items() if k in Settings.model_fields})
+    known = {k: v for k, v in recorded.items() if k in Settings.model_fields}
+    # A run from before this setting holds none of the attacks that it asks for.
+    known.setdefault("query_sweep_images", None)
+    return profile_settings(**known)
 
 
 def departures(settings: Settings) -> dict[str, tuple[Any, Any]]:
