@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+import torch
 from studies import photos, statuses_of, tiny_study
 from torch import nn
 
@@ -14,6 +15,7 @@ from reit_core import entangle, load_checkpoint
 from reit_core.method import layer
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_core.runtime.files import read_json, write_json
+from reit_study.experiments import models
 from reit_study.experiments.requests import request_id, training_request
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.settings.profiles import profile_settings
@@ -77,15 +79,64 @@ def test_the_user_can_keep_results_and_the_page_says_so(tmp_path, monkeypatch):
     assert "come from other code" in "".join(study.report.blocks)
 
 
-def test_an_unfinished_training_can_be_kept_too(tmp_path, monkeypatch):
+def begin_training(out):
     set_time_limit(0)
     try:
         with pytest.raises(OutOfTime):
-            statuses(tmp_path)
+            statuses(out)
     finally:
         set_time_limit(None)
+
+
+def test_an_unfinished_training_can_be_kept_too(tmp_path, monkeypatch):
+    begin_training(tmp_path)
     patch_the_layer(monkeypatch)
     assert statuses(tmp_path, None, "training")[0] == "resumed"
+
+
+def scale_the_start(monkeypatch, factor):
+    build = models.build_classifier
+
+    @torch.no_grad()
+    def scaled(*given, **named):
+        model = build(*given, **named)
+        for weights in model.parameters():
+            weights *= factor
+        return model
+
+    monkeypatch.setattr(models, "build_classifier", scaled)
+
+
+LAST_BIT = 1 + 2**-23
+
+
+def test_a_processor_that_rounds_the_start_otherwise_goes_on_from_the_store(tmp_path, monkeypatch):
+    unbroken = tiny_study(tmp_path / "finished").train("reit").record["result"]["weights"]
+    statuses(tmp_path / "finished")
+    begin_training(tmp_path / "begun")
+    scale_the_start(monkeypatch, LAST_BIT)
+    assert tiny_study(tmp_path / "empty").train("reit").record["result"]["weights"] != unbroken
+    assert statuses(tmp_path / "finished") == REUSED
+    study = tiny_study(tmp_path / "begun")
+    assert study.train("reit").record["result"]["weights"] == unbroken
+    assert statuses_of(study) == ["resumed"]
+
+
+def test_a_start_that_differs_by_more_than_rounding_is_trained(tmp_path, monkeypatch):
+    statuses(tmp_path)
+    scale_the_start(monkeypatch, 1.00001)
+    assert statuses(tmp_path) == COMPUTED
+    assert statuses(tmp_path) == REUSED
+
+
+def test_a_damaged_start_orphans_no_result(tmp_path, monkeypatch):
+    statuses(tmp_path)
+    (start,) = tmp_path.glob("store/starts/*")
+    start.write_bytes(start.read_bytes()[:100])
+    with monkeypatch.context() as elsewhere:
+        scale_the_start(elsewhere, LAST_BIT)
+        assert statuses(tmp_path) == COMPUTED
+    assert statuses(tmp_path) == REUSED
 
 
 def test_code_counts_as_it_was_loaded_and_not_as_it_is_on_disk(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ FORMAT_VERSIONS = {
     "checkpoint": 2,  # 2 only adds keys and token settings for each layer
     "training state": 1,
     "attack state": 1,
+    "starting weights": 1,
     "record": 1,
     "begun result": 1,
     "study": 1,

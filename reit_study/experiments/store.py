@@ -53,6 +53,10 @@ class Store:
     def folder(self, key: str) -> Path:
         return self.root / key
 
+    def was_asked(self, request: Request, inputs: dict[str, Any]) -> bool:
+        """Whether it has an entry for this question, by any code and finished or not."""
+        return ranks.on_first_rank(lambda: any(self.root.glob(f"{_question(request, inputs)}-*")))
+
     def get(
         self,
         request: Request,
@@ -66,8 +70,7 @@ class Store:
         and `code` a fingerprint's. `compute` gets the entry's folder, and keeps whatever lets it
         resume in the subfolder WORK.
         """
-        question = f"{request['kind']}-{digest(request_id(request), inputs)}"
-        key = ranks.gather(f"{question}-{digest(code)[:8]}")[0]
+        key = ranks.gather(f"{_question(request, inputs)}-{digest(code)[:8]}")[0]
         entry = {"key": key, "request": request, "inputs": inputs, "code": code or {}}
         folder = self.folder(key)
         with ranks.holding(folder):
@@ -184,6 +187,10 @@ def checked_weights(path: Path, record: Record) -> dict[str, Any]:
     if digest(weights) != record["result"]["weights"]:
         raise DamagedFileError(f"{path} does not hold the weights that were trained.")
     return weights
+
+
+def _question(request: Request, inputs: dict[str, Any]) -> str:
+    return f"{request['kind']}-{digest(request_id(request), inputs)}"
 
 
 def _whole_record(folder: Path, request: Request) -> Record | None:

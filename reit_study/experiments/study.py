@@ -35,6 +35,7 @@ from reit_study.experiments.fresh import end_fresh_run
 from reit_study.experiments.methods import BUILT_IN, Change, Method
 from reit_study.experiments.models import Trained, data_of, first_images, initial_model
 from reit_study.experiments.requests import Request, attack_request, request_id, training_request
+from reit_study.experiments.starts import adopt_stored_start
 from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
 from reit_study.report import wording
 from reit_study.report.report import Report
@@ -270,6 +271,9 @@ class Study:
             "method": method.own_code(),
             "method's settings": method.settings_read(settings),
         }
+        if not self.store.was_asked(request, inputs):
+            adopt_stored_start(model, self.store.folder("starts"))
+            inputs["weights"] = digest(model.state_dict())
         found = fingerprint(train, method.change, model, weights=False)
         code = found.code | {"the model's structure": found.own}
 
