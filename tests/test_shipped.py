@@ -13,6 +13,7 @@ import pytest
 from claims import README, claims
 from helpers import outputs_of, run
 from PIL import Image
+from ship import WITH_WEIGHTS, model_name
 from studies import run_notebook
 
 from reit_core import load_checkpoint
@@ -121,15 +122,19 @@ def test_the_readme_follows_from_the_tables():
 
 
 def test_the_shipped_weights_are_the_ones_that_were_attacked():
-    study = open_study("table_s1", {"profile": "cpu"})
-    sums = dict(
-        line.split()[::-1] for line in (SHIPPED_CHECKPOINTS / "SHA256SUMS").read_text().splitlines()
-    )
-    for method in ("vanilla", "reit"):
-        path = SHIPPED_CHECKPOINTS / f"{method}.safetensors"
-        assert hashlib.sha256(path.read_bytes()).hexdigest() == sums[path.name]
-        weights = digest(load_checkpoint(path).state_dict())
-        assert weights == study.train(method).record["result"]["weights"]
+    trained = {}
+    for notebook in WITH_WEIGHTS["cpu"]:
+        study = open_study(notebook, {"profile": "cpu"})
+        for record in study.records.values():
+            if record["request"]["kind"] == "train":
+                name = model_name(record["request"], study.index["settings"])
+                trained[f"{name}.safetensors"] = record["result"]["weights"]
+    paths = list(SHIPPED_CHECKPOINTS.glob("*.safetensors"))
+    shipped = {path.name: digest(load_checkpoint(path).state_dict()) for path in paths}
+    assert shipped.keys() >= {"vanilla.safetensors", "reit.safetensors"}
+    assert shipped.items() <= trained.items()
+    sums = {f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" for path in paths}
+    assert sums == set((SHIPPED_CHECKPOINTS / "SHA256SUMS").read_text().splitlines())
 
 
 def test_every_record_says_where_it_came_from():
