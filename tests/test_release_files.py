@@ -15,7 +15,7 @@ from reit_core.runtime.files import read_json, read_tensors, write_tensors
 from reit_core.runtime.seeds import digest
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
-from reit_study.settings.profiles import NOTEBOOKS, profile_settings
+from reit_study.settings.profiles import NOTEBOOKS, profile_settings, recorded_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 RELEASE = Path(__file__).parent / "data" / "release"
@@ -91,6 +91,11 @@ def test_records_are_drawn_and_say_that_the_code_has_changed():
     assert result.correct == read_json(stored, "record")["result"]["fgsm"]["correct"]
     assert "is no longer the code that made these records" in study.caveat()
     assert study.settings.query_sweep_images is None  # or `ablations` would ask for more
+
+
+def test_a_released_cpu_run_keeps_the_size_of_its_audit():
+    settings = recorded_settings({"profile": "cpu", "audit_seeds": 1, "audit_images": 256})
+    assert (settings.audit_seeds, settings.query_audit_images) == (1, 256)
 
 
 @pytest.fixture(scope="module")

@@ -140,6 +140,8 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
     known = {k: v for k, v in recorded.items() if k in Settings.model_fields}
     # A run from before this setting holds none of the attacks that it asks for.
     known.setdefault("query_sweep_images", None)
+    # Before this one, every attack of the audit had the same images.
+    known.setdefault("query_audit_images", known["audit_images"])
     return profile_settings(**known)
 
 
