@@ -18,7 +18,7 @@ from reit_study.experiments.study import Study
 from reit_study.settings.profiles import NOTEBOOKS, profile_settings, recorded_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
-RELEASE = Path(__file__).parent / "data" / "release"
+RELEASE = Path(__file__).parents[1] / "data" / "release"
 MADE = runpy.run_path(str(RELEASE / "make.py"))
 VALUES = read_json(RELEASE / "values.json", "record")
 
