@@ -25,7 +25,7 @@ from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.progress import notice, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.signals import stop_requests
-from reit_core.training.acceleration import uses_bf16
+from reit_core.training.acceleration import unfused_attention, uses_bf16
 from reit_core.training.batches import Batches
 from reit_core.training.inputs import (
     as_dataset,
@@ -172,6 +172,8 @@ class _Run:
         self.model.train()
         with ExitStack() as stack:
             stack.enter_context(repeatable(self.model, self.sample[0]))
+            if self.objective.bf16 and self.device.type == "cpu":
+                stack.enter_context(unfused_attention(self.model))
             objective: nn.Module = self.objective
             if ranks.world_size() > 1:
                 objective = DistributedDataParallel(objective, broadcast_buffers=False)

@@ -87,6 +87,24 @@ PROFILES: dict[str, dict[str, Any]] = {
         "backbone_steps": 20,
         "slow_attack_images": 16,
     },
+    # The paper's model, with a recipe and numbers of images that a CPU can finish.
+    "deit": {
+        "device": "auto",
+        "seeds": (0,),
+        "trainer": "fgsm_rs",
+        "epochs": 4,
+        "eps_ramp": (0.1, 0.4),
+        "optimizer": "muon",
+        "lr": 3e-3,
+        "schedule": "linear",
+        "precision": "bf16",  # as `paper` has on a GPU
+        "micro_batch": 32,
+        "validation_images": 250,
+        "images": 1000,
+        "query_images": 200,
+        "audit_images": 128,
+        "query_audit_images": 200,
+    },
     "paper": {},
 }
 
