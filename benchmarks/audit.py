@@ -16,9 +16,11 @@ import pandas as pd
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from reit_core import Result, evaluate, load_checkpoint, load_data, paired_difference
-from reit_core.evaluation.comparison import percent
+from reit_audit import Result, evaluate, paired_difference
+from reit_audit.comparison import percent
+from reit_core import load_checkpoint
 from reit_core.runtime.progress import notice
+from reit_study import load_data
 from reit_study.experiments.zoo import BALLS, ZOO
 from reit_study.report.tables import show
 from reit_study.resources import SHIPPED_CHECKPOINTS

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 
-from reit_core import load_checkpoint, load_data
-from reit_core.evaluation.onepixel import OnePixel
-from reit_core.evaluation.square import Square
-from reit_core.evaluation.target import margin
+from reit_audit.attacks.onepixel import OnePixel
+from reit_audit.attacks.square import Square
+from reit_audit.target import margin
+from reit_core import load_checkpoint
 from reit_core.runtime.devices import choose_device, describe, frozen, true_float32
 from reit_core.runtime.seeds import seeded
 from reit_core.training.objectives import pgd
+from reit_study import load_data
 from reit_study.resources import SHIPPED_CHECKPOINTS
 
 aten = torch.ops.aten

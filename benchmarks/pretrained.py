@@ -13,7 +13,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
-from reit_core import build_classifier, calibrate, entangle, load_data, term_sizes
+from reit_core import build_classifier, calibrate, entangle, term_sizes
+from reit_study import load_data
 
 CALIBRATION_IMAGES = 64
 

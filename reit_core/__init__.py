@@ -1,19 +1,14 @@
-"""Random entangled tokens for vision transformers, and the tools to test whether they help."""
+"""ReiT: a random entangled token in each attention layer of a vision transformer, and its trainers.
 
-import sys
-from importlib import import_module
+To learn the method, read method/tokens.py and then method/layer.py.
+"""
+
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from reit_core.aliases import Aliases
+from reit_core import compat
 
 if TYPE_CHECKING:
-    from reit_core.data.datasets import load_data as load_data
-    from reit_core.evaluation.catalog import Attack as Attack
-    from reit_core.evaluation.comparison import compare as compare
-    from reit_core.evaluation.curves import accuracy_curve as accuracy_curve
-    from reit_core.evaluation.evaluate import evaluate as evaluate
-    from reit_core.evaluation.results import Result as Result
-    from reit_core.evaluation.results import paired_difference as paired_difference
     from reit_core.method.architectures import register_attention as register_attention
     from reit_core.method.backbones import build_classifier as build_classifier
     from reit_core.method.calibration import calibrate as calibrate
@@ -28,40 +23,33 @@ if TYPE_CHECKING:
     from reit_core.training.checkpoints import save_checkpoint as save_checkpoint
     from reit_core.training.loop import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-sys.meta_path.append(Aliases())
+compat.install()
 
 # Imported on first use, so that `reit --help` does not wait for torch.
 _HOMES = {
-    "Attack": "evaluation.catalog",
-    "Result": "evaluation.results",
-    "accuracy_curve": "evaluation.curves",
-    "build_classifier": "method.backbones",
     "entangle": "method.layer",
-    "entangled_term": "method.tokens",
-    "evaluate": "evaluation.evaluate",
-    "load_checkpoint": "training.checkpoints",
-    "load_data": "data.datasets",
-    "paired_difference": "evaluation.results",
-    "s7_gradient": "method.tokens",
-    "save_checkpoint": "training.checkpoints",
-    "search_partner": "method.tokens",
     "seed_tokens": "method.sampler",
     "token_mode": "method.sampler",
+    "entangled_term": "method.tokens",
+    "s7_gradient": "method.tokens",
+    "search_partner": "method.tokens",
     "calibrate": "method.calibration",
     "term_sizes": "method.calibration",
     "register_attention": "method.architectures",
-    "compare": "evaluation.comparison",
+    "build_classifier": "method.backbones",
     "train": "training.loop",
+    "save_checkpoint": "training.checkpoints",
+    "load_checkpoint": "training.checkpoints",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, *compat.lost_names(__name__)]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'reit_core' has no attribute {name!r}")
-    return getattr(import_module(f"reit_core.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
+    return compat.forwarding(__name__)(name)
 
 
 def __dir__() -> list[str]:

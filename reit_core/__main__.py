@@ -1,6 +1,6 @@
-"""`python -m reit_core`, which is how torchrun starts the command."""
+"""`python -m reit_core`, the released spelling of `python -m reit_study`."""
 
-from reit_study.command.cli import main
+from importlib import import_module
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(import_module("reit_core.cli").main())

@@ -65,7 +65,11 @@ def source_digest(folder: str) -> str:
     It only tells a reader that code has changed. Keys use fingerprints of the loaded code.
     """
     outlines = []
-    for file in sorted((PACKAGE / folder).glob("*.py")):
+    for file in sorted(
+        (PACKAGE.parent / "reit_audit" if folder == "evaluation" else PACKAGE / folder).rglob(
+            "*.py"
+        )
+    ):
         with suppress(SyntaxError):  # a file that is half edited must not stop a run
             outlines.append(_outline(_bare_tree(file.read_text(encoding="utf-8"))))
     return hashlib.sha256(json.dumps(outlines).encode()).hexdigest()[:16]

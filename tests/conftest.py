@@ -4,7 +4,8 @@ import pytest
 import torch
 from helpers import DIGITS_RECIPE, digits_model
 
-from reit_core import load_data, train
+from reit_core import train
+from reit_study import load_data
 
 
 def pytest_collection_modifyitems(items):

@@ -68,7 +68,7 @@ def reit(*arguments, ranks=1):
             port = probe.getsockname()[1]
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    return [sys.executable, *launcher, "-m", "reit_core", *map(str, arguments)]
+    return [sys.executable, *launcher, "-m", "reit_study", *map(str, arguments)]
 
 
 def run(command, **options):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.results import Estimate
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.results import Estimate
 from reit_study.report.tables import show
 from reit_study.resources import ROOT, SHIPPED_RESULTS
 

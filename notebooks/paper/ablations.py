@@ -50,7 +50,7 @@ study.introduce(
 )
 
 # %%
-from reit_core.evaluation.results import paired_difference
+from reit_audit.results import paired_difference
 from reit_study.report import plots, verdicts, wording
 
 # %% [markdown]

@@ -59,11 +59,11 @@ study.introduce(
 import numpy as np
 import torch
 
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.results import paired_difference
+from reit_audit.sanity import SANITY_IMAGES, query_check
+from reit_audit.target import margin
 from reit_core import token_mode
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.results import paired_difference
-from reit_core.evaluation.sanity import SANITY_IMAGES, query_check
-from reit_core.evaluation.target import margin
 from reit_core.method.sampler import entangled_layers
 from reit_core.method.tokens import entangled_term
 from reit_study.experiments.example import example

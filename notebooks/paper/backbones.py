@@ -60,8 +60,8 @@ report.opening(
 from collections import Counter
 from itertools import product
 
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT, SUPPORTED
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT, SUPPORTED
 from reit_study.experiments.study import METHODS
 from reit_study.report import plots, verdicts
 

@@ -54,8 +54,8 @@ study.introduce(
 )
 
 # %%
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.verdicts import has_learned
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.verdicts import has_learned
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.gains import Gains
 from reit_study.settings.fields import METHOD_LABELS

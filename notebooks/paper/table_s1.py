@@ -58,8 +58,8 @@ import pandas as pd
 import seaborn as sns
 import torch
 
-from reit_core import evaluate
-from reit_core.evaluation.catalog import ATTACKS
+from reit_audit import evaluate
+from reit_audit.attacks.catalog import ATTACKS
 from reit_study.experiments.example import example
 from reit_study.report import pictures, plots, verdicts, wording
 from reit_study.report.gains import Gains

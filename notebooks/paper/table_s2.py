@@ -42,8 +42,8 @@ report.opening(
 import torch
 
 from reit_core import build_classifier, entangle
-from reit_core.evaluation.flops import full_count, matrix_count, paper_count
 from reit_core.method.derivation import searching_literally
+from reit_study.experiments.flops import full_count, matrix_count, paper_count
 from reit_study.report import plots
 from reit_study.resources import reported
 

@@ -31,8 +31,8 @@ import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.evaluate import EvaluationWarning
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.evaluation import EvaluationWarning
 from reit_study.report.plots import curve, dots, legend, panels
 from reit_study.report.verdicts import accuracy, percent
 

@@ -31,7 +31,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_core.evaluation.comparison import as_table
+from reit_audit.comparison import as_table
 from reit_study.experiments.study import Study
 from reit_study.report.plots import dots, legend, panels
 from reit_study.report.verdicts import accuracy

@@ -42,7 +42,7 @@ from tqdm import tqdm
 from reit_core.runtime.bytecode import names_used, operations
 from reit_core.runtime.seeds import digest
 
-PACKAGES = ("reit_core", "reit_study")
+PACKAGES = ("reit_core", "reit_audit", "reit_study")
 # These move bytes, show progress or refuse input. No edit of theirs changes a number.
 PLUMBING = tuple(
     f"reit_core.runtime.{name}"

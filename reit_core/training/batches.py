@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from reit_core.data.datasets import Split
 from reit_core.runtime import ranks
 from reit_core.runtime.seeds import derive_seed, seeded
+from reit_core.training.image_set import ImageSet
 from reit_core.training.inputs import collate
 from reit_core.training.settings import TrainSettings
 
@@ -53,7 +53,7 @@ class Batches:
         self.per_epoch = len(dataset) // self.size
         self.total = min(self.per_epoch * settings.epochs, settings.max_steps or 2**62)
         self.resident = None
-        if isinstance(dataset, Split) and isinstance(dataset.images, Tensor):
+        if isinstance(dataset, ImageSet) and isinstance(dataset.images, Tensor):
             self.resident = dataset.images.to(device), dataset.labels.to(device)
 
     def starting_at(self, first: int) -> Generator[tuple[Tensor, Tensor], None, None]:
@@ -63,7 +63,7 @@ class Batches:
             images, labels = self.resident
             batches = ((images[rows] / 255, labels[rows]) for _, rows in self._rows(first))
         else:
-            crop = isinstance(self.dataset, Split) and padding > 0
+            crop = isinstance(self.dataset, ImageSet) and padding > 0
             padding = 0 if crop else padding
             requests = (
                 [(row, derive_seed(self.seed, step)) for row in rows.tolist()]

@@ -12,12 +12,12 @@ from torch.utils.data import (
     default_collate,
 )
 
-from reit_core.data.datasets import Split
 from reit_core.method.calibration import term_sizes
 from reit_core.runtime.classifiers import class_numbers, classify
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.progress import progress_bar
 from reit_core.runtime.seeds import digest, seeded
+from reit_core.training.image_set import ImageSet
 
 ITEMS_AT_ONCE = 256
 
@@ -80,7 +80,7 @@ def checked_sample(
         rows = range(0, len(dataset), max(1, len(dataset) // 16))
         x, y = (part.to(device) for part in collate([dataset[row] for row in rows]))
         classes = classify(model, x[:2]).shape[1]
-    labels = dataset.labels if isinstance(dataset, Split) else y
+    labels = dataset.labels if isinstance(dataset, ImageSet) else y
     if not 0 <= labels.min() <= labels.max() < classes:
         raise ValueError(
             f"Labels must run from 0 to {classes - 1}: the model has {classes} logits."
@@ -90,7 +90,7 @@ def checked_sample(
 
 def contents(dataset: Any) -> str:
     """A digest of every image and label. A random transform counts by one seeded draw."""
-    if isinstance(dataset, Split):
+    if isinstance(dataset, ImageSet):
         return dataset.digest
     parts = []
     with progress_bar("reading the data", len(dataset), "image") as bar, seeded("contents"):

@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from reit_core.acceleration.fast_pass import wants_compile
-from reit_core.data.datasets import Split
 from reit_core.method.sampler import token_mode
 from reit_core.method.saved import token_settings
 from reit_core.runtime import ranks
@@ -27,6 +26,7 @@ from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.signals import stop_requests
 from reit_core.training.acceleration import unfused_attention, uses_bf16
 from reit_core.training.batches import Batches
+from reit_core.training.image_set import ImageSet
 from reit_core.training.inputs import (
     as_dataset,
     checked_sample,
@@ -156,14 +156,18 @@ class _Run:
 
     def _identity(self, dataset: Any) -> dict[str, Any]:
         shapes = {key: value.shape for key, value in self.model.state_dict().items()}
-        data = dataset.digest if isinstance(dataset, Split) else digest(len(dataset), self.sample)
+        data = (
+            dataset.digest if isinstance(dataset, ImageSet) else digest(len(dataset), self.sample)
+        )
         held_out = self.validation
         return self.config.recipe() | {
             "seed": self.seed,
             "tokens": token_settings(self.model),
             "model": digest(shapes),
             "data": data,
-            "validation": held_out.digest if isinstance(held_out, Split) else len(held_out or ()),
+            "validation": held_out.digest
+            if isinstance(held_out, ImageSet)
+            else len(held_out or ()),
         }
 
     def to_the_end(self, folder: Path | None, progress: bool | str) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any, NoReturn
 
+from reit_audit.attacks.catalog import ATTACKS
 from reit_core import __version__
-from reit_core.evaluation.catalog import ATTACKS
 from reit_study.settings.fields import METHOD_LABELS, Settings
 from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES
 

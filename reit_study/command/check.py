@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_core.acceleration.fast_pass import FastPass
-from reit_core.data.datasets import Data, load_data
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
 from reit_core.method.backbones import build_classifier
 from reit_core.method.fixed import FixedPass
 from reit_core.method.layer import entangle
@@ -26,6 +25,7 @@ from reit_core.method.tokens import s7_gradient
 from reit_core.runtime.devices import choose_device, describe, gpu_problem, true_float32
 from reit_core.runtime.seeds import seeded
 from reit_core.training.loop import train
+from reit_study.data.datasets import Data, load_data
 from reit_study.experiments.rehearsal import Rehearsal
 
 SHORT = {"steps": 5, "n_queries": 40, "draws": 2}

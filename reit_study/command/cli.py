@@ -9,7 +9,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from reit_core.evaluation.catalog import resolve_settings
+from reit_audit.attacks.catalog import resolve_settings
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_study.command.arguments import EXAMPLES, parser
 from reit_study.resources import notebook_file

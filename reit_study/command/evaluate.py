@@ -10,19 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from reit_core.data.classes import given_classes
-from reit_core.data.datasets import HUB, Data, load_test_images
-from reit_core.data.parts import split_named
-from reit_core.data.split import Split
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.comparison import accuracy
-from reit_core.evaluation.evaluate import EvaluationWarning, evaluate, read_bound
-from reit_core.evaluation.results import Result
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.comparison import accuracy
+from reit_audit.evaluation import EvaluationWarning, evaluate, read_bound
+from reit_audit.results import Result
 from reit_core.method.backbones import Classifier
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device
 from reit_core.runtime.seeds import digest
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
+from reit_study.data.classes import given_classes
+from reit_study.data.datasets import HUB, Data, load_test_images
+from reit_study.data.parts import split_named
+from reit_study.data.split import Split
 from reit_study.report.tables import show
 from reit_study.settings.profiles import Settings
 

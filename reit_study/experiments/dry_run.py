@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.catalog import UNBROKEN as UNBROKEN
+from reit_audit.results import Result
+from reit_audit.sanity import SANITY_IMAGES
 from reit_core.acceleration.fast_pass import wants_compile, wants_float16
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.catalog import UNBROKEN as UNBROKEN
-from reit_core.evaluation.results import Result
-from reit_core.evaluation.sanity import SANITY_IMAGES
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 from reit_core.training.batches import Batches

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.data.datasets import Data, Split, load_data
 from reit_core.method.backbones import build_classifier
 from reit_core.method.layer import entangle
 from reit_core.method.sampler import entangled_layers, seed_tokens, token_mode
 from reit_core.runtime.seeds import seeded
 from reit_core.training.checkpoints import load_checkpoint, token_settings
+from reit_study.data.datasets import Data, Split, load_data
 from reit_study.experiments.methods import Method
 from reit_study.experiments.store import checked_weights
 from reit_study.settings.profiles import Settings

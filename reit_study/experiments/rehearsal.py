@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reit_core.evaluation.catalog import ATTACKS, UNBROKEN, resolve_settings
+from reit_audit.attacks.catalog import ATTACKS, UNBROKEN, resolve_settings
 from reit_core.method.backbones import build_classifier
 from reit_core.method.layer import entangle
 from reit_core.method.sampler import token_mode

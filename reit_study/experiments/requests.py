@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from reit_core.evaluation.catalog import ATTACKS, Attack, resolve_settings
-from reit_core.evaluation.evaluate import read_bound
+from reit_audit.attacks.catalog import ATTACKS, Attack, resolve_settings
+from reit_audit.evaluation import read_bound
 from reit_core.runtime.seeds import digest
 from reit_study.settings.profiles import Settings
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reit_core.evaluation.probes import wide_probes
-from reit_core.evaluation.session import SQUARE_BATCHES
-from reit_core.evaluation.stock import stock_attack
-from reit_core.evaluation.target import Target
+from reit_audit.attacks.probes import wide_probes
+from reit_audit.attacks.stock import stock_attack
+from reit_audit.session import SQUARE_BATCHES
+from reit_audit.target import Target
 from reit_core.method.backbones import build_classifier
 from reit_core.method.layer import entangle
 from reit_core.method.sampler import token_mode

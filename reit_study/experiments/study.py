@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.own import read_attacks
+from reit_audit.evaluation import EvaluationWarning, evaluate
+from reit_audit.results import Result
 from reit_core.acceleration.fast_pass import wants_compile, wants_float16
-from reit_core.data.datasets import Data
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.evaluate import EvaluationWarning, evaluate
-from reit_core.evaluation.own import read_attacks
-from reit_core.evaluation.results import Result
 from reit_core.method.calibration import term_sizes
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import set_time_limit
@@ -31,6 +30,7 @@ from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
+from reit_study.data.datasets import Data
 from reit_study.experiments.fresh import end_fresh_run
 from reit_study.experiments.methods import BUILT_IN, Change, Method
 from reit_study.experiments.models import Trained, data_of, first_images, initial_model

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reit_audit.attacks.catalog import Attack
 from reit_core.acceleration.fast_pass import FastPass
-from reit_core.evaluation.catalog import Attack
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import frozen, repeatable, synchronize, true_float32
 

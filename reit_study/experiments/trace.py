@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reit_core.evaluation.square import Square
-from reit_core.evaluation.target import Target, margin
+from reit_audit.attacks.square import Square
+from reit_audit.target import Target, margin
 from reit_core.method.sampler import token_mode
 from reit_core.runtime.seeds import seeded
 

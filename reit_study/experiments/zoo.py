@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from reit_core.evaluation.ball import Ball
+from reit_audit.attacks.ball import Ball
 from reit_core.runtime.seeds import seeded
 
 SHAPE = (3, 8, 8)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from reit_core.evaluation.catalog import ATTACKS
-from reit_core.evaluation.results import Estimate, Result
-from reit_core.evaluation.verdicts import NO_VERDICT, SUPPORTED
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.results import Estimate, Result
+from reit_audit.verdicts import NO_VERDICT, SUPPORTED
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.tables import show
 

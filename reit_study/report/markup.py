@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from html import escape
 from urllib.parse import quote
 
-from reit_core.evaluation.verdicts import CONTRADICTED, NO_GAIN, SUPPORTED
+from reit_audit.verdicts import CONTRADICTED, NO_GAIN, SUPPORTED
 
 # Dark enough for white text. The word always stands beside the colour.
 _COLOURS = {SUPPORTED: "#1b6e45", CONTRADICTED: "#b3261e", NO_GAIN: "#8a5a00"}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 
-from reit_core.evaluation.results import Estimate
+from reit_audit.results import Estimate
 
 # Okabe and Ito's colours, which stay apart under the common colour blindnesses.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from reit_core.evaluation.results import Estimate
+from reit_audit.results import Estimate
 from reit_study.report.escaping import csv_text, latex_text, markdown_text, one_line
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]

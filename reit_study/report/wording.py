@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from reit_core.evaluation.results import Estimate
+from reit_audit.results import Estimate
 from reit_core.method.backbones import PAPER_BACKBONES, SMALL_BACKBONES
 from reit_study.report.tables import show
 from reit_study.settings.fields import Settings

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from reit_core.evaluation.catalog import ATTACKS
+from reit_audit.attacks.catalog import ATTACKS
 from reit_core.runtime.settings import (
     Count,
     Distinct,

@@ -21,8 +21,10 @@ def require_same_calls(function, released):
     words, signature = released.split(), inspect.signature(function)
     named = [word for word in words if not word.startswith("*")]
     positional = words[: next((i for i, w in enumerate(words) if w[0] == "*"), len(words))]
-    places = list(signature.parameters)[: len(positional)]
-    assert places == [word.rstrip("=") for word in positional]
+    for word, parameter in zip(positional, signature.parameters.values(), strict=False):
+        if parameter.kind is parameter.VAR_POSITIONAL:  # it hands them on
+            break
+        assert parameter.name == word.rstrip("=")
     for given in (named, [word for word in named if not word.endswith("=")]):
         by_place = [word for word in given if word in positional]
         by_name = {word.rstrip("="): None for word in given if word not in positional}

@@ -1,0 +1,1 @@
+"""The attacks, and the catalogue that names them."""

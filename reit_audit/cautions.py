@@ -1,0 +1,81 @@
+"""The reasons why an accuracy may not mean what it seems to, written into the results."""
+
+import torch
+from torch import Tensor
+
+from reit_audit.attacks.stock import SIGN_ATTACKS, TARGETED_DLR_CLASSES
+from reit_audit.gradients import FAULTS
+from reit_audit.results import Result, paired_difference
+from reit_audit.sanity import TOLERANCE, query_check
+from reit_audit.session import Session
+from reit_core.runtime.seeds import seeded
+
+NOTABLE_SHARE = 0.25  # of the first images
+COMPARE = "Compare `adaptive`."
+
+
+def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> None:
+    """Fill in each result's `warnings`, and the checks that compare attacks. `x` is a sample."""
+    for name, result in results.items():
+        result.warnings += _about_noise(session, name)
+        if result.accuracy > 0:  # otherwise the attack was good enough
+            result.warnings += _about_outputs(session, name, x)
+        result.warnings += _about_gradient(session, name, results)
+        owners = [whole for whole in results if name in session.parts(whole)]
+        for owner in owners or [name]:
+            results[owner].checks += query_check(name, results, session.attacks)
+    for result in results.values():
+        failed = (check for check in result.checks if not check["passed"])
+        result.warnings += [f"Sanity check failed: {c['check']} ({c['detail']})." for c in failed]
+
+
+def _about_noise(session: Session, name: str) -> list[str]:
+    attack = session.attacks[name]
+    if not (session.target.random and attack.misleads):
+        return []
+    effect = "so it overstates the accuracy of a random model"
+    return [f"{attack.label} {attack.misleads}, {effect}. {COMPARE}"]
+
+
+def _about_outputs(session: Session, name: str, x: Tensor) -> list[str]:
+    """What a stock attack's loss takes for granted, and these outputs do not give."""
+    attack, target, messages = session.attacks[name], session.target, []
+    if attack.stock == "AutoAttack" and target.classes < TARGETED_DLR_CLASSES:
+        messages.append("AutoAttack ran without targeted APGD, which needs 4 classes.")
+    if attack.stock is None or attack.sees != "weights":
+        return messages
+    with seeded("probe", model=target.model), torch.no_grad():
+        outputs = target(x)
+    if target.gives_probabilities:
+        cause = "takes the outputs for logits, but they are probabilities"
+    elif attack.stock == "CW" and _often(outputs.topk(2).values.sum(1) < -1e-6):
+        cause = "has a wrong loss where the top logits are negative, as this model's are"
+    elif attack.stock in SIGN_ATTACKS and _often(outputs.softmax(1).amax(1) == 1):
+        cause = "follows the gradient of a cross-entropy that this model's large logits saturate"
+    else:
+        return messages
+    return [*messages, f"{attack.label} {cause}, so it may overstate the accuracy. {COMPARE}"]
+
+
+def _often(flags: Tensor) -> bool:
+    return bool(flags.float().mean() >= NOTABLE_SHARE)
+
+
+def _about_gradient(session: Session, name: str, results: dict[str, Result]) -> list[str]:
+    attack, finding = session.attacks[name], session.gradient
+    if finding is None or attack.sees != "weights" or attack.images is not None:
+        return []
+    whose = "model's" if session.target.stand_in is None else "stand-in's"
+    found = f"The {whose} input gradient {finding.detail}"
+    if attack.parts:
+        if finding.word in FAULTS or (finding.word == "doubtful" and _estimate_won(results)):
+            return [f"{found}, so `{name}` added a gradient that it estimated from logits."]
+        return []
+    follows_it = "gradient" in attack.needs or attack.is_own
+    if follows_it and finding.word in FAULTS and results[name].accuracy > 0:
+        return [f"{found}. If {attack.label} follows it, it overstates the accuracy. {COMPARE}"]
+    return []
+
+
+def _estimate_won(results: dict[str, Result]) -> bool:
+    return paired_difference(results["eot_apgd"], results["estimated_gradient"]).low > TOLERANCE

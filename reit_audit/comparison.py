@@ -1,0 +1,188 @@
+"""Several models side by side: accuracies and paired gains, in percent, with 95% intervals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from reit_audit.results import Estimate, Result, bootstrap, same_images
+from reit_core.runtime.settings import unknown
+
+# What `evaluate` returns, or a part of it. A sequence has one entry for each training seed.
+Evaluation = Result | Mapping[Any, Result | Sequence[Result]]
+Evaluations = Evaluation | Sequence[Evaluation]
+
+
+def percent(estimate: Estimate) -> Estimate:
+    return Estimate(*(100 * part for part in estimate))
+
+
+def accuracy(*seeds: Result) -> Estimate:
+    """Percent, averaged over training seeds. The interval is over images alone."""
+    _require_same_images(seeds)
+    return percent(bootstrap(_mean_outcomes(seeds)))
+
+
+def paired_gain(
+    ours: Sequence[Result], baseline: Sequence[Result], *, one_seed_allowance: float = 0.0
+) -> Estimate:
+    """Points by which `ours` is ahead on the same images, from one result per training seed.
+
+    The interval joins, in quadrature, a bootstrap over images and Student's t over seeds. One
+    seed on each side shows no spread, so `one_seed_allowance` (in points) stands in for it.
+    """
+    _require_same_images([*ours, *baseline])
+    differences = _mean_outcomes(ours) - _mean_outcomes(baseline)
+    value, low, high = percent(bootstrap(differences, lowest=-1))
+    if len(ours) == len(baseline) == 1:
+        spread = one_seed_allowance
+    else:
+        spread = _seed_half_width(ours, baseline)
+    below, above = np.hypot([value - low, high - value], spread).tolist()
+    return Estimate(value, value - below, value + above)
+
+
+def interval_over(ours: Sequence[Result], baseline: Sequence[Result]) -> str:
+    """What the interval of `paired_gain` has measured."""
+    if len(ours) == len(baseline) == 1:
+        return "images alone"
+    if len(ours) == 1 or len(baseline) == 1:
+        return "images and one model's seeds"
+    return "images and seeds"
+
+
+def compare(models: Mapping[str, Evaluations], *, baseline: str | None = None) -> pd.DataFrame:
+    """A row for each attack and model, with the gain over `baseline` (by default the first model).
+
+    `models` maps a name to what `evaluate` returned, or to a list of those, one for each training
+    seed. The columns, in percent or points:
+
+        attack, model, images, seeds
+        accuracy, accuracy_low, accuracy_high    the interval is over images alone
+        seed_sd                                  the deviation of accuracy over training seeds
+        gain, gain_low, gain_high, gain_over     `gain_over` says what this interval counts
+    """
+    if not isinstance(models, Mapping) or not models:
+        raise ValueError('compare takes results by name, as in {"vanilla": ..., "ReiT": ...}.')
+    runs = {name: _by_attack(name, evaluations) for name, evaluations in models.items()}
+    if baseline is None:
+        baseline = next(iter(runs))
+    if baseline not in runs:
+        raise ValueError(unknown("baseline", baseline, runs))
+
+    rows = []
+    for attack in dict.fromkeys(attack for attacks in runs.values() for attack in attacks):
+        attacked = {name: attacks[attack] for name, attacks in runs.items() if attack in attacks}
+        _require_same_task(attack, attacked)
+        for name, seeds in attacked.items():
+            row = {"attack": attack, "model": name, **_accuracy_columns(seeds)}
+            if name != baseline and baseline in attacked:
+                row |= _interval_columns("gain", paired_gain(seeds, attacked[baseline]))
+                row["gain_over"] = interval_over(seeds, attacked[baseline])
+            rows.append(row)
+    columns = ["attack", "model", "images", "seeds", "accuracy", "accuracy_low", "accuracy_high"]
+    columns += ["seed_sd", "gain", "gain_low", "gain_high", "gain_over"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def as_table(comparison: pd.DataFrame, decimals: int = 1) -> pd.DataFrame:
+    """A frame from `compare` as a paper prints it. Follow with `.to_latex(escape=True)`."""
+
+    def cell(row: Any, column: str, sign: str = "") -> str:
+        parts = (row[column], row[f"{column}_low"], row[f"{column}_high"])
+        return "{} [{}, {}]".format(*(f"{part:{sign}z.{decimals}f}" for part in parts))
+
+    rows = []
+    for _, row in comparison.iterrows():
+        has_gain = pd.notna(row["gain"])
+        rows.append(
+            {
+                "attack": str(row["attack"]),
+                "model": str(row["model"]),
+                "accuracy [95% over images]": cell(row, "accuracy"),
+                "gain [95%]": cell(row, "gain", "+") if has_gain else "",
+                "gain's interval is over": row["gain_over"] if has_gain else "",
+            }
+        )
+    return pd.DataFrame(rows).set_index(["attack", "model"])
+
+
+def _mean_outcomes(seeds: Sequence[Result]) -> np.ndarray:
+    return np.mean([result.outcomes for result in seeds], axis=0)
+
+
+def _seed_half_width(ours: Sequence[Result], baseline: Sequence[Result]) -> float:
+    """Student's t, paired in order where both have as many seeds, and otherwise Welch's."""
+    samples = [100 * np.array([result.accuracy for result in side]) for side in (ours, baseline)]
+    if len(ours) == len(baseline):
+        samples = [samples[0] - samples[1]]
+    samples = [sample for sample in samples if len(sample) > 1]
+    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    if not variances.any():
+        return 0.0
+    freedoms = np.array([len(sample) - 1 for sample in samples])
+    freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
+    return float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
+
+
+def _interval_columns(name: str, estimate: Estimate) -> dict[str, float]:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def _accuracy_columns(seeds: list[Result]) -> dict[str, Any]:
+    by_seed = pd.Series([100 * result.accuracy for result in seeds])
+    return {
+        "images": len(seeds[0].correct),
+        "seeds": len(seeds),
+        **_interval_columns("accuracy", accuracy(*seeds)),
+        "seed_sd": by_seed.std(),
+    }
+
+
+def _by_attack(name: str, evaluations: Evaluations) -> dict[Any, list[Result]]:
+    """One model's results, as a list over training seeds for each attack."""
+    found: dict[Any, list[Result]] = {}
+    for evaluation in _as_list(evaluations):
+        if isinstance(evaluation, Result):
+            evaluation = {evaluation.attack: evaluation}
+        if not isinstance(evaluation, Mapping):
+            raise _not_results(name, evaluation)
+        for attack, results in evaluation.items():
+            for result in _as_list(results):
+                if not isinstance(result, Result):
+                    raise _not_results(name, result)
+                found.setdefault(attack, []).append(result)
+    if not found:
+        raise ValueError(f"There are no results for {name!r}.")
+    return found
+
+
+def _as_list(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple) else [values]
+
+
+def _not_results(name: str, value: Any) -> TypeError:
+    return TypeError(
+        f"{name!r} holds a {type(value).__name__}. Give what evaluate returned, or a list of "
+        "those with one for each training seed."
+    )
+
+
+def _require_same_images(results: Sequence[Result]) -> None:
+    if not same_images(*results):
+        raise ValueError("These results must be of the same images in the same order.")
+
+
+def _require_same_task(attack: Any, attacked: Mapping[str, list[Result]]) -> None:
+    results = [result for seeds in attacked.values() for result in seeds]
+    if not same_images(*results):
+        counts = ", ".join(f"{name} {len(seeds[0].correct):,}" for name, seeds in attacked.items())
+        raise ValueError(
+            f"Under {attack}, the results are not of the same images in the same order (images: "
+            f"{counts}). Result.head(n) cuts a longer one."
+        )
+    bounds = sorted({f"{result.eps:.4g} in {result.norm}" for result in results})
+    if results[0].attack != "clean" and len(bounds) > 1:
+        raise ValueError(f"Under {attack}, the results have different ε: {', '.join(bounds)}.")

@@ -1,0 +1,194 @@
+"""The model under attack: what kind it is, and every pass through it, counted and checked."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from reit_audit.images import Images as Images
+from reit_core.method.sampler import entangled_layers, token_mode
+from reit_core.runtime.classifiers import classify
+from reit_core.runtime.devices import device_of
+from reit_core.runtime.seeds import seeded
+
+Pass = Callable[[Tensor], Tensor]  # from images to logits
+PROBE_PASSES = 16  # many, since a model may flip one coin for a whole batch
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The true class's lead over the best other. Negative is wrong. Draws may be stacked."""
+    true = labels[:, None].expand(*logits.shape[:-1], 1)
+    others = logits.scatter(-1, true, -torch.inf).amax(-1)
+    return logits.gather(-1, true)[..., 0] - others
+
+
+@dataclass
+class Spent:
+    """Images that went through the model, each way."""
+
+    forward: int = 0
+    backward: int = 0
+
+
+class Target(nn.Module):
+    """Passes any number of images through the model, `batch_size` at a time.
+
+    A `stand_in` gives the backward pass in the model's place (BPDA).
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch_size: int,
+        probe: Tensor,
+        *,
+        stand_in: nn.Module | None = None,
+        surrogates: Sequence["Target"] = (),
+    ) -> None:
+        super().__init__()
+        self.model, self.stand_in = model, stand_in
+        self.surrogates = nn.ModuleList(surrogates)
+        self.device = device_of(model, probe.device)
+        floats = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+        self.dtype = next(floats, probe).dtype
+        if self.dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"{self.dtype} would round the perturbations. Use model.float().")
+        # torchattacks reads the device from the first parameter, and a model may have none.
+        self.anchor = nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)
+        self.batch_size, self.spent = batch_size, Spent()
+        self.exact_pass: Pass = partial(classify, model)
+        self.current_pass: Pass = self.exact_pass
+        self.mends_gradients = False
+        self.finite = torch.ones((), dtype=torch.bool, device=self.device)
+
+        probe = probe.to(self.device, self.dtype)
+        answers = self._answers(probe, PROBE_PASSES)
+        self.require_finite()
+        self.classes = answers.shape[2]
+        self.gives_probabilities = _are_probabilities(answers)
+        self.random, self.has_mean_field = False, True
+        self.look_for_noise(probe, PROBE_PASSES)
+
+    def look_for_noise(self, x: Tensor, passes: int) -> None:
+        """Set `random`, and `has_mean_field`: whether there is no noise but `entangle`'s."""
+        self.random = self.random or self._varies(x, passes)
+        if self.random and self.has_mean_field:
+            with token_mode(self.model, "off"):
+                entangled = bool(entangled_layers(self.model))
+                self.has_mean_field = entangled and not self._varies(x, passes)
+
+    def _varies(self, x: Tensor, passes: int) -> bool:
+        answers = self._answers(x, passes)
+        self.require_finite()
+        return not (answers == answers[0]).all()
+
+    @torch.no_grad()
+    def _answers(self, x: Tensor, passes: int) -> Tensor:
+        with seeded("probe", model=self.model):
+            return torch.stack([self(x) for _ in range(passes)])
+
+    def train(self, mode: bool = True) -> Self:
+        """Does nothing: torchattacks calls it after an attack, and would turn off the search."""
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        """A user's attack gets this in place of the model, and may ask for the model's parts."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "model":
+                raise
+            return getattr(self.model, name)
+
+    @contextmanager
+    def through(self, current_pass: Pass | None) -> Iterator[None]:
+        """Search through a faster pass than the model's own, or with None go back to its own."""
+        before, self.current_pass = self.current_pass, current_pass or self.exact_pass
+        try:
+            yield
+        finally:
+            self.current_pass = before
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.mends_gradients and x.requires_grad:
+            x = x.clone()
+            x.register_hook(torch.nan_to_num)
+        answers = [self._one_batch(piece) for piece in x.split(self.batch_size)]
+        logits = (answers[0] if len(answers) == 1 else torch.cat(answers)).to(x)
+        self.finite = self.finite & logits.isfinite().all()
+        self.spent.forward += len(x)
+        if logits.requires_grad:
+            logits.register_hook(self._count_backward)
+        return logits
+
+    def _one_batch(self, x: Tensor) -> Tensor:
+        if self.stand_in is None or not (x.requires_grad and torch.is_grad_enabled()):
+            return self.current_pass(x)
+        with torch.no_grad():
+            logits = self.current_pass(x.detach())
+        smooth = classify(self.stand_in, x)
+        if smooth.shape != logits.shape:
+            raise ValueError(
+                f"The stand-in must give the model's {logits.shape[1]} logits, not "
+                f"{smooth.shape[1]}. It stands in for the whole model."
+            )
+        return logits + (smooth - smooth.detach())
+
+    def _count_backward(self, gradient: Tensor) -> None:
+        self.spent.backward += len(gradient)
+
+    def require_finite(self) -> None:
+        if not self.finite:
+            raise ValueError("The model returned non-finite logits (NaN or infinity).")
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The model's outputs, with the softmax undone if it ends in one."""
+        outputs = self(x)
+        if self.gives_probabilities:
+            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        return outputs
+
+    def copies_per_call(self, count: int, draws: int) -> list[int]:
+        """How many draws of `count` images each call takes.
+
+        `entangle` draws for each row. Another model may draw once for a call, and gets one each.
+        """
+        most = max(self.batch_size // count, 1) if self.has_mean_field else 1
+        return [min(most, draws - done) for done in range(0, draws, most)]
+
+    @torch.no_grad()
+    def draw_logits(self, x: Tensor, draws: int) -> Tensor:
+        """The logits of several passes, (draws, N, classes)."""
+        calls = self.copies_per_call(len(x), draws)
+        logits = [self.logits(x if copies == 1 else x.repeat(copies, 1, 1, 1)) for copies in calls]
+        return torch.cat(logits).view(draws, len(x), -1)
+
+    def score(self, x: Tensor, y: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+        """For each image, how many of `draws` exact passes are right, and their mean margin."""
+        correct, margins = torch.zeros_like(y), x.new_zeros(len(x))
+        with self.through(None):
+            for copies in self.copies_per_call(len(x), draws):
+                logits = self.draw_logits(x, copies)
+                correct += (logits.argmax(2) == y).sum(0)
+                margins += margin(logits, y).sum(0) / draws
+        self.require_finite()
+        return correct, margins
+
+    def worst_of(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
+        """For each image, the candidate that is right least often; ties go to the least margin."""
+        seed, scores = int(torch.randint(2**62, (), device="cpu")), []
+        for candidate in candidates:
+            # The same draws for each candidate, so that luck does not choose between them.
+            with seeded(seed, model=self.model):
+                scores.append(self.score(candidate, y, draws if self.random else 1))
+        correct, margins = map(torch.stack, zip(*scores, strict=True))
+        choice = margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
+        return torch.stack(list(candidates))[choice, torch.arange(len(y), device=y.device)]
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    return bool((outputs >= 0).all() and ((outputs.sum(-1) - 1).abs() < 1e-4).all())

@@ -1,1 +1,0 @@
-"""The paper's attacks, the adaptive audit, scoring and operation counts."""

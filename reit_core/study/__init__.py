@@ -1,1 +1,0 @@
-"""The released home of the harness, which is `reit_study`. See `reit_core.aliases`."""

@@ -1,0 +1,129 @@
+"""A split: images in the order of their pixels' hashes, in memory or streamed."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms import RandomResizedCrop
+
+from reit_core.runtime.files import read_json, write_json
+from reit_core.runtime.progress import progress_bar
+from reit_core.runtime.seeds import digest
+from reit_core.training.image_set import ImageSet
+from reit_study.data.images import Source, decode, resized, to_pixels
+from reit_study.data.limits import require_room
+from reit_study.data.sources import Labelled
+
+LARGEST_IN_MEMORY = 64  # px; larger images stream from their files
+
+
+@dataclass
+class Split(ImageSet):
+    """Pairs of a float image in [0, 1] and its label."""
+
+    images: Tensor | list[Source]  # uint8 (N, C, H, W), or files that are decoded on demand
+    labels: Tensor
+    hashes: list[str]
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = self.images[index]
+        pixels = image if isinstance(image, Tensor) else to_pixels(decode(image), self.size)
+        return pixels / 255, int(self.labels[index])
+
+    def random_crop(self, index: int) -> tuple[Tensor, int]:
+        """A streamed image under the paper's random resized crop."""
+        assert not isinstance(self.images, Tensor)
+        image = RandomResizedCrop(self.size)(decode(self.images[index]))
+        return to_pixels(image, self.size) / 255, int(self.labels[index])
+
+    def take(self, indices: Sequence[int]) -> "Split":
+        rows, images = list(indices), self.images
+        images = images[rows] if isinstance(images, Tensor) else [images[row] for row in rows]
+        return Split(images, self.labels[rows], [self.hashes[row] for row in rows], self.size)
+
+    def head(self, count: int | None) -> "Split":
+        """The first images: a fair sample, as the order is that of the pixels' hashes."""
+        return self.take(range(len(self))[:count])
+
+    @property
+    def digest(self) -> str:
+        return digest(self.hashes, self.labels)
+
+
+def ordered(found: Labelled, size: int) -> Split:
+    """Decode every image once, so that a bad one is named now, and sort by the pixels' hashes."""
+    images, labels = found
+    if not isinstance(images, Tensor) and size <= LARGEST_IN_MEMORY:
+        images = _decoded(images, size)
+    hashes = (
+        list(map(_hash, images.numpy())) if isinstance(images, Tensor) else _index(images, size)
+    )
+    order = sorted(range(len(labels)), key=lambda row: (hashes[row], labels[row]))
+    return Split(images, torch.tensor(labels, dtype=torch.long), hashes, size).take(order)
+
+
+def _decoded(sources: list[Source], size: int) -> Tensor:
+    require_room(f"A split at {size} px", len(sources), len(sources) * 3 * size**2)
+    pixels = np.empty((len(sources), 3, size, size), np.uint8)
+    with progress_bar("reading images", len(sources), "image") as bar:
+        for row, source in enumerate(sources):
+            pixels[row] = resized(decode(source), size)
+            bar.update()
+    return torch.from_numpy(pixels)
+
+
+def _hash(pixels: np.ndarray) -> str:
+    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
+
+
+def _index(sources: list[Source], size: int) -> list[str]:
+    """Hashes of streamed images, remembered for as long as no file's size or date changes."""
+    stamps = hashlib.sha256(str(size).encode())
+    for source in sources:
+        stamps.update(_stamp(source))
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    index = cache / "reit" / f"{stamps.hexdigest()[:32]}.json"
+    with suppress(OSError, ValueError):
+        return read_json(index, "image index")["hashes"]
+    hashes: list[str] = []
+    with ThreadPoolExecutor() as pool, progress_bar("reading images", len(sources), "image") as bar:
+        for start in range(0, len(sources), 256):
+            batch = sources[start : start + 256]
+            hashes += pool.map(lambda source: _hash(resized(decode(source), size)), batch)
+            bar.update(len(batch))
+    with suppress(OSError):  # a read-only home costs time and nothing else
+        write_json(index, "image index", {"hashes": hashes})
+    return hashes
+
+
+def _stamp(source: Source) -> bytes:
+    if isinstance(source, Path):
+        status = source.stat()
+        return os.fsencode(f"{source.absolute()} {status.st_size} {status.st_mtime_ns}")
+    if isinstance(source, np.ndarray):
+        return str(source.shape).encode() + source.tobytes()
+    return source.content
+
+
+def split_off(images: Split) -> tuple[Split, Split]:
+    seen: Counter[int] = Counter()
+    is_test: dict[str, bool] = {}  # by hash, so that copies of one image stay on one side
+    for image_hash, label in zip(images.hashes, images.labels.tolist(), strict=True):
+        if image_hash not in is_test:
+            seen[label] += 1
+            is_test[image_hash] = seen[label] % 5 == 2
+    rows = range(len(images))
+    train, test = ([r for r in rows if is_test[images.hashes[r]] == side] for side in (False, True))
+    return images.take(train), images.take(test)

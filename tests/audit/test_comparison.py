@@ -1,0 +1,134 @@
+"""Comparisons against SciPy's tests, and the verdict rule case by case."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from reit_audit.comparison import as_table, compare, paired_gain
+from reit_audit.results import Estimate, Result, paired_difference
+from reit_audit.verdicts import judge, smallest_resolved, verdict
+
+
+def run(share, count=10_000, attack="pgd", eps=0.03, digest=""):
+    correct = (np.arange(count) < round(share * count)).astype(int).tolist()
+    return Result(attack, eps, {}, 1, correct, data_digest=digest)
+
+
+def runs(*shares, **options):
+    return [run(share, **options) for share in shares]
+
+
+def test_one_seed_gives_the_paired_interval_and_says_that_it_is_over_images():
+    plain = {"clean": run(0.9, attack="clean"), "pgd": run(0.4)}
+    ours = {"clean": run(0.88, attack="clean"), "pgd": run(0.43), "square": run(0.6)}
+    frame = compare({"plain": plain, "ours": ours}).set_index(["attack", "model"])
+    row = frame.loc["pgd", "ours"]
+    expected = 100 * np.array(paired_difference(ours["pgd"], plain["pgd"]))
+    assert [row.gain, row.gain_low, row.gain_high] == pytest.approx(expected)
+    exact = 100 * np.array(stats.binomtest(4300, 10_000).proportion_ci())
+    assert [row.accuracy_low, row.accuracy_high] == pytest.approx(exact, abs=0.1)
+    assert row.gain_over == "images alone"
+    assert frame.gain.isna().tolist() == [True, False, True, False, True]
+    turned = compare({"plain": plain, "ours": ours}, baseline="ours")
+    assert turned.gain.dropna().tolist() == pytest.approx([2, -3])
+
+
+@pytest.mark.parametrize(
+    ("ours", "baseline", "test", "over"),
+    [
+        ([55, 62, 51], [50, 51, 52], stats.ttest_rel, "images and seeds"),
+        (
+            [55, 62, 51, 58],
+            [45, 50, 54],
+            lambda a, b: stats.ttest_ind(a, b, equal_var=False),
+            "images and seeds",
+        ),
+        (
+            [55, 62, 51],
+            [50],
+            lambda a, b: stats.ttest_1samp(np.subtract(a, b), 0),
+            "images and one model's seeds",
+        ),
+    ],
+)
+def test_with_many_images_the_interval_is_students(ours, baseline, test, over):
+    sides = {"baseline": baseline, "ours": ours}
+    models = {name: runs(*np.divide(side, 100), count=100_000) for name, side in sides.items()}
+    row = compare(models).iloc[1]
+    expected = test(ours, baseline).confidence_interval()
+    assert [row.gain_low, row.gain_high] == pytest.approx(expected, abs=0.01)
+    assert (row.seeds, row.gain_over) == (len(ours), over)
+    assert row.seed_sd == pytest.approx(np.std(ours, ddof=1))
+
+
+def test_seeds_may_be_outside_or_inside_the_attacks():
+    a, b = runs(0.4, 0.5)
+    assert compare({"m": [{"pgd": a}, {"pgd": b}]}).equals(compare({"m": {"pgd": [a, b]}}))
+
+
+def test_names_stay_text_in_latex():
+    table = as_table(compare({"a_b": run(0.4), "50% & more": run(0.43)}))
+    latex = table.to_latex(escape=True)
+    assert r"a\_b" in latex
+    assert r"50\% \& more & 43.0 [42.0, 44.0] & +3.0 [+2.7, +3.3] & images alone" in latex
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (run(0.5, count=100), "same images"),
+        (run(0.5, digest="other"), "same images"),
+        (run(0.5, eps=0.06), "different ε"),
+        (replace(run(0.5), norm="L2"), "0.03 in L2, 0.03 in Linf"),
+        ({"pgd": 0.5}, "holds a float"),
+        ([], "no results"),
+    ],
+)
+def test_unlike_results_are_not_compared(other, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        compare({"a": run(0.5), "b": other})
+
+
+def judged(ours, baseline, clean=0.6, **options):
+    return judge(ours, baseline, clean=runs(0.9, clean), classes=10, **options)
+
+
+def test_only_the_claims_own_model_contradicts_it():
+    level = runs(0.5, 0.5, 0.5)
+    assert str(judged(level, level, reported=7)) == "no gain detected on this model"
+    assert judged(level, level, reported=7, same_model=True).word == "contradicted"
+    assert verdict(Estimate(0.01, -0.63, 0.65), 0.66) == "no gain detected on this model"
+    assert verdict(Estimate(-3, -4, -2), 0.66) == "no gain detected on this model"
+    assert verdict(Estimate(-3, -4, -2)) == "contradicted"
+
+
+def test_a_model_that_has_barely_learned_gets_no_verdict():
+    ahead, behind = runs(0.3), runs(0.1)
+    assert judged(ahead, behind, clean=0.41).word == "supported"
+    weak = judged(ahead, behind, clean=0.39)
+    assert weak.word == "no verdict"
+    assert "39.0%" in weak.evidence
+    assert judge(ahead, behind, clean=runs(0.6), classes=2).word == "no verdict"
+
+
+def test_one_seed_needs_a_larger_gain_unless_the_weights_are_the_same():
+    assert judged(runs(0.51), runs(0.5)).word == "inconclusive"
+    same = judged(runs(0.51), runs(0.5), same_weights=True)
+    assert same.word == "supported"
+    assert "over images alone" in same.evidence
+    assert same.gain == paired_gain(runs(0.51), runs(0.5))
+
+
+def test_a_small_run_says_that_it_is_too_small_and_contradicts_nothing():
+    small = judged(runs(0.48), runs(0.5), reported=0.6, same_model=True)
+    assert small.gain.high < 0.6
+    assert (small.word, small.too_small) == ("inconclusive", True)
+    assert "too small" in str(small)
+
+
+def test_the_smallest_resolved_gain_is_detected_four_times_in_five():
+    smallest = smallest_resolved(Estimate(0, -1.96, 1.96))
+    measured = np.random.default_rng(0).normal(smallest, 1, 100_000)
+    assert (measured - 1.96 > 0).mean() == pytest.approx(0.8, abs=0.01)

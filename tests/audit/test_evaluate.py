@@ -1,0 +1,221 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torchattacks
+from helpers import same_weights, tensors_of
+from scipy import stats
+from torch import nn
+from tqdm import tqdm
+
+from reit_audit import Result, evaluate, paired_difference
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.results import bootstrap
+from reit_core.method.sampler import entangled_layers
+
+pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
+CHEAP = {"steps": 2, "n_queries": 6, "draws": 2, "targets": 2}
+EVERY_ATTACK = {
+    "attacks": [name for name in ATTACKS if name != "transfer"],
+    "settings": {
+        n: {k: v for k, v in CHEAP.items() if k in a.defaults} for n, a in ATTACKS.items()
+    },
+    "draws": 3,
+    "progress": False,
+}
+
+
+class Jitter(nn.Module):
+    """Noise from every kind of generator that a stranger's model might use."""
+
+    def __init__(self):
+        super().__init__()
+        self.own, self.numpy = torch.Generator(), np.random.default_rng()
+
+    def forward(self, x):
+        shared = np.random.rand() + random.random() + self.numpy.random()
+        return x + 0.1 * shared * (torch.randn_like(x) + torch.randn(x.shape, generator=self.own))
+
+
+class Calls:
+    """A hook that counts, and interrupts at its limit. It is no part of what the model computes."""
+
+    count, limit = 0, None
+
+    def __call__(self, *_):
+        self.count += 1
+        if self.count == self.limit:
+            raise KeyboardInterrupt
+
+    def __fingerprint__(self):
+        return None
+
+
+def linear(classes=10):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, classes))
+
+
+def result(correct, draws=1):
+    return Result("clean", 0.0, {}, draws, list(correct))
+
+
+@pytest.mark.parametrize(("classes", "count"), [(2, 5), (3, 1), (100, 5)])
+@pytest.mark.parametrize("noisy", [False, True])
+def test_every_attack_on_awkward_sizes(classes, count, noisy):
+    x, model = torch.rand(count, 1, 8, 8), linear(classes)
+    y = model(x).argmax(1)
+    options = EVERY_ATTACK | {"attacks": [a for a in ATTACKS if not noisy or a != "mean_field"]}
+    options["surrogates"] = linear(classes)
+    model = nn.Sequential(Jitter(), model) if noisy else model
+    results = evaluate(model, x, y, batch_size=4, keep_images=True, sanity=False, **options)
+    for name, outcome in results.items():
+        assert len(outcome.correct) == count
+        assert not ATTACKS[name].bounded or (outcome.adversarial - x).abs().max() <= 8 / 255 + 1e-6
+        if not noisy:
+            assert outcome.correct == (model(outcome.adversarial).argmax(1) == y).tolist()
+
+
+def test_the_caller_finds_everything_as_it_was(trained, digits):
+    model = copy.deepcopy(trained["reit"]).train()
+    model.backbone.blocks[0].eval().requires_grad_(False)
+    model.backbone.head.bias.grad = torch.ones(10)
+    twin = copy.deepcopy(model)
+    states = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+    evaluate(model, digits.test.head(4), **EVERY_ATTACK)
+    assert torch.equal(states[0], torch.get_rng_state())
+    assert (states[1] == np.random.get_state()[1]).all()
+    assert states[2] == random.getstate()
+    assert same_weights(model, twin)
+    assert [m.training for m in model.modules()] == [m.training for m in twin.modules()]
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert ours.requires_grad == theirs.requires_grad
+        assert ours.grad is None or (ours is model.backbone.head.bias and (ours.grad == 1).all())
+    x = torch.rand(3, 1, 8, 8)
+    assert torch.equal(model(x), twin(x))
+
+
+def test_every_pass_is_in_eval_mode(trained, digits):
+    model, modes = copy.deepcopy(trained["reit"]).train(), set()
+    entangled_layers(model)[0].register_forward_hook(lambda m, *_: modes.add(m.training))
+    evaluate(model, digits.test.head(4), **EVERY_ATTACK)
+    assert modes == {False}
+
+
+def test_one_seed_gives_one_result_whatever_else_is_asked(digits):
+    model, test = nn.Sequential(Jitter(), linear()), digits.test.head(30)
+    options = EVERY_ATTACK | {"attacks": ["onepixel", "square", "adaptive"], "sanity": False}
+    first = evaluate(model, test, **options)
+    with torch.inference_mode():
+        again = evaluate(model, *tensors_of(test), **options)
+    assert first == again
+    for name in ("square", "eot_apgd"):
+        alone = evaluate(model, test, **options | {"attacks": [name]})[name]
+        assert (alone.correct, alone.distance) == (first[name].correct, first[name].distance)
+    assert evaluate(model, test, seed=1, **options) != first
+
+
+@pytest.mark.parametrize(
+    ("name", "stock"),
+    [
+        ("fgsm", lambda model: torchattacks.FGSM(model, 8 / 255)),
+        ("mifgsm", lambda model: torchattacks.MIFGSM(model, 8 / 255, 2 / 255, 5, 1.0)),
+        ("deepfool", lambda model: torchattacks.DeepFool(model, 50, 0.02)),
+    ],
+)
+def test_stock_attacks_give_torchattacks_own_images(name, stock, trained, digits):
+    model, (x, y) = copy.deepcopy(trained["vanilla"]), tensors_of(digits.test.head(6))
+    ours = evaluate(model, x, y, attacks=[name], keep_images=True)[name]
+    assert torch.allclose(ours.adversarial, stock(model)(x, y), atol=1e-5)
+    assert ours.distance == pytest.approx((ours.adversarial - x).flatten(1).norm(dim=1).mean())
+
+
+def test_an_interrupted_attack_resumes_to_the_same_result(trained, digits, tmp_path):
+    model, test, calls = copy.deepcopy(trained["reit"]), digits.test.head(30), Calls()
+    options = EVERY_ATTACK | {"attacks": ["query_adaptive"], "batch_size": 10}
+    model.register_forward_hook(calls)
+    unbroken = evaluate(model, test, **options)
+    whole, calls.limit = calls.count, calls.count * 15 // 8
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(model, test, out=tmp_path, **options)
+    next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut")
+    assert evaluate(model, test, out=tmp_path, **options) == unbroken
+    assert calls.count - calls.limit < 0.75 * whole
+    model.backbone.head.bias.data[0] += 100
+    assert evaluate(model, test, out=tmp_path, **options) != unbroken
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"images": torch.rand(4, 1, 8, 8) * 2 - 1}, r"must lie in \[0, 1\]"),
+        ({"images": torch.full((4, 1, 8, 8), torch.nan)}, r"must lie in \[0, 1\]"),
+        ({"images": torch.ones(4, 1, 8, 8).byte()}, "Divide bytes by 255"),
+        ({"labels": torch.tensor([0, 1, 2, 10])}, "from 0 to 9.*include 10"),
+        ({"labels": torch.tensor([0, 1, 2, -1])}, "include -1"),
+        ({"labels": torch.tensor([0, 1])}, "as many labels"),
+        ({"eps": 8}, "8/255"),
+        ({"attacks": ["sqare"]}, "Did you mean 'square'"),
+        ({"attacks": ["square"], "settings": {"square": {"queries": 3}}}, "'n_queries'"),
+        ({"model": nn.Sequential(linear(), nn.Threshold(9, torch.nan))}, "non-finite logits"),
+        ({"model": linear().half()}, "float16"),
+        ({"model": nn.Sequential(Jitter(), linear()), "attacks": ["mean_field"]}, "fixed model"),
+    ],
+)
+def test_refusals_name_the_cause(change, message):
+    given = {"model": linear(), "images": torch.rand(4, 1, 8, 8), "labels": torch.arange(4)}
+    with pytest.raises(ValueError, match=message):
+        evaluate(**given | {"batch_size": 2} | change)
+
+
+def test_expected_and_persistent_accuracy_of_a_known_coin():
+    class Coin(nn.Module):
+        def forward(self, x):
+            return torch.stack([torch.full((len(x),), 0.9), torch.rand(len(x))], 1)
+
+    x, y = torch.rand(4000, 1, 1, 1), torch.zeros(4000).long()
+    clean = evaluate(Coin(), x, y, attacks=["clean"])["clean"]
+    assert clean.accuracy == pytest.approx(0.9, abs=0.005)
+    assert clean.persistent_accuracy == pytest.approx(0.9**20, abs=0.02)
+    assert clean.after_resubmissions(5).value == pytest.approx(0.9**5, abs=0.02)
+
+
+def test_intervals_agree_with_the_binomial():
+    for right, count in ((300, 1000), (0, 50), (50, 50)):
+        exact = stats.binomtest(right, count).proportion_ci()
+        assert bootstrap(np.arange(count) < right)[1:] == pytest.approx(exact, abs=0.003)
+
+
+def test_pairing_uses_each_image():
+    base = np.random.default_rng(0).integers(0, 2, 1000)
+    better = np.where(np.arange(1000) < 40, 1, base)
+    assert paired_difference(result(better), result(base)).low > 0
+    assert result(better).interval[0] < result(base).accuracy
+    low, high = paired_difference(result(base), result(base))[1:]
+    assert -0.01 < low < 0 < high < 0.01
+    with pytest.raises(ValueError, match="same images"):
+        paired_difference(result(base), result(base[:9]))
+
+
+@pytest.mark.parametrize("attack", ["square", "query_adaptive", "own"])
+def test_the_bar_moves_while_one_chunk_is_attacked(attack, trained, digits, monkeypatch):
+    def own(model, images, labels, eps):
+        for _ in range(300):  # more than it is expected to take
+            model(images)
+        return images
+
+    shares = []
+
+    class Bar(tqdm):
+        def update(self, amount):
+            super().update(amount)
+            shares.append(self.n / self.total)
+
+    monkeypatch.setattr("reit_core.runtime.progress.tqdm", Bar)
+    budget = {"square": {"n_queries": 60}, "query_adaptive": {"n_queries": 60}}
+    attacks = [own if attack == "own" else attack]
+    evaluate(trained["reit"], digits.test.head(8), attacks=attacks, settings=budget, draws=2)
+    assert shares == sorted(shares)
+    assert {int(4 * share) for share in shares} >= {0, 1, 2, 3}
+    assert shares[-1] <= 1

@@ -1,0 +1,159 @@
+"""The report's words, pictures and pages, apart from any whole run."""
+
+import math
+import re
+
+import matplotlib.pyplot as plt
+import nbformat
+import pytest
+import torch
+from browser import browser_page
+from helpers import tensors_of
+
+from reit_audit import Result
+from reit_audit.attacks.square import Square
+from reit_audit.target import Target, margin
+from reit_core import token_mode
+from reit_core.runtime.files import write_json
+from reit_core.runtime.seeds import seeded
+from reit_study.command.arguments import parser
+from reit_study.experiments.trace import closest_calls, luckiest, square_trace
+from reit_study.report import pages, pictures, plots
+from reit_study.report.gains import Gains
+from reit_study.report.report import Report
+from reit_study.resources import ROOT
+from reit_study.settings.fields import Settings
+from reit_study.settings.run import Run
+
+HOSTILE = "<img src=x onerror=alert(1)> & $x$"
+
+
+def finished(out, name, title, setting):
+    (out / "notebooks").mkdir(exist_ok=True)
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_markdown_cell(f"# {title}")])
+    nbformat.write(notebook, out / "notebooks" / f"{name}.ipynb")
+    report = Report(name, dict, out)
+    report.setting = setting
+    return report
+
+
+@pytest.mark.slow
+def test_a_users_text_stays_text_in_a_browser(tmp_path):
+    report = finished(tmp_path, "a #b", HOSTILE, HOSTILE)
+    report.opening(HOSTILE, HOSTILE)
+    report.table("c #d", [{HOSTILE: HOSTILE}], HOSTILE)
+    report.verdict(HOSTILE, HOSTILE, HOSTILE)
+    report.answer(HOSTILE)
+    report.finish("", [])
+    with browser_page() as page:
+        page.goto(pages.write_index(tmp_path).as_uri())
+        assert page.locator("img").count() == 0
+        assert page.locator("#claims td").all_inner_texts() == [HOSTILE] * 3
+        assert page.get_by_role("link", name="CSV").get_attribute("href") == "tables/c%20%23d.csv"
+
+
+def test_the_index_tells_runs_apart_and_still_shows_a_released_page(tmp_path):
+    finished(tmp_path, "audit", "One?", "A small model.").finish("", [])
+    finished(tmp_path, "table_s1", "Two?", "A large model.").finish("", [])
+    finished(tmp_path, "cost", "Three", "")
+    write_json(tmp_path / "pages" / "cost.json", "page", {"blocks": ["<p>as released</p>"]})
+    text = re.sub("<[^>]+>", "", pages.write_index(tmp_path).read_text("utf-8"))
+    assert "In audit. A small model." in text
+    assert "In table_s1. A large model." in text
+    assert "Three notebook\nas released" in text
+
+
+def test_a_summary_follows_the_results():
+    def summary(clean, square):
+        rights = {"clean": (clean, clean), "pgd": (300, 300), "square": (300, square)}
+        results = {
+            (attack, method): [Result(attack, 0.1, {}, 1, [1] * right + [0] * (1000 - right))]
+            for attack, pair in rights.items()
+            for method, right in zip(("vanilla", "reit"), pair, strict=True)
+        }
+        return Gains(results, {"vanilla": "vanilla", "reit": "ReiT"}, 10).summary("reit")
+
+    assert "ahead of vanilla under Square (+20.0). It shows no clear gain" in summary(600, 500)
+    assert summary(600, 100) == "ReiT shows no clear gain under PGD-10 (+0.0) and Square (−20.0)."
+    assert "too little learning" in summary(350, 500)
+
+
+def test_a_method_that_was_spared_an_attack_gets_no_gain_under_it():
+    rights = {("clean", method): 600 for method in "ab"} | {("square", "b"): 500}
+    rights = {("clean", "vanilla"): 600, ("square", "vanilla"): 300} | rights
+    results = {
+        key: [Result(key[0], 0.1, {}, 1, [1] * right + [0] * (1000 - right))]
+        for key, right in rights.items()
+    }
+    gains = Gains(results, {name: name for name in ("vanilla", "a", "b")}, 10)
+    under_square = [row for row in gains.gain_rows() if row["attack"] == "Square"]
+    assert [(row["method"], row["by_seed"]) for row in under_square] == [("b", "(+20.0)")]
+    assert "Square" not in gains.summary("a")
+    figure = gains.figure()
+    a, b = (bars.lines[0].get_xdata().astype(float) for bars in figure.axes[0].containers)
+    plt.close(figure)
+    assert math.isnan(a[1])
+    assert b[1] == pytest.approx(20)
+
+
+def test_a_legend_lies_outside_every_panel_and_names_each_series_once():
+    figure, axes = plots.panels(2)
+    for panel in axes:
+        plots.dots(panel, ["a"], {"one": [(1, 0, 2)], "two": [(2, 1, 3)]})
+    plots.legend(figure)
+    figure.canvas.draw()
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == ["one", "two"]
+    assert not any(legend.get_window_extent().overlaps(panel.bbox) for panel in axes)
+    plt.close(figure)
+
+
+@torch.no_grad()
+def test_a_trace_hands_in_the_image_that_stock_square_does(trained, digits):
+    model, (x, y) = trained["vanilla"], tensors_of(digits.test.head(64))
+    x, y = closest_calls(model, x, y)
+    trace = square_trace(model, x, y, 0.125, 60)
+    attack = Square(Target(model, len(x), x), eps=0.125, n_queries=60)
+    with seeded("trace"):
+        attack.init_hyperparam(x)
+        expected = attack.attack_single_run(x, y)[1]
+    assert torch.equal(torch.stack([trace.result(row) for row in range(len(x))]), expected)
+    assert 0 < sum(trace.stop(row) is None for row in range(len(x))) < len(x)
+
+
+@torch.no_grad()
+def test_a_lucky_stop_hands_in_an_image_that_is_right_without_the_noise(trained, digits):
+    model = trained["reit"]
+    x, y = closest_calls(model, *tensors_of(digits.test.head(64)))
+    noisy = square_trace(model, x, y, 0.125, 100)
+    image = luckiest(noisy, noisy)
+    assert noisy.answers[noisy.stop(image), image] <= 0
+    with token_mode(model, "mean"):
+        assert margin(model(noisy.result(image)[None]), y[image, None]) > 0
+
+
+def test_each_picture_has_its_own_usual_answer_under_it():
+    x, labels = torch.rand(2, 3, 4, 4), torch.tensor([0, 1])
+    votes = [labels.expand(4, 2), torch.tensor([[1, 1], [1, 1], [1, 1], [0, 1]])]
+    figure = pictures.attacked_images(x, x.flip(0), labels, votes, ["$a^$", "b"])
+    figure.canvas.draw()
+    under = [panel.get_xlabel() for panel in figure.axes[-2:]]
+    assert under == ["✗ b\n75% of draws", "✓ b\n100% of draws"]
+    plt.close(figure)
+
+
+def test_the_reference_has_a_row_for_every_flag_and_setting():
+    rows = re.findall(r"^\| (.*?) \|.* (\S.*) \|$", reference(), flags=re.MULTILINE)
+    described = set(re.findall(r"`([\w-]+)", " ".join(names for names, _ in rows)))
+    (commands,) = parser()._subparsers._group_actions
+    flags = {
+        flag
+        for command in (parser(), *commands.choices.values())
+        for flag in command._option_string_actions
+    }
+    assert flags - {"-h"} <= described
+    assert {*Settings.model_fields, *Run.model_fields} <= described
+
+
+def reference():
+    return (ROOT / "docs" / "reference.md").read_text("utf-8")
