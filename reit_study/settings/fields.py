@@ -90,6 +90,9 @@ class Settings(TrainSettings):
 
     images: Count | None = None
     query_images: Count | None = None
+    onepixel_images: Count | None = None
+    released_code_images: Count | None = 10_000
+    full_audit: bool = True
     audit_seeds: Count | None = None
     audit_images: Count = 1000
     query_audit_images: Count = 1000

@@ -22,6 +22,7 @@ _ON_A_CPU: dict[str, Any] = {
     "eps_ramp": (0.1, 0.4),
     "precision": "float32",
     "compile": False,
+    "released_code_images": None,
 }
 PROFILES: dict[str, dict[str, Any]] = {
     "quick": _ON_A_CPU
@@ -34,6 +35,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "validation_images": 64,
         "images": 400,
         "query_images": 60,
+        "released_code_images": 60,
         "audit_seeds": 1,
         "audit_images": 60,
         "query_audit_images": 60,
@@ -102,6 +104,9 @@ PROFILES: dict[str, dict[str, Any]] = {
         "validation_images": 250,
         "images": 1000,
         "query_images": 200,
+        "onepixel_images": 500,
+        "released_code_images": 1000,
+        "full_audit": False,
         "audit_images": 128,
         "query_audit_images": 200,
     },
@@ -158,6 +163,7 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
     known = {k: v for k, v in recorded.items() if k in Settings.model_fields}
     # A run from before this setting holds none of the attacks that it asks for.
     known.setdefault("query_sweep_images", None)
+    known.setdefault("released_code_images", None)
     # Before this one, every attack of the audit had the same images.
     known.setdefault("query_audit_images", known["audit_images"])
     return profile_settings(**known)
