@@ -75,6 +75,8 @@ class Settings(TrainSettings):
 
     backbone: str = "deit_t"
     weights: Text | None = "timm"
+    statistics: Literal["data", "weights"] = "data"
+    enlarge_to: ImageSize | None = None
     seeds: Annotated[tuple[Natural, ...], Listed, Distinct, Filled] = (0, 1, 2)
     methods: Annotated[tuple[MethodName, ...], Listed, Distinct, Filled] = ("vanilla", "reit")
 
@@ -103,7 +105,7 @@ class Settings(TrainSettings):
     audit_draws: Count = ATTACKS["eot_apgd"].defaults["draws"]
     draws: Count = 20
     eval_batch_size: Count = 256
-    search_precision: Literal["auto", "float32", "float16"] = "auto"
+    search_precision: Literal["auto", "float32", "tf32", "float16"] = "auto"
 
     retrained_stds: Annotated[tuple[Positive, ...], Listed, Distinct] = (0.03, 0.3)
     backbones: Annotated[tuple[str, ...], Listed, Distinct, Filled] = (
