@@ -18,11 +18,11 @@ from reit_audit.callables import as_module
 from reit_audit.cautions import add_cautions
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
+from reit_audit.reit import search_passes
 from reit_audit.results import Result
 from reit_audit.sanity import audit_checks
-from reit_audit.session import Chunk, SearchPasses, Session, check_bound
+from reit_audit.session import Chunk, Session, check_bound
 from reit_audit.target import Target
-from reit_core.acceleration.fast_pass import FastPass, wants_compile, wants_float16
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import explaining_memory, frozen, repeatable, true_float32
 from reit_core.runtime.fingerprints import fingerprint
@@ -147,7 +147,13 @@ def evaluate(
             keep_images=keep_images,
             norm=ball.norm,
             attacks=catalog,
-            search_passes=_search_passes(target, source.count, options),
+            search_passes=search_passes(
+                model,
+                min(options.batch_size, source.count),
+                target.device,
+                options.compile,
+                options.search_precision,
+            ),
         )
         if any(catalog[name].sees == "weights" and catalog[name].images is None for name in names):
             session.gradient = examine_gradient(target, sample, ball)
@@ -241,17 +247,6 @@ def _identity(target: Target, probe: Tensor) -> str:
     with seeded("probe", model=target.model), torch.no_grad():
         answers = target(probe).round(decimals=2) + 0
     return digest(fingerprint(models, evaluate).digest, answers, target.has_mean_field)
-
-
-def _search_passes(target: Target, count: int, options: _Options) -> SearchPasses:
-    if not wants_compile(options.compile, target.device):
-        return SearchPasses()
-    size = min(options.batch_size, count)
-    halved = wants_float16(options.search_precision, target.device)
-    return SearchPasses(
-        exact=FastPass(target.model, size),
-        coarse=FastPass(target.model, size, autocast=torch.float16) if halved else None,
-    )
 
 
 def _run(

@@ -14,8 +14,9 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS, Attack
 from reit_audit.gradients import Finding
 from reit_audit.images import Images, check_pixels, marks
+from reit_audit.reit import Pass, SearchPasses
 from reit_audit.results import MARK, Result
-from reit_audit.target import Pass, Target
+from reit_audit.target import Target
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import stop_if_out_of_time
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
@@ -35,13 +36,6 @@ class Chunk(NamedTuple):
     start: int
     x: Tensor
     y: Tensor
-
-
-class SearchPasses(NamedTuple):
-    """Faster passes for the attacks' searches. None is the model's own."""
-
-    exact: Pass | None = None
-    coarse: Pass | None = None  # in float16, for the attacks that allow it
 
 
 @dataclass

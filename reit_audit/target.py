@@ -1,6 +1,6 @@
 """The model under attack: what kind it is, and every pass through it, counted and checked."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.images import Images as Images
-from reit_core.method.sampler import entangled_layers, token_mode
+from reit_audit.reit import Pass, is_entangled, without_tokens
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import device_of
 from reit_core.runtime.seeds import seeded
 
-Pass = Callable[[Tensor], Tensor]  # from images to logits
 PROBE_PASSES = 16  # many, since a model may flip one coin for a whole batch
 
 
@@ -77,9 +76,8 @@ class Target(nn.Module):
         """Set `random`, and `has_mean_field`: whether there is no noise but `entangle`'s."""
         self.random = self.random or self._varies(x, passes)
         if self.random and self.has_mean_field:
-            with token_mode(self.model, "off"):
-                entangled = bool(entangled_layers(self.model))
-                self.has_mean_field = entangled and not self._varies(x, passes)
+            with without_tokens(self.model):
+                self.has_mean_field = is_entangled(self.model) and not self._varies(x, passes)
 
     def _varies(self, x: Tensor, passes: int) -> bool:
         answers = self._answers(x, passes)

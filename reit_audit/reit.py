@@ -1,0 +1,54 @@
+"""All that the audit knows about ReiT: its mean field, and a compiled pass that can draw tokens.
+
+Everything here also works on a model without entangled layers. The token generators need no code
+of their own, because `seeded(..., model=model)` finds them as it finds any other generator.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from reit_core.acceleration.fast_pass import FastPass, wants_compile, wants_float16
+from reit_core.method.sampler import entangled_layers, expectations, mean_mode, token_mode
+
+Pass = Callable[[Tensor], Tensor]  # from images to logits
+
+
+class SearchPasses(NamedTuple):
+    """Faster passes for the attacks' searches. None stands for the model's own pass."""
+
+    exact: Pass | None = None
+    coarse: Pass | None = None  # in reduced precision, for the attacks that allow it
+
+
+def is_entangled(model: nn.Module) -> bool:
+    return bool(entangled_layers(model))
+
+
+def without_tokens(model: nn.Module) -> AbstractContextManager[None]:
+    """Switch the random tokens off for the length of a `with` block."""
+    return token_mode(model, "off")
+
+
+def mean_field_of(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """A function whose `with` block replaces each layer's random term by its expectation.
+
+    The expectations are computed once, here, so that one compiled pass serves every block.
+    """
+    return partial(mean_mode, model, expectations(model))
+
+
+def search_passes(
+    model: nn.Module, batch_size: int, device: torch.device, compile: bool | None, precision: str
+) -> SearchPasses:
+    """The passes that `evaluate`'s arguments `compile` and `search_precision` ask for."""
+    if not wants_compile(compile, device):
+        return SearchPasses()
+    exact = FastPass(model, batch_size)
+    if wants_float16(precision, device):
+        return SearchPasses(exact, FastPass(model, batch_size, autocast=torch.float16))
+    return SearchPasses(exact)
