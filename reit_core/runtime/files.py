@@ -1,4 +1,4 @@
-"""Atomic writes, and JSON and safetensors files that carry their kind and a format version."""
+"""Atomic writes, and JSON and safetensors files that carry a kind, a version and a digest."""
 
 import json
 import os
@@ -14,10 +14,11 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from reit_core.runtime.progress import notice
+from reit_core.runtime.seeds import digest
 
-# The newest version of each. Older files must keep opening, if need be through `_checked`.
+# The newest version of each kind of file. Older versions must keep opening.
 FORMAT_VERSIONS = {
-    "checkpoint": 2,  # 2 only adds keys and token settings for each layer
+    "checkpoint": 3,  # 2 and 3 only add keys, which an older release would ignore
     "training state": 1,
     "attack state": 1,
     "starting weights": 1,
@@ -30,16 +31,18 @@ FORMAT_VERSIONS = {
 
 
 class DamagedFileError(ValueError):
-    """A stored file is cut short or unreadable."""
+    """A stored file is cut short, is unreadable, or does not match its digest."""
 
 
 def write_atomically(path: Path, content: bytes | str, *, backup: Path | None = None) -> None:
     """Readers see the old file or the whole new one. The old one moves to `backup`, if given."""
+    if isinstance(content, str):
+        content = content.encode("utf-8", "backslashreplace")  # a file name may not be UTF-8
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(content.encode("utf-8") if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         if backup is not None and path.exists():
@@ -58,7 +61,7 @@ def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
     """One top-level key to a line, so that a long list of outcomes stays one line."""
     lines = (
         f" {json.dumps(key)}: {json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
-        for key, value in _stamped(kind, content).items()
+        for key, value in _stamped(kind, content, {}).items()
     )
     write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -68,7 +71,7 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         content = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise DamagedFileError(f"{path} is truncated or is not JSON.") from error
-    return _checked(path, kind, content)
+    return _checked(path, kind, content, {})
 
 
 def write_tensors(
@@ -81,7 +84,7 @@ def write_tensors(
 ) -> None:
     # Copies, because safetensors refuses tied weights.
     copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
-    metadata = {"reit": json.dumps(_stamped(kind, content))}
+    metadata = {"reit": json.dumps(_stamped(kind, content, copies))}
     write_atomically(path, safetensors.torch.save(copies, metadata), backup=backup)
 
 
@@ -95,14 +98,16 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, ValueError) as error:
         raise DamagedFileError(f"{path} is truncated or is not a safetensors file.") from error
-    return tensors, _checked(path, kind, content)
+    return tensors, _checked(path, kind, content, tensors)
 
 
-def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format": f"reit {kind}", "format_version": FORMAT_VERSIONS[kind], **content}
+def _stamped(kind: str, content: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    as_read = json.loads(json.dumps(dict(content)))
+    stamp = {"format": f"reit {kind}", "format_version": FORMAT_VERSIONS[kind]}
+    return stamp | {"content_digest": digest(as_read, tensors)} | as_read
 
 
-def _checked(path: Path, kind: str, content: Any) -> dict[str, Any]:
+def _checked(path: Path, kind: str, content: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     if not isinstance(content, dict) or content.pop("format", None) != f"reit {kind}":
         raise ValueError(f"{path} is not a reit {kind}.")
     version = content.pop("format_version", None)
@@ -111,6 +116,9 @@ def _checked(path: Path, kind: str, content: Any) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSIONS[kind]}. Upgrade reit-core."
         )
+    written = content.pop("content_digest", None)  # release 0.1.0 wrote none
+    if written is not None and written != digest(content, tensors):
+        raise DamagedFileError(f"{path} is damaged or was edited: it does not match its digest.")
     return content
 
 
