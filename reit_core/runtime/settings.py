@@ -7,7 +7,15 @@ from collections.abc import Iterable, Sized
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 
 MAX_COUNT = 100_000_000  # of epochs, steps, images, draws or queries
 MAX_IMAGE_SIZE = 2048  # px along a side
@@ -63,6 +71,7 @@ Positive = Annotated[Number, Field(gt=0)]
 Radius = Annotated[Number, AfterValidator(pixel_radius)]
 Natural = Annotated[int, BeforeValidator(number), Field(ge=0, lt=2**63)]
 Count = Annotated[Natural, Field(ge=1, le=MAX_COUNT)]
+Steps = Annotated[Natural, Field(le=MAX_COUNT)]  # a count that may be 0
 ImageSize = Annotated[Natural, Field(ge=1, le=MAX_IMAGE_SIZE)]
 Listed = BeforeValidator(_items)
 Distinct = AfterValidator(_distinct)
@@ -74,6 +83,17 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name.lower(), known, 1, cutoff=0.5):
         return f"Unknown {kind} {name!r}. Did you mean {close[0]!r}?"
     return f"Unknown {kind} {name!r}. Choose from {', '.join(known) or 'none'}."
+
+
+def read_value(name: str, value: Any, kind: Any) -> Any:
+    """Read one argument as a type of this module, or raise a one-line ValueError that names it."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ValueError(
+            f"Cannot use {name}={value!r}: {cause.replace('Input should', 'it should')}"
+        ) from None
 
 
 class StrictSettings(BaseModel):
