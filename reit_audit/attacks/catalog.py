@@ -1,253 +1,101 @@
-"""Every attack as one object: its defaults, cost and bound, and how to run it.
+"""Every attack by name, a user's attacks beside them, and their checked settings."""
 
-Importing this needs no torch, so that the command line starts at once.
-"""
+import inspect
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+import numpy as np
+import torchattacks.attack
+from pydantic import Field, create_model
+from torch import Tensor
 
-from pydantic import create_model
-
+from reit_audit.attacks.attack import REGISTERED, Values, with_stock_class
+from reit_audit.attacks.attack import Attack as Attack
+from reit_audit.images import as_images
 from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from reit_audit.attacks.ball import Ball
-    from reit_audit.target import Target
-
-Values = Mapping[str, Any]
-RIGHT_WHEN_CLEAN = 0.75  # the assumed share of images that need any attack
-UNBROKEN = 0.5  # the assumed share of images on which an attack that stops early runs on
-
-
-class Passes(NamedTuple):
-    """For one image. An input gradient includes its forward pass."""
-
-    forward: float = 0
-    gradient: float = 0
-
-
-def _no_passes(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes()
-
-
-@dataclass(frozen=True)
-class Attack:
-    """For an attack of your own, give a `label` and either `search` or `images`.
-
-    `search(model, images, labels, eps, **settings)` returns images. With `sees="logits"` the model
-    gives it no gradient, and it joins `query_adaptive`. With `bounded=False` it may leave the ε
-    ball, and joins no worst case.
-    """
-
-    label: str
-    defaults: dict[str, Any] = field(default_factory=dict)
-    stock: str | None = None  # the class in torchattacks; the defaults are its arguments
-    sees: str = "weights"  # or "logits"
-    bounded: bool = True  # within the ε ball
-    misleads: str | None = None  # how, on a random model
-    search: Callable[..., Any] | str | None = None  # a text names a function of adaptive.py
-    images: Any = field(default=None, repr=False, compare=False)  # made elsewhere
-    parts: tuple[str, ...] = ()  # a worst case runs those of these whose needs are met
-    needs: tuple[str, ...] = ()  # of "gradient", "mean field" and "surrogates"
-    passes: Callable[[Values, int, bool], Passes] = field(default=_no_passes, repr=False)
-    call_size: int | None = None  # images in each call, if it ignores the batch size
-    float16: bool = False  # whether its search may run in float16
-    reserves: tuple[str, ...] = ()  # further parts, which most models do not call for
-
-    def __post_init__(self) -> None:
-        if self.sees not in ("weights", "logits", "nothing"):
-            raise ValueError(f'An attack sees "weights" or "logits", not {self.sees!r}.')
-
-    @property
-    def is_own(self) -> bool:
-        """Whether it is a user's."""
-        return callable(self.search) or self.images is not None
-
-    def cost(
-        self, settings: Values | None = None, classes: int = 10, random: bool = True
-    ) -> Passes:
-        """What it is expected to spend on an image. A worst case spends what its parts do."""
-        return self.passes({**self.defaults, **(settings or {})}, classes, random)
-
-    def run(
-        self, target: "Target", x: "Tensor", y: "Tensor", ball: "Ball", settings: Values
-    ) -> "Tensor":
-        """The attacked images."""
-        from reit_audit.attacks import adaptive, own, stock
-
-        if callable(self.search):
-            return own.run(self, target, x, y, ball, settings)
-        if self.search is not None:
-            search = getattr(adaptive, self.search)
-            return search(target, x, y, ball.eps, norm=ball.norm, **settings)[0]
-        if self.stock is not None:
-            return stock.run(self, target, x, y, ball, settings)
-        return x
-
-
-def _gradient_steps(settings: Values, classes: int, random: bool) -> Passes:
-    draws = settings.get("eot_iter", 1) if random else 1
-    return Passes(gradient=settings.get("steps", 1) * draws)
-
-
-def _queries_until_broken(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(settings["n_queries"] * UNBROKEN)
-
-
-def _queries_unless_wrong(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(settings["n_queries"] * RIGHT_WHEN_CLEAN)
-
-
-def _generations(settings: Values, classes: int, random: bool) -> Passes:
-    genes = 5 * settings["pixels"]
-    members = max(settings["popsize"] // genes, 1) * genes
-    return Passes(members + (members + 1) * settings["steps"] * 0.6)  # few images break early
-
-
-def _deepfool(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(gradient=min(settings["steps"], 5) * classes * UNBROKEN)
-
-
-def _cw(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(gradient=settings["steps"] * UNBROKEN)
-
-
-def _autoattack(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(settings["n_queries"] * UNBROKEN, (10 + 30 * (classes - 1)) * UNBROKEN)
-
-
-def _apgd_runs(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(gradient=settings["steps"] * (3 * settings["draws"] if random else 2) * UNBROKEN)
-
-
-def _mean_field(settings: Values, classes: int, random: bool) -> Passes:
-    runs = 1 + min(settings["targets"], classes - 1)
-    return Passes(settings["n_queries"] * UNBROKEN, settings["steps"] * runs * UNBROKEN)
-
-
-def _stock_gradient(label: str, stock: str, defaults: dict[str, Any], **rest: Any) -> Attack:
-    rest = {"passes": _gradient_steps} | rest
-    return Attack(label, defaults, stock, needs=("gradient",), **rest)
-
-
-_LUCKY = "takes one lucky miss for success and stops"
-_STEP = {"alpha": None}  # ε/4, which is the paper's 2/255 at 8/255
-_QUERIES = {"n_queries": 5000}
-PROBE_WIDTH = 0.08  # chosen on validation images
-AUDIT = ("eot_apgd", "mean_field", "averaged_square")
-QUERY_AUDIT = ("wide_probes", "averaged_square", "single_square")
-
-ATTACKS = {
-    "clean": Attack("clean", sees="nothing"),
-    "fgsm": _stock_gradient("FGSM", "FGSM", {}),
-    "mifgsm": _stock_gradient("MI-FGSM", "MIFGSM", _STEP | {"steps": 5, "decay": 1.0}),
-    "pgd": _stock_gradient("PGD-10", "PGD", _STEP | {"steps": 10}),
-    "pgd20": _stock_gradient("PGD-20", "PGD", _STEP | {"steps": 20}),
-    "eot_pgd": _stock_gradient("EoT PGD-10", "EOTPGD", _STEP | {"steps": 10, "eot_iter": 2}),
-    "eot_pgd20": _stock_gradient("EoT PGD-20", "EOTPGD", _STEP | {"steps": 20, "eot_iter": 2}),
-    "onepixel": Attack(
-        "OnePixel",
-        {"pixels": 1, "steps": 10, "popsize": 10},
-        stock="OnePixel",
-        sees="logits",
-        bounded=False,
-        misleads=_LUCKY,
-        passes=_generations,
-        float16=True,
-    ),
-    "square": Attack(
-        "Square",
-        _QUERIES | {"n_restarts": 1, "p_init": 0.8, "loss": "margin", "resc_schedule": True},
-        stock="Square",
-        sees="logits",
-        misleads=_LUCKY,
-        passes=_queries_until_broken,
-        float16=True,
-    ),
-    "deepfool": _stock_gradient(
-        "DeepFool",
-        "DeepFool",
-        {"steps": 50, "overshoot": 0.02},
-        bounded=False,
-        misleads=_LUCKY,
-        passes=_deepfool,
-        call_size=1,
-    ),
-    "cw": _stock_gradient(
-        "CW-L2",
-        "CW",
-        {"c": 1e-4, "kappa": 0.0, "steps": 1000, "lr": 0.01},
-        bounded=False,
-        misleads="stops when noise raises its loss, and keeps the smallest lucky miss",
-        passes=_cw,
-    ),
-    "autoattack": _stock_gradient(
-        "AutoAttack (10-step APGD)",
-        "AutoAttack",
-        {"n_queries": 100},  # of its Square stage, as in the authors' released evaluation
-        misleads="drops each image at its first lucky miss",
-        passes=_autoattack,
-    ),
-    "eot_apgd": Attack(
-        "EoT-APGD",
-        {"steps": 100, "draws": 20},
-        search="eot_apgd",
-        needs=("gradient",),
-        passes=_apgd_runs,
-    ),
-    "mean_field": Attack(
-        "mean-field transfer",
-        {"steps": 100, "targets": 9} | _QUERIES,
-        search="mean_field",
-        needs=("gradient", "mean field"),
-        passes=_mean_field,
-    ),
-    "estimated_gradient": Attack(
-        "estimated gradient",
-        {"n_queries": 40_000, "width": PROBE_WIDTH},  # enough for every pixel at 32 px
-        search="estimated_gradient",
-        passes=_queries_until_broken,
-    ),
-    "transfer": Attack(
-        "transfer from surrogates",
-        {"steps": 100, "draws": 20},
-        search="transfer",
-        needs=("surrogates",),
-        passes=_apgd_runs,
-    ),
-    "averaged_square": Attack(
-        "averaged Square",
-        _QUERIES | {"draws": 10},
-        sees="logits",
-        search="averaged_square",
-        passes=_queries_unless_wrong,
-    ),
-    "single_square": Attack(
-        "Square without early stop",
-        _QUERIES,
-        sees="logits",
-        search="single_square",
-        passes=_queries_unless_wrong,
-    ),
-    "wide_probes": Attack(
-        "wide probes",
-        _QUERIES | {"width": PROBE_WIDTH, "in_ball": False},
-        sees="logits",
-        search="wide_probes",
-        passes=_queries_unless_wrong,
-    ),
-    "adaptive": Attack(
-        "adaptive (worst case)", parts=AUDIT, reserves=("estimated_gradient", "transfer")
-    ),
-    "query_adaptive": Attack(
-        "query-only (worst case)", _QUERIES | {"in_ball": False}, sees="logits", parts=QUERY_AUDIT
-    ),
-}
+# Importing a file of this folder registers the attacks in it.
+for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+    import_module(f"reit_audit.attacks.{_module.name}")
+ATTACKS = dict(sorted(REGISTERED.items()))
 
 _TYPES: dict[type, Any] = {int: Count, float: Number, type(None): Number | None}
+
+
+def read_attacks(given: Any) -> tuple[list[str], dict[str, Attack]]:
+    """The names of the attacks asked for, and the catalog with the user's own among them."""
+    single = isinstance(given, str | Mapping | Attack | Tensor | np.ndarray) or callable(given)
+    named: list[tuple[str, Any]] = []
+    for item in [given] if single else given:
+        named += item.items() if isinstance(item, Mapping) else [(_name_of(item), item)]
+    if not named:
+        raise ValueError("There are no attacks to run. Name at least one, such as 'clean'.")
+
+    catalog, taken = dict(ATTACKS), {"clean"}
+    for name, item in named:
+        if isinstance(item, str) and name in ATTACKS:
+            taken |= {name, *ATTACKS[name].parts, *ATTACKS[name].reserves}
+    for name, item in named:
+        if isinstance(item, str) and item == name:
+            continue
+        if name in taken:
+            raise ValueError(
+                f"Two attacks are called {name!r}. Name yours, as in attacks=[{{'mine': attack}}]."
+            )
+        taken.add(name)
+        catalog[name] = _as_attack(name, item)
+    return list(dict.fromkeys(name for name, _ in named)), catalog
+
+
+def _name_of(item: Any) -> str:
+    if isinstance(item, str):
+        return item
+    if isinstance(item, Attack):
+        return item.label
+    if isinstance(item, partial):
+        return _name_of(item.func)
+    if isinstance(item, Tensor | np.ndarray):
+        return "images"
+    return getattr(item, "__name__", type(item).__name__)
+
+
+def _as_attack(name: str, item: Any) -> Attack:
+    if isinstance(item, Attack) and item.images is not None:
+        return replace(item, images=as_images(item.images).detach())
+    if isinstance(item, Attack) and (item.search or item.stock or item.perform):
+        return item
+    if isinstance(item, Tensor | np.ndarray):
+        return Attack(name, images=as_images(item).detach())
+    if isinstance(item, torchattacks.attack.Attack):
+        # What the catalog knows about the same class holds for this object too.
+        known = with_stock_class(item.attack) or Attack(name)
+        kept = {key: getattr(known, key) for key in ("stock", "sees", "bounded", "misleads")}
+        return Attack(name, search=item, **kept)
+    if callable(item) and not isinstance(item, type):
+        return Attack(name, search=item)
+    raise ValueError(
+        f"Cannot use {item!r} as an attack. Give a name, a function (model, images, labels, eps), "
+        "an object of torchattacks, or a tensor of attacked images."
+    )
+
+
+def check_call(attack: Attack, settings: Values) -> None:
+    """Refuse a function that cannot be called, before any other attack has run."""
+    if isinstance(attack.search, torchattacks.attack.Attack):
+        if settings:
+            raise ValueError(f"Give the settings of {attack.label} when you build it.")
+    elif callable(attack.search):
+        try:
+            inspect.signature(attack.search).bind("model", "images", "labels", "eps", **settings)
+        except TypeError as error:
+            raise ValueError(
+                f"{attack.label} must take (model, images, labels, eps) and its settings: {error}."
+            ) from None
 
 
 def resolve_settings(
@@ -255,9 +103,9 @@ def resolve_settings(
     overrides: Mapping[str, Values],
     attacks: Mapping[str, Attack] = ATTACKS,
 ) -> dict[str, dict[str, Any]]:
-    """The checked settings of each named attack, its parts, and those reserves that are given any.
+    """The checked settings of each named attack, its parts, and any reserve that has overrides.
 
-    What is given for a worst case goes to each part that has such a setting, and it keeps none.
+    A worst case has no settings in the result: each goes to the parts that have that setting.
     """
     for name in (*names, *overrides):
         if name not in attacks:
@@ -283,8 +131,10 @@ def resolve_settings(
 def _checked(name: str, attack: Attack, given: dict[str, Any]) -> dict[str, Any]:
     if callable(attack.search):  # its own signature decides
         return attack.defaults | given
+    limited = {key: Annotated[Count, Field(le=limit)] for key, limit in attack.limits}
     fields: dict[str, Any] = {
-        key: (_TYPES.get(type(value), type(value)), value) for key, value in attack.defaults.items()
+        key: (limited.get(key, _TYPES.get(type(value), type(value))), value)
+        for key, value in attack.defaults.items()
     }
     try:
         return create_model(name, __base__=StrictSettings, **fields).read(given).model_dump()

@@ -20,10 +20,10 @@ from scipy.fft import dct
 from torch import Tensor
 
 from reit_audit.attacks.ball import Ball, per_image
-from reit_audit.attacks.catalog import PROBE_WIDTH
 from reit_audit.target import Target, margin
 from reit_core.runtime.seeds import seeded
 
+PROBE_WIDTH = 0.08  # chosen on validation images
 WIDTH_FACTORS = (1, 1, 3, 0.5)  # a budget of more than two sweeps also tries other widths
 RIVALS, TRIED_RIVALS = 9, 3  # classes whose slopes are kept, and those that get a candidate
 MOST_DRAWS = 16  # to judge one candidate

@@ -16,7 +16,10 @@ import torch.nn.functional as F
 import torchattacks
 from torch import Tensor
 
-from reit_audit.target import margin
+from reit_audit.attacks.attack import QUERIES, Attack, queries_until_broken, register
+from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.stock import STOPS_BY_LUCK, call_quietly, drawn_seed
+from reit_audit.target import Target, margin
 
 Window = tuple[Any, ...]  # an index into a batch of images
 TINY = 1e-12
@@ -147,3 +150,30 @@ class Square(torchattacks.Square):
 def _length(x: Tensor, dimensions: int) -> Tensor:
     """The L2 norm over the last `dimensions`, which are kept with size 1."""
     return (x**2).sum(tuple(range(-dimensions, 0)), keepdim=True).sqrt()
+
+
+def _perform(target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any) -> Tensor:
+    arguments |= {"norm": ball.norm, "seed": drawn_seed()}
+    float16 = getattr(target.current_pass, "autocast", None) == torch.float16
+    return call_quietly(Square(target, float16=float16 and not target.random, **arguments), x, y)
+
+
+register(
+    "square",
+    Attack(
+        "Square",
+        {
+            "n_queries": QUERIES,
+            "n_restarts": 1,
+            "p_init": 0.8,
+            "loss": "margin",
+            "resc_schedule": True,
+        },
+        stock="Square",
+        sees="logits",
+        misleads=STOPS_BY_LUCK,
+        passes=queries_until_broken,
+        float16=True,
+        perform=_perform,
+    ),
+)

@@ -9,9 +9,9 @@ from torch import nn
 
 from reit_audit import evaluate
 from reit_audit.attacks import probes
-from reit_audit.attacks.adaptive import cross_entropy, dlr, mean_over_draws
 from reit_audit.attacks.apgd import apgd
 from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.searches import cross_entropy, dlr, mean_over_draws
 from reit_audit.target import Target
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")

@@ -1,0 +1,109 @@
+"""What an attack is: its defaults, its cost, its bound, and the function that performs it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from reit_audit.attacks import own, stock
+from reit_audit.attacks.ball import Ball
+from reit_audit.target import Target
+
+Values = Mapping[str, Any]
+QUERIES = 5000  # for one image, as in the paper
+# Two assumptions behind the expected costs. They affect only progress bars and time estimates.
+RIGHT_WHEN_CLEAN = 0.75  # the share of images that need any attack
+UNBROKEN = 0.5  # the share of images on which an attack that stops early uses its whole budget
+
+
+class Passes(NamedTuple):
+    """Passes through the model for one image. An input gradient includes its forward pass."""
+
+    forward: float = 0
+    gradient: float = 0
+
+
+def no_passes(settings: Values, classes: int, random: bool) -> Passes:
+    return Passes()
+
+
+def queries_until_broken(settings: Values, classes: int, random: bool) -> Passes:
+    return Passes(settings["n_queries"] * UNBROKEN)
+
+
+def queries_unless_wrong(settings: Values, classes: int, random: bool) -> Passes:
+    return Passes(settings["n_queries"] * RIGHT_WHEN_CLEAN)
+
+
+@dataclass(frozen=True)
+class Attack:
+    """For an attack of your own, give a `label` and either `search` or `images`.
+
+    `search(model, images, labels, eps, **settings)` returns images. With `sees="logits"` the model
+    gives it no gradient, and it joins `query_adaptive`. With `bounded=False` it may leave the ε
+    ball, and joins no worst case.
+    """
+
+    label: str
+    defaults: dict[str, Any] = field(default_factory=dict)
+    stock: str | None = None  # a class of torchattacks, whose arguments are the defaults
+    sees: str = "weights"  # or "logits"
+    bounded: bool = True  # whether it stays within the ε ball
+    misleads: str | None = None  # why it overstates the accuracy of a random model, if it does
+    search: Callable[..., Any] | str | None = None  # a text borrows the search of that attack
+    images: Any = field(default=None, repr=False, compare=False)  # attacked images made elsewhere
+    parts: tuple[str, ...] = ()  # a worst case runs those of these whose needs are met
+    needs: tuple[str, ...] = ()  # of "gradient", "mean field" and "surrogates"
+    passes: Callable[[Values, int, bool], Passes] = field(default=no_passes, repr=False)
+    call_size: int | None = None  # images in each call to the model, if not the batch size
+    float16: bool = False  # whether its search may run in float16
+    reserves: tuple[str, ...] = ()  # further parts, which run only on models that call for them
+    limits: tuple[tuple[str, int], ...] = ()  # the largest value of each setting that takes memory
+    # For an attack of this package: perform(target, x, y, ball, **settings) returns images.
+    perform: Callable[..., Tensor] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.sees not in ("weights", "logits", "nothing"):
+            raise ValueError(f'An attack sees "weights" or "logits", not {self.sees!r}.')
+
+    @property
+    def is_own(self) -> bool:
+        """Whether a user supplied its search or its images."""
+        return callable(self.search) or self.images is not None
+
+    def cost(
+        self, settings: Values | None = None, classes: int = 10, random: bool = True
+    ) -> Passes:
+        """What it is expected to spend on an image. For a worst case, add up its parts."""
+        return self.passes({**self.defaults, **(settings or {})}, classes, random)
+
+    def run(self, target: Target, x: Tensor, y: Tensor, ball: Ball, settings: Values) -> Tensor:
+        """The attacked images."""
+        if callable(self.search):
+            return own.run_search(self.label, self.search, self.sees, target, x, y, ball, settings)
+        if self.search is not None:
+            return REGISTERED[self.search].run(target, x, y, ball, settings)
+        if self.stock is not None:
+            arguments = stock.arguments_for(target, ball, settings, self.bounded)
+            return _performer_of(self.stock)(target, x, y, ball, **arguments)
+        return self.perform(target, x, y, ball, **settings) if self.perform else x
+
+
+REGISTERED: dict[str, Attack] = {}
+
+
+def register(name: str, attack: Attack) -> None:
+    REGISTERED[name] = attack
+
+
+def with_stock_class(name: str) -> Attack | None:
+    """A registered attack that runs this class of torchattacks."""
+    return next((attack for attack in REGISTERED.values() if attack.stock == name), None)
+
+
+def _performer_of(name: str) -> Callable[..., Tensor]:
+    """This package's way to run a class of torchattacks, or else the class as it is."""
+    known = with_stock_class(name)
+    return known.perform if known and known.perform else partial(stock.as_published, name)

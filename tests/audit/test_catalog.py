@@ -1,0 +1,88 @@
+"""How attacks are declared and found."""
+
+import ast
+from dataclasses import replace
+from graphlib import TopologicalSorter
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import torchattacks
+from torch import nn
+
+import reit_audit
+from reit_audit import Attack
+from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.catalog import ATTACKS, resolve_settings
+from reit_audit.target import Target
+from reit_study.settings.fields import Settings
+
+EPS = 0.05
+
+
+def imports_of(file):
+    """Every module that a file names in an import, be it inside a function or for types only."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def test_the_audit_has_no_import_cycle():
+    root = Path(reit_audit.__file__).parents[1]
+    files = [file for file in root.glob("reit_audit/**/*.py") if file.stem != "__init__"]
+    modules = {".".join(file.relative_to(root).with_suffix("").parts): file for file in files}
+    graph = {module: modules.keys() & set(imports_of(file)) for module, file in modules.items()}
+    catalog = "reit_audit.attacks.catalog"  # it imports every file beside it
+    graph[catalog] |= {m for m in modules if m.startswith("reit_audit.attacks.")} - {catalog}
+    order = list(TopologicalSorter(graph).static_order())  # raises CycleError, naming the cycle
+    assert order.index(catalog) < order.index("reit_audit.evaluation")
+
+
+def test_a_studys_default_budgets_are_the_attacks_own():
+    for name, budget in Settings().attack_settings().items():
+        assert budget.items() <= ATTACKS[name].defaults.items()
+
+
+@pytest.fixture
+def run():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 4)).requires_grad_(False)
+    x = torch.rand(6, 3, 4, 4)
+    y, target = model(x).argmax(1), Target(model, 8, x)
+
+    def run(attack, **settings):
+        torch.manual_seed(0)
+        if isinstance(attack, Attack):
+            found = attack.run(target, x, y, Ball(EPS), settings)
+        else:
+            found = attack(target, x, y)
+        assert not torch.equal(found, x)
+        return found
+
+    return run
+
+
+def test_an_attack_may_borrow_a_search_by_name(run):
+    released = import_module("reit_core.evaluation.adaptive").eot_apgd
+    expected = run(ATTACKS["eot_apgd"], steps=2, draws=1)
+    assert torch.equal(run(Attack("mine", search="eot_apgd"), steps=2, draws=1), expected)
+    assert torch.equal(run(lambda *data: released(*data, EPS, 2, 1)[0]), expected)
+
+
+@pytest.mark.parametrize(
+    "attack", [Attack("BIM", stock="BIM"), replace(ATTACKS["pgd"], stock="BIM")]
+)
+def test_an_attack_may_name_any_class_of_torchattacks(run, attack):
+    expected = run(lambda target, x, y: torchattacks.BIM(target, EPS, EPS / 4, 3)(x, y))
+    assert torch.equal(run(attack, alpha=None, steps=3), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"), [("onepixel", "popsize"), ("onepixel", "pixels"), ("eot_apgd", "draws")]
+)
+def test_a_setting_that_would_exhaust_the_memory_is_refused(name, setting):
+    assert resolve_settings([name], {name: {setting: "1e3"}})[name][setting] == 1000
+    with pytest.raises(ValueError, match=f"{name}: Cannot use {setting}=10000000: .* less than"):
+        resolve_settings([name], {name: {setting: 10**7}})
