@@ -1,17 +1,23 @@
-"""timm backbones at the paper's sizes, behind their input normalisation."""
+"""Classifiers of pixels in [0, 1]: a timm backbone, with its input normalisation inside."""
 
 import difflib
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from numbers import Integral
+from typing import Any, Literal
 
 import numpy as np
 import timm
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reit_core.method.pretrained import find_weights, load_pretrained
+from reit_core.method.design import design_of, first_difference
+from reit_core.method.pretrained import WeightsWarning, find_weights, load_pretrained
+from reit_core.method.weight_records import Statistics, WeightRecord, read_record
 from reit_core.runtime.settings import MAX_IMAGE_SIZE
 
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -43,9 +49,12 @@ PRETRAINED_GRID = 4  # patches along a side, up to 64 px
 MAX_WEIGHTS = 3_000_000_000  # ViT-G has 1.8 billion
 MAX_BLOCKS = 500
 MAX_CLASSES = 1_000_000
+MAX_PATCHES = 512**2  # Swin has as many at 2,048 px
 
 # timm arguments that would read a file or the network, which a checkpoint must never cause.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir", "features_only")
+_SIZE = ("embed_dim", "depth", "depths")
+_GEOMETRY = ("patch_size", "window_size")
 
 
 class Classifier(nn.Module):
@@ -53,6 +62,7 @@ class Classifier(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    enlarge_to: int | None = None
 
     def __init__(self, **spec: Any) -> None:
         super().__init__()
@@ -62,6 +72,7 @@ class Classifier(nn.Module):
             raise ValueError(f"A classifier takes no {refused[0]!r}: pass `weights` in its place.")
         self.spec = spec
         self.classes: list[str] = spec["classes"]
+        self.enlarge_to = spec.get("enlarge_to")
         build = partial(
             timm.create_model,
             name,
@@ -72,7 +83,7 @@ class Classifier(nn.Module):
         try:
             _require_within_limits(build, spec)
             self.backbone = build()
-        except (TypeError, RuntimeError, AssertionError) as error:
+        except (TypeError, KeyError, RuntimeError, AssertionError) as error:
             raise ValueError(f"timm cannot build {name} with {arguments}: {error}") from error
         if getattr(getattr(self.backbone, "patch_embed", None), "num_patches", 17) <= 16:
             for module in self.backbone.modules():  # over so few tokens, plain products are faster
@@ -82,15 +93,20 @@ class Classifier(nn.Module):
             self.register_buffer(key, torch.tensor(spec[key]).view(-1, 1, 1), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.backbone((pixels - self.mean) / self.deviation)
+        inputs = (pixels - self.mean) / self.deviation
+        if self.enlarge_to is not None:
+            inputs = F.interpolate(inputs, self.enlarge_to, mode="bilinear")
+        return self.backbone(inputs)
 
 
 def _require_within_limits(build: Callable[[], nn.Module], spec: dict[str, Any]) -> None:
-    """Before any memory is taken: a few bytes in a checkpoint can ask for terabytes."""
+    """Check the model's size before it takes memory: a small checkpoint can ask for terabytes."""
     arguments = spec["timm_arguments"]
-    side = np.max([spec["image_size"], np.max(arguments.get("img_size", 0))])
-    if not 1 <= side <= MAX_IMAGE_SIZE:
-        raise ValueError(f"image_size must be from 1 to {MAX_IMAGE_SIZE:,} px, not {side:,}.")
+    for side in (spec["image_size"], spec.get("enlarge_to"), np.max(arguments.get("img_size", 1))):
+        if side is not None and not 1 <= side <= MAX_IMAGE_SIZE:
+            raise ValueError(
+                f"image_size and enlarge_to must be from 1 to {MAX_IMAGE_SIZE:,} px, not {side:,}."
+            )
     blocks = np.sum(arguments.get("depths", arguments.get("depth", 0)))
     if blocks > MAX_BLOCKS:
         raise ValueError(f"A model of {blocks:,} blocks is past the limit of {MAX_BLOCKS}.")
@@ -100,6 +116,9 @@ def _require_within_limits(build: Callable[[], nn.Module], spec: dict[str, Any])
         count = sum(tensor.numel() for tensor in (*shapes.parameters(), *shapes.buffers()))
         if count > MAX_WEIGHTS:
             raise ValueError(f"A model of {count:,} weights is past the limit of {MAX_WEIGHTS:,}.")
+        patches = getattr(getattr(shapes, "patch_embed", None), "num_patches", None) or 0
+        if patches > MAX_PATCHES:
+            raise ValueError(f"{patches:,} patches are past the limit of {MAX_PATCHES:,}.")
 
 
 def timm_name(backbone: str) -> str:
@@ -121,45 +140,152 @@ def build_classifier(
     classes: Sequence[str] | int,
     *,
     image_size: int = 32,
-    statistics: tuple[Sequence[float], Sequence[float]] = IMAGENET_STATISTICS,
-    weights: str | None = None,
+    statistics: Statistics | Literal["weights"] = IMAGENET_STATISTICS,
+    weights: str | os.PathLike[str] | None = None,
+    enlarge_to: int | None = None,
     **timm_arguments: Any,
 ) -> Classifier:
     """A plain classifier with a new head. Pass it to `entangle` for ReiT.
 
     `backbone` is a timm name or one of this module's short names. Up to 64 px, ViTs get patch 4
-    and Swins patch 2 and window 4, as in the paper. `statistics` is the mean and deviation of each
-    channel. `weights` is "timm" for the backbone's published weights, a name on the Hugging Face
-    hub, or a file in timm's layout, Hugging Face's or the authors' own. With `depth`, a ViT takes
-    the first blocks of that file.
+    and Swins patch 2 and window 4, as in the paper. With `enlarge_to`, the model enlarges each
+    image to that size, and the backbone is built for it.
+
+    `weights` is "timm" for the backbone's published weights, a name on the Hugging Face hub, a
+    folder, or a file. A config.json beside the file is obeyed. With `depth`, a ViT takes the first
+    blocks of the file.
+
+    `statistics` is the mean and deviation of each channel, or "weights" for those that the weights
+    were trained with.
     """
+    name, class_names = timm_name(backbone), _class_names(classes)
+    if enlarge_to is not None and (not isinstance(enlarge_to, Integral) or enlarge_to < image_size):
+        raise ValueError(
+            f"enlarge_to must be at least image_size, {image_size}, not {enlarge_to!r}."
+        )
+    side = int(enlarge_to or image_size)
+    path = None if weights is None else find_weights(name, str(weights))
+    record = WeightRecord() if path is None else read_record(name, path, str(weights))
+    mean, deviation = _chosen_statistics(statistics, record)
+    model = Classifier(
+        timm_name=name,
+        timm_arguments=_arguments(backbone, side, record) | timm_arguments,
+        classes=class_names,
+        image_size=image_size,
+        mean=mean,
+        deviation=deviation,
+        **({"enlarge_to": side} if side != image_size else {}),
+    )
+    if model.enlarge_to is not None:
+        _require_whole_patches(model.backbone, side)
+    if path is not None:
+        load_pretrained(
+            model.backbone,
+            path,
+            first_blocks=backbone in PRETRAINED_BACKBONES or "depth" in timm_arguments,
+            own_resizing=isinstance(statistics, str),
+        )
+        _match_record(model, record, str(weights))
+        _warn_of_other_statistics((mean, deviation), record)
+    return model
+
+
+def _class_names(classes: Sequence[str] | int) -> list[str]:
+    count = int(classes) if isinstance(classes, int | np.integer) else len(classes)
+    if not 0 <= count <= MAX_CLASSES:
+        raise ValueError(f"A classifier has up to {MAX_CLASSES:,} classes, not {count:,}.")
+    return list(map(str, range(count) if isinstance(classes, int | np.integer) else classes))
+
+
+def _arguments(backbone: str, side: int, record: WeightRecord) -> dict[str, Any]:
+    """timm's arguments for a backbone that sees images of this side, and has these weights."""
     name = timm_name(backbone)
-    arguments: dict[str, Any] = {"img_size": image_size}
+    arguments: dict[str, Any] = {"img_size": side}
     if backbone in SMALL_BACKBONES:
         _, grid, shape = SMALL_BACKBONES[backbone]
-        arguments |= shape | {"patch_size": max(image_size // grid, 1), "mlp_ratio": 2}
+        arguments |= shape | {"patch_size": max(side // grid, 1), "mlp_ratio": 2}
         if name == _SWIN:
             arguments |= {"window_size": grid // 2, "drop_path_rate": 0.0}
     elif backbone in PRETRAINED_BACKBONES:
         arguments["depth"] = PRETRAINED_BACKBONES[backbone][1]
-        if image_size <= 64:
-            arguments["patch_size"] = max(image_size // PRETRAINED_GRID, 1)
-    elif image_size <= 64 and name.startswith("swin"):
+        if side <= 64:
+            arguments["patch_size"] = max(side // PRETRAINED_GRID, 1)
+    elif side <= 64 and name.startswith("swin"):
         arguments |= {"patch_size": 2, "window_size": 4}
-    elif image_size <= 64 and "patch" in name:
+    elif side <= 64 and "patch" in name:
         arguments |= {"patch_size": 4}
-    if isinstance(classes, int) and not 0 <= classes <= MAX_CLASSES:
-        raise ValueError(f"A classifier has up to {MAX_CLASSES:,} classes, not {classes:,}.")
-    names = [str(c) for c in (range(classes) if isinstance(classes, int) else classes)]
-    model = Classifier(
-        timm_name=name,
-        timm_arguments=arguments | timm_arguments,
-        classes=names,
-        image_size=image_size,
-        mean=list(statistics[0]),
-        deviation=list(statistics[1]),
-    )
-    if weights is not None:
-        cut_short = backbone in PRETRAINED_BACKBONES or "depth" in timm_arguments
-        load_pretrained(model.backbone, find_weights(name, weights), first_blocks=cut_short)
-    return model
+
+    recorded = dict(record.arguments)
+    if backbone != name:  # a short name stands for one size of model, which tables quote
+        recorded = {key: value for key, value in recorded.items() if key not in _SIZE}
+    geometry = {key: recorded.pop(key) for key in _GEOMETRY if key in recorded}
+    # Weights that were trained at this very size keep their patch. Others are adapted to ours.
+    if np.all(np.equal(record.arguments.get("img_size", side), side)):
+        arguments |= geometry
+    return recorded | arguments
+
+
+def _chosen_statistics(
+    statistics: Statistics | str, record: WeightRecord
+) -> tuple[list[float], list[float]]:
+    if isinstance(statistics, str):
+        if statistics != "weights":
+            raise ValueError(f'statistics is "weights" or (mean, deviation), not {statistics!r}.')
+        if record.statistics is None:
+            raise ValueError(
+                'statistics="weights" needs weights whose normalisation is recorded: "timm", a '
+                "checkpoint, or a hub name or folder with timm's config.json or transformers' "
+                "preprocessor_config.json. For others, give statistics=(mean, deviation)."
+            )
+        statistics = record.statistics
+    mean, deviation = ([float(value) for value in values] for values in statistics)
+    if not np.isfinite(mean + deviation).all() or min(deviation, default=0) <= 0:
+        raise ValueError(f"statistics needs finite means and positive deviations: {statistics}.")
+    return mean, deviation
+
+
+def _require_whole_patches(backbone: nn.Module, side: int) -> None:
+    patch = np.max(getattr(getattr(backbone, "patch_embed", None), "patch_size", 1))
+    if side % patch:
+        raise ValueError(
+            f"enlarge_to={side} is not a multiple of the patch, {patch} px, so the model would not "
+            f"see the image's edge. Try {side + patch - side % patch}."
+        )
+
+
+def _match_record(model: Classifier, record: WeightRecord, weights: str) -> None:
+    """Take the recorded epsilon, and refuse a difference that the weights' shapes did not show."""
+    modules = dict(model.backbone.named_modules())
+    if record.architecture is not None or record.arguments:
+        if record.architecture is None:  # transformers' record has only some of timm's arguments
+            saved = {"timm_arguments": model.spec["timm_arguments"] | record.arguments}
+        else:
+            saved = {"timm_name": record.architecture, "timm_arguments": record.arguments}
+        with torch.device("meta"):
+            original = dict(Classifier(**model.spec | saved).backbone.named_modules())
+        if difference := first_difference(design_of(original), design_of(modules)):
+            raise ValueError(f"{weights} is for another model: {difference}.")
+    for path, module in modules.items():
+        if record.norm_eps is not None and (path == "norm" or path.endswith(("norm1", "norm2"))):
+            module.eps = record.norm_eps
+
+
+def _warn_of_other_statistics(used: Statistics, record: WeightRecord) -> None:
+    """CIFAR's and ImageNet's statistics are close enough to pass. Those of 0.5 are not."""
+    if record.statistics is None:
+        return
+    mean, deviation, own_mean, own_deviation = np.broadcast_arrays(*used, *record.statistics)
+    shift, stretch = abs(mean - own_mean) / own_deviation, abs(np.log(deviation / own_deviation))
+    if max(shift.max(), stretch.max()) > 0.3:
+        warnings.warn(
+            f"These weights were trained with {_described(record.statistics)}, and the model "
+            f"normalises by {_described(used)}. That can cost accuracy. To use the weights' own "
+            'normalisation, set statistics="weights".',
+            WeightsWarning,
+            stacklevel=3,
+        )
+
+
+def _described(statistics: Statistics) -> str:
+    mean, deviation = (" ".join(f"{value:.4g}" for value in values) for values in statistics)
+    return f"mean {mean} and deviation {deviation}"

@@ -1,24 +1,35 @@
-"""Published weights, adapted to a smaller patch and image as the paper's recipe does."""
+"""Find pretrained weights and load them, adapted to the model's patch and image size."""
 
 import math
 import re
 import sys
-from argparse import Namespace
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from safetensors.torch import load_file
 from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 from torch import Tensor
 
 from reit_core.method.weight_names import from_hugging_face, is_hugging_face
+from reit_core.method.weight_records import CONFIG, PREPROCESSOR, read_config
 
 PUBLISHED_FILES = ("model.safetensors", "pytorch_model.bin")
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".tar", ".ckpt")
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".tar", ".ckpt", ".npz")
 _NOT_LEARNT = ("relative_position_index", "attn_mask")
+
+# How position embeddings are resized to another grid of patches.
+_AS_THE_PAPER = {"interpolation": "bilinear", "antialias": False}
+_AS_TIMM = {"interpolation": "bicubic", "antialias": True}
+_AS_TRANSFORMERS = {"interpolation": "bicubic", "antialias": False}
+
+
+class WeightsWarning(UserWarning):
+    """Pretrained weights may be used in another way than they were trained."""
 
 
 def hub_file(repository: str, filename: str, kind: str = "model") -> Path:
@@ -41,15 +52,41 @@ def find_weights(name: str, weights: str) -> Path:
     if weights == "timm":
         return _download(str(timm.get_pretrained_cfg(name).hf_hub_id))  # type: ignore[union-attr]
     if is_hub_name(weights):
-        return _download(weights.rpartition(":")[2])
+        repository = weights.rpartition(":")[2]
+        has_record = _download_record(repository)
+        path = _download(repository)
+        if not has_record:
+            warnings.warn(
+                f"Cannot get the {CONFIG} of {repository}, so the model is not checked against it.",
+                WeightsWarning,
+                stacklevel=3,
+            )
+        return path
     path = Path(weights).expanduser()
-    # A folder may serve every backbone of a study, or be a copy of one repository.
-    inside = [path / file for file in (f"{name}.safetensors", *PUBLISHED_FILES)]
-    candidates = inside if path.is_dir() else [path]
+    candidates = _files_to_try(path, name) if path.is_dir() else [path]
     for candidate in candidates:
         if candidate.is_file():
             return candidate
     raise FileNotFoundError(f"There is no weights file {candidates[0]}.")
+
+
+def _files_to_try(folder: Path, name: str) -> list[Path]:
+    """A folder has a file for each backbone of a study, or is a copy of one repository."""
+    files = [folder / file for file in (f"{name}.safetensors", *PUBLISHED_FILES)]
+    others = [file for file in folder.iterdir() if file.suffix in _SUFFIXES]
+    return files + others if len(others) == 1 and (folder / CONFIG).is_file() else files
+
+
+def _download_record(repository: str) -> bool:
+    """Put the files that `read_record` reads beside the weights, in the hub's cache."""
+    try:
+        config = read_config(hub_file(repository, CONFIG))
+    except Exception:  # the hub client has no common base for its failures
+        return False
+    if "model_type" in config:
+        with suppress(Exception):  # not every repository has one
+            hub_file(repository, PREPROCESSOR)
+    return True
 
 
 def _download(repository: str) -> Path:
@@ -65,15 +102,23 @@ def _download(repository: str) -> Path:
     ) from errors[0]
 
 
-def load_pretrained(backbone: Any, path: Path, *, first_blocks: bool = False) -> None:
+def load_pretrained(
+    backbone: Any, path: Path, *, first_blocks: bool = False, own_resizing: bool = False
+) -> None:
     """Load all but the head. Any other weight that is missing or does not fit is an error.
 
-    With `first_blocks`, the file may have more blocks than the backbone.
+    With `first_blocks`, the file may have more blocks than the backbone. With `own_resizing`, and
+    if the patch keeps its size, position embeddings are resized as the file's library does it.
     """
+    if path.suffix == ".npz":
+        _load_from_jax(backbone, path, first_blocks)
+        return
     target = backbone.state_dict()
-    state = _read(path)
+    state, resizing = _read(path), _AS_TIMM
     if is_hugging_face(state):
-        state = from_hugging_face(state)
+        state, resizing = from_hugging_face(state), _AS_TRANSFORMERS
+    if not own_resizing or _patch_of(state) != _patch_of(target):
+        resizing = _AS_THE_PAPER
     state = {
         key: value
         for key, value in state.items()
@@ -83,7 +128,7 @@ def load_pretrained(backbone: Any, path: Path, *, first_blocks: bool = False) ->
         state = {key: value for key, value in state.items() if _block(key) < len(backbone.blocks)}
     for key in state.keys() & target.keys():
         if state[key].shape != target[key].shape:
-            state[key] = _adapt(backbone, key, state[key].float(), target[key])
+            state[key] = _adapt(backbone, key, state[key].float(), target[key], resizing)
     wanted = {key for key in target if not key.startswith("head")}
     if wanted != state.keys():
         state = _converted_by_timm(backbone, state)
@@ -102,18 +147,42 @@ def load_pretrained(backbone: Any, path: Path, *, first_blocks: bool = False) ->
 
 
 def _read(path: Path) -> dict[str, Tensor]:
+    """The tensors that timm takes: from a training checkpoint, the moving average if it has one."""
     try:
-        if path.suffix == ".safetensors":
-            state = load_file(path)
-        else:
-            # Training scripts save their command line beside the weights.
-            with torch.serialization.safe_globals([Namespace]):
-                state = torch.load(path, map_location="cpu", weights_only=True)
-        state = state.get("model", state.get("state_dict", state))  # type: ignore[assignment]
+        state = timm.models.load_state_dict(str(path))
     except Exception as error:  # each format fails in its own way
         raise ValueError(f"{path} is damaged, or holds more than plain tensors.") from error
-    wrappers = r"^((module|_orig_mod|backbone)\.)+"
+    if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise ValueError(
+            f"{path} holds {', '.join(others[:5])}, which timm does not take for weights. Save the "
+            "set that you mean on its own, or under the key state_dict."
+        )
+    wrappers = r"^((module|_orig_mod|backbone)\.)+"  # backbone is from our own checkpoints
     return {re.sub(wrappers, "", key): value for key, value in state.items()}
+
+
+def _load_from_jax(backbone: Any, path: Path, first_blocks: bool) -> None:
+    """Google's original ViT files. timm reads them straight into the model, and resizes them."""
+    head = {key: value.clone() for key, value in backbone.state_dict().items() if "head" in key}
+    try:
+        timm.models.load_checkpoint(backbone, str(path))
+        with np.load(path) as file:
+            biases = [file[key] for key in file if re.search(r"encoderblock_\d+/.*query/bias", key)]
+    except Exception as error:
+        raise ValueError(
+            f"timm cannot load {path} as JAX weights of this model: {error}"
+        ) from error
+    blocks, heads = len(backbone.blocks), backbone.blocks[0].attn.num_heads
+    if biases and (len(biases[0]) != heads or (len(biases) > blocks and not first_blocks)):
+        raise ValueError(
+            f"{path} is for another model: it has {len(biases)} blocks of {len(biases[0])} heads, "
+            f"and the model has {blocks} of {heads}."
+        )
+    backbone.load_state_dict(head, strict=False)
+
+
+def _patch_of(state: dict[str, Tensor]) -> tuple[int, ...]:
+    return state.get("patch_embed.proj.weight", torch.empty(0)).shape[2:]
 
 
 def _block(key: str) -> int:
@@ -126,12 +195,14 @@ def _converted_by_timm(backbone: Any, state: dict[str, Tensor]) -> dict[str, Ten
     convert = getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None)
     try:
         converted = convert(dict(state), backbone) if convert else state
-    except (AttributeError, KeyError, RuntimeError):  # another model's file, which is named next
+    except (AttributeError, KeyError, RuntimeError):  # another model's file: the caller says so
         return state
     return {key: value for key, value in converted.items() if not key.startswith("head")}
 
 
-def _adapt(backbone: Any, key: str, value: Tensor, target: Tensor) -> Tensor:
+def _adapt(
+    backbone: Any, key: str, value: Tensor, target: Tensor, resizing: dict[str, Any]
+) -> Tensor:
     if key == "patch_embed.proj.weight" and value.ndim == 4:
         value = _summed_kernel(value, target.shape[-1])
         return value.sum(1, keepdim=True) if target.shape[1] == 1 else value
@@ -143,8 +214,7 @@ def _adapt(backbone: Any, key: str, value: Tensor, target: Tensor) -> Tensor:
                 value,
                 new_size=list(backbone.patch_embed.grid_size),
                 num_prefix_tokens=prefix,
-                interpolation="bilinear",
-                antialias=False,
+                **resizing,
             )
     if key.endswith(".relative_position_bias_table"):
         window = backbone.get_submodule(key.rpartition(".")[0]).window_size
@@ -153,7 +223,7 @@ def _adapt(backbone: Any, key: str, value: Tensor, target: Tensor) -> Tensor:
 
 
 def _summed_kernel(kernel: Tensor, side: int) -> Tensor:
-    """It answers a small patch as the original answers that patch's blocky enlargement."""
+    """A kernel whose output on a small patch is the original's on that patch, enlarged."""
     # Where one side does not divide the other, an entry is shared out by area.
     pieces = side // math.gcd(kernel.shape[-1], side)
     fine = kernel.repeat_interleave(pieces, 2).repeat_interleave(pieces, 3) / pieces**2

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.backbones import Classifier
+from reit_core.method.design import Design, design_of, first_difference
 from reit_core.method.sampler import entangled_layers, token_mode
 from reit_core.method.saved import restore_token_settings
 from reit_core.method.saved import token_settings as token_settings
@@ -49,6 +50,7 @@ def save_checkpoint(
         "model": None,
         "tokens": token_settings(model),
         "scales": {name: float(layer.term_scale) for name, layer in _layers(model).items()},
+        "design": _design(model),
         "settings": settings or {},
     }
     try:
@@ -95,7 +97,10 @@ def load_checkpoint(
         if model is None:
             model = _built(content, weights)
         else:
-            model.load_state_dict(_fitted(model, weights))
+            state = _fitted(model, weights)
+            if difference := first_difference(_saved_design(content), _design(model)):
+                raise ValueError(f"it does not fit the model: {difference}")
+            model.load_state_dict(state)
         _restore_tokens(model, content, seed)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
@@ -125,6 +130,29 @@ def _layers(model: nn.Module) -> dict[str, Any]:
     return {plain_key(model, name): layer for name, layer in named if layer in entangled}
 
 
+def _design(model: nn.Module) -> Design:
+    """What a model that the weights are loaded into must share with the saved one."""
+    modules = {plain_key(model, name): module for name, module in model.named_modules()}
+    design = design_of(modules)
+    for path, module in modules.items():
+        if isinstance(module, Classifier):
+            for key in ("mean", "deviation"):
+                values = [round(value, 6) for value in getattr(module, key).flatten().tolist()]
+                design[f"the normalisation's {key} {path}".strip()] = values
+            design[f"enlarge_to {path}".strip()] = module.enlarge_to
+    return design
+
+
+def _saved_design(content: dict[str, Any]) -> Design:
+    if "design" in content or content.get("model") is None:
+        return content.get("design", {})
+    with torch.device("meta"):  # up to format version 2, only the classifier's arguments tell
+        saved = Classifier(**content["model"])
+    apply_edits(saved, content.get("edits", []))
+    saved.mean, saved.deviation = (torch.tensor(saved.spec[key]) for key in ("mean", "deviation"))
+    return _design(saved)
+
+
 def _restore_tokens(model: nn.Module, content: dict[str, Any], seed: int | None) -> None:
     restore_token_settings(model, content["tokens"], seed)
     for name, layer in _layers(model).items():
@@ -134,7 +162,7 @@ def _restore_tokens(model: nn.Module, content: dict[str, Any], seed: int | None)
 def _described(
     model: Classifier, weights: Weights, content: dict[str, Any]
 ) -> tuple[dict[str, Any], Weights]:
-    """What builds `model` as it is now, and the weights that this needs beside its own."""
+    """The arguments and edits that rebuild `model`, and the merged weights that they need."""
     spec = _present_spec(model)
     like = next(model.parameters())
     with seeded("checkpoint"), frozen(model), torch.compiler.set_stance("force_eager"):
@@ -164,8 +192,10 @@ def _logits(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def _present_spec(model: Classifier) -> dict[str, Any]:
-    """`model.spec`, after new class names, a new normalisation or timm's `set_input_size`."""
+    """`model.spec`, updated for new class names, a new normalisation or a new input size."""
     spec: dict[str, Any] = model.spec | {"classes": [str(name) for name in model.classes]}
+    if model.enlarge_to != spec.get("enlarge_to"):
+        spec["enlarge_to"] = model.enlarge_to
     for key in ("mean", "deviation"):
         values = getattr(model, key).flatten()
         if not values.equal(torch.tensor(spec[key]).to(values)):
@@ -178,7 +208,9 @@ def _present_spec(model: Classifier) -> dict[str, Any]:
     assert embedding is not None
     (height, width), (patch, _) = embedding.img_size, embedding.patch_size
     if height == width and arguments.get("img_size") not in (None, height, [height, width]):
-        spec["image_size"] = arguments["img_size"] = height
+        arguments["img_size"] = height
+        if model.enlarge_to is None:
+            spec["image_size"] = height
     if arguments.get("patch_size", patch) != patch:
         arguments["patch_size"] = patch
     if arguments != spec["timm_arguments"] and spec["timm_name"].startswith("swin"):

@@ -1,4 +1,4 @@
-"""What was done to a model after it was built, as plain values that can do it again."""
+"""Describe the changes made to a model since it was built, and apply them to a new one."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -30,8 +30,8 @@ LAYERS: dict[str, tuple[str, ...]] = {
 }
 _PLAIN = (bool, int, float, str)
 
-# "at" is a module's path. Beside it stands one of "layer" (a new layer in its place), "keep" (the
-# children that are left) and "set" (new values of attributes).
+# An edit has the key "at", a module's path, and one more: "layer" (a new layer in its place),
+# "keep" (the children that were not deleted) or "set" (new values of attributes).
 Edit = dict[str, Any]
 
 

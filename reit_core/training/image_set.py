@@ -1,4 +1,4 @@
-"""What the trainer can use of a data set beyond `__getitem__`. `load_data`'s splits have it."""
+"""The interface of `load_data`'s splits, which lets the trainer keep images on the device."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -23,4 +23,4 @@ class ImageSet(Dataset[tuple[Tensor, int]], ABC):
     @property
     @abstractmethod
     def digest(self) -> str:
-        """Of every image and label."""
+        """A hash of every image and label."""

@@ -40,6 +40,36 @@ def test_a_model_of_the_users_own_class(tmp_path):
     with pytest.raises(ValueError, match="model="):
         load_checkpoint(path)
     assert torch.equal(load_checkpoint(path, model=tiny(), seed=1)(x), model(x))
+    with pytest.raises(ValueError, match="heads"):
+        load_checkpoint(path, model=tiny(num_heads=2))
+
+
+OWN_INPUT = {"image_size": 8, "enlarge_to": 16, "statistics": ([0.3, 0.4, 0.5], [0.7] * 3)}
+
+
+def test_a_checkpoint_remembers_the_normalisation_and_the_enlargement(tmp_path):
+    model, x = build_classifier("vit_micro", 3, **OWN_INPUT).eval(), torch.rand(2, 3, 8, 8)
+    model.backbone.blocks[0].norm1.eps = 0.1  # as a config.json may ask
+    loaded = load_checkpoint(save_checkpoint(model, tmp_path / "model.safetensors"))
+    assert torch.equal(loaded(x), model(x))
+    assert (loaded.spec["image_size"], loaded.enlarge_to) == (8, 16)
+    half = build_classifier("vit_micro", 3, **OWN_INPUT).bfloat16()
+    assert load_checkpoint(tmp_path / "model.safetensors", model=half) is half
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_model_that_differs_in_more_than_shapes_is_refused(released, tmp_path):
+    path = save_checkpoint(build_classifier("vit_micro", 3, **OWN_INPUT), tmp_path / "model")
+    if released:
+        rewritten(path, lambda _, content: content.pop("design"))
+    for change, message in [
+        ({"num_heads": 4}, "heads of backbone.blocks.0.attn is 2"),
+        ({"act_layer": "relu"}, "activation"),
+        ({"statistics": ([0.5] * 3, [0.7] * 3)}, "normalisation's mean"),
+        ({"image_size": 16, "enlarge_to": None}, "enlarge_to is 16"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_checkpoint(path, model=build_classifier("vit_micro", 3, **OWN_INPUT | change))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +103,7 @@ def test_pickles_are_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore::reit_core.method.pretrained.WeightsWarning")
 @pytest.mark.parametrize("size", [32, 224])
 @pytest.mark.parametrize("backbone", PAPER_BACKBONES)
 def test_the_six_backbones_take_imagenet_weights_at_both_sizes(backbone, size, monkeypatch):
