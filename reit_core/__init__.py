@@ -1,6 +1,6 @@
 """ReiT: a random entangled token in each attention layer of a vision transformer, and its trainers.
 
-To learn the method, read method/tokens.py and then method/layer.py.
+To learn the method, read method/layer.py and then method/tokens.py.
 """
 
 from pkgutil import resolve_name
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from reit_core.method.backbones import build_classifier as build_classifier
     from reit_core.method.calibration import calibrate as calibrate
     from reit_core.method.calibration import term_sizes as term_sizes
-    from reit_core.method.layer import entangle as entangle
+    from reit_core.method.entangling import entangle as entangle
+    from reit_core.method.modes import token_mode as token_mode
     from reit_core.method.sampler import seed_tokens as seed_tokens
-    from reit_core.method.sampler import token_mode as token_mode
     from reit_core.method.tokens import entangled_term as entangled_term
     from reit_core.method.tokens import s7_gradient as s7_gradient
     from reit_core.method.tokens import search_partner as search_partner
@@ -29,9 +29,9 @@ compat.install()
 
 # Imported on first use, so that `reit --help` does not wait for torch.
 _HOMES = {
-    "entangle": "method.layer",
+    "entangle": "method.entangling",
     "seed_tokens": "method.sampler",
-    "token_mode": "method.sampler",
+    "token_mode": "method.modes",
     "entangled_term": "method.tokens",
     "s7_gradient": "method.tokens",
     "search_partner": "method.tokens",

@@ -9,11 +9,12 @@ import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reit_core.acceleration.fixed_pass import FixedPass, token_state
 from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
 from reit_core.acceleration.trial import Trial
-from reit_core.method.fixed import FixedPass, token_state
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime.classifiers import classify, logits_of
+from reit_core.runtime.devices import true_float32
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import seeded
 
@@ -28,6 +29,11 @@ def wants_compile(choice: bool | None, device: torch.device) -> bool:
 def wants_float16(search_precision: str, device: torch.device) -> bool:
     """Only on request, on any device: float16 measurably weakens Square (docs/gpu.md)."""
     return search_precision == "float16"
+
+
+def wants_tf32(search_precision: str, device: torch.device) -> bool:
+    """Only on request, since its effect on an attack has not been measured. A CPU has no TF32."""
+    return search_precision == "tf32" and device.type == "cuda"
 
 
 @dataclass
@@ -54,11 +60,18 @@ class FastPass:
     other is only compiled, so that gradient accumulation, DistributedDataParallel and the
     optimiser meet ordinary tensors. Weights may change in value; a model that gains or loses a
     parameter or a module needs a new FastPass.
+
+    `autocast` and `tf32` lower the precision. TF32 applies to the forward pass's matrix products.
     """
 
     def __init__(
-        self, model: nn.Module, batch_size: int | None = None, autocast: torch.dtype | None = None
+        self,
+        model: nn.Module,
+        batch_size: int | None = None,
+        autocast: torch.dtype | None = None,
+        tf32: bool = False,
     ) -> None:
+        self.tf32 = tf32
         self.model, self.batch_size, self.autocast = model, batch_size, autocast
         self.variants: dict[tuple[Any, ...], Variant] = {}
         self._modules, self._layers = list(model.modules()), entangled_layers(model)
@@ -115,7 +128,9 @@ class FastPass:
         with seeded("trial", model=self.model):
             noise = fixed.draw()
         trial = Trial(self.model, partial(_logits, fixed, None), images, noise)
-        eager_error = trial.error(partial(_logits, fixed, self.autocast)) if self.autocast else 0.0
+        eager_error = 0.0  # what the lower precision costs without the compiler
+        if self.autocast or self.tf32:
+            eager_error = trial.error(self._in_precision(partial(_logits, fixed, self.autocast)))
         if self.autocast == torch.float16 and not eager_error <= FLOAT16_TOLERANCE:
             self._fall_back(variant, "float32", f"float16 changes the model by {eager_error:.1e}")
             self.autocast, eager_error = None, 0.0
@@ -123,7 +138,7 @@ class FastPass:
             self._fall_back(variant, "eager", impurity)
             return
 
-        compiled = _compiled(fixed, self.autocast)
+        compiled = self._in_precision(_compiled(fixed, self.autocast))
         run = Repeatable(compiled) if pure else compiled
         try:
             variant.error = trial.require_close(run, eager_error)
@@ -144,6 +159,9 @@ class FastPass:
                 return
             variant.run, variant.how = run, "compiled and captured"
 
+    def _in_precision(self, run: Run) -> Run:
+        return partial(_in_tf32, run) if self.tf32 else run
+
     def _fall_back(self, variant: Variant, slower: str, cause: str) -> None:
         variant.fallback = cause
         message = f"The pass for the {variant.name} falls back to {slower}: {cause}."
@@ -158,6 +176,12 @@ def _logits(
     # Autocast's cache would hand a graph copies of the weights that no later step updates.
     with torch.autocast(images.device.type, autocast, autocast is not None, cache_enabled=False):
         return logits_of(fixed(images.clone(), noise)).to(images.dtype)
+
+
+def _in_tf32(run: Run, images: Tensor, noise: Tensor) -> Tensor:
+    with true_float32(images.device):  # which puts the setting back
+        torch.set_float32_matmul_precision("high")
+        return run(images, noise)
 
 
 def _compiled(fixed: FixedPass, autocast: torch.dtype | None) -> Run:

@@ -6,12 +6,14 @@ and a backward replay spoils the activations that it reads.
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Run = Callable[[Tensor, Tensor], Tensor]  # images and noise to logits
+WARM_UP_PASSES = 3  # libraries set themselves up on first use, which a capture does not allow
 
 
 def can_capture(device: torch.device) -> bool:
@@ -20,16 +22,55 @@ def can_capture(device: torch.device) -> bool:
 
 def captured(run: Run, images: Tensor, noise: Tensor) -> Run:
     """`run` as one graph, and its input gradient as another if `images` requires one."""
-    # The graph's inputs start from other values, so one that ignores its input fails the check.
-    inputs = torch.zeros_like(images, requires_grad=images.requires_grad), torch.ones_like(noise)
-    gc.collect()  # an old graph that was freed during the capture would void it
-    # A failed capture does not return to the caller's stream by itself.
-    with torch.cuda.stream(torch.cuda.current_stream()):
-        # A data loader's or NCCL's thread may use the GPU meanwhile.
-        graph: Any = torch.cuda.make_graphed_callables(
-            run, inputs, capture_error_mode="thread_local"
-        )
-    return graph
+    return partial(_Replay.apply, _Graphs(run, images, noise))
+
+
+class _Graphs:
+    """The graphs, and the buffers that they read and write.
+
+    `torch.cuda.make_graphed_callables` would do this, but in torch 2.9 to 2.11 it cannot let a data
+    loader's or NCCL's thread use the GPU during the capture.
+    """
+
+    def __init__(self, run: Run, images: Tensor, noise: Tensor) -> None:
+        # The buffers start from other values, so a graph that ignores its input fails the check.
+        self.images = torch.zeros_like(images, requires_grad=images.requires_grad)
+        self.noise = torch.ones_like(noise)
+        self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        gc.collect()  # an old graph that was freed during the capture would void it
+        stream = torch.cuda.Stream()
+        options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):  # also returns to the caller's stream after a failure
+            for _ in range(WARM_UP_PASSES):
+                logits = run(self.images, self.noise)
+                self.upstream = torch.ones_like(logits)
+                if images.requires_grad:
+                    torch.autograd.grad(logits, self.images, self.upstream)
+            with torch.cuda.graph(self.forward, **options):
+                logits = run(self.images, self.noise)
+            if images.requires_grad:
+                with torch.cuda.graph(self.backward, pool=self.forward.pool(), **options):
+                    (self.gradient,) = torch.autograd.grad(logits, self.images, self.upstream)
+        torch.cuda.synchronize()
+        self.logits = logits.detach()
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, graphs: _Graphs, images: Tensor, noise: Tensor) -> Tensor:
+        context.graphs = graphs
+        graphs.images.copy_(images)
+        graphs.noise.copy_(noise)
+        graphs.forward.replay()
+        return graphs.logits.detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[None, Tensor, None]:
+        context.graphs.upstream.copy_(upstream)
+        context.graphs.backward.replay()
+        return None, context.graphs.gradient.detach(), None
 
 
 class Repeatable:

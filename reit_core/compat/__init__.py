@@ -3,7 +3,8 @@
 Each file here covers one part of the product, and has two tables:
 
     MODULES   a released import path, and the module that now holds its code
-    NAMES     for a module of today, each released name that it has lost, as "module:name"
+    NAMES     for a module of today, each released name or Class.method that it has lost, and
+              its place now, as "module:name"
 
 A released function that the product no longer uses is defined below those tables. Nothing that a
 table points to is imported until a program asks for it.
@@ -60,6 +61,18 @@ class _ForwardingLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         vars(module).setdefault("__getattr__", forwarding(module.__name__))
+        for name, target in lost_names(module.__name__).items():
+            owner, _, method = name.partition(".")
+            if method:
+                setattr(getattr(module, owner), method, _LostMethod(target))
+
+
+class _LostMethod:
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return resolve_name(self.target).__get__(instance, owner)
 
 
 __getattr__ = forwarding(__name__)

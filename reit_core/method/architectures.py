@@ -1,5 +1,6 @@
 """Where each architecture keeps the weights of its attention."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -107,6 +108,27 @@ def find_attention(model: nn.Module) -> list[Attention]:
         if layout is not None or expected or "qkv" in module._modules:
             found.append(Attention(name, module, block, layout))
     return found
+
+
+def left_plain(model: nn.Module, found: list[Attention]) -> dict[str, list[str]]:
+    """The names of other modules that call themselves attention, by why they get no token."""
+    reached = [attention.name for attention in found]
+    missed: dict[str, list[str]] = {}
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        is_apart = not any(_holds(name, other) or _holds(other, name) for other in reached)
+        if not is_apart or not re.search("Attention|Attn", kind):
+            continue
+        reached.append(name)  # its own parts need no line
+        reason = f"{kind} is an unknown kind of attention, which `register_attention` can describe"
+        if any(_layouts(type(part)) for part in list(module.modules())[1:]):
+            reason = "a wrapper, such as an adapter, hides the attention's weights. Merge it first"
+        missed.setdefault(reason, []).append(name)
+    return missed
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return outer in ("", inner) or inner.startswith(f"{outer}.")
 
 
 def attribute(module: nn.Module, name: str) -> Any:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.layer import layer_input, with_draw
-from reit_core.method.noise import new_stream, normal
-from reit_core.method.pairs import choose_tokens, pair_width
-from reit_core.method.sampler import Draw, entangled_layers, token_mode
+from reit_core.method.hooks import layer_input
+from reit_core.method.layer import add_draw, draw_token, pair_width
+from reit_core.method.modes import token_mode
+from reit_core.method.sampler import Draw, entangled_layers, new_stream, normal
 from reit_core.runtime.devices import device_of, frozen
 from reit_core.runtime.seeds import seeded
 
@@ -104,11 +104,11 @@ def _term_energy(layer: Any, x: Tensor) -> Tensor:
     weights = projections.weights(settings.bias)
     count = max(TOKENS, len(x))
     noise = normal(new_stream(0), [1, count, pair_width(x.shape[-1])], x)
-    tokens = choose_tokens(noise, [weights], [settings], fixed=not x.is_cpu)[0].to(x.dtype)
+    tokens = draw_token(noise, [weights], [settings], training=False)[0].to(x.dtype)
     total = x.new_zeros((), dtype=torch.float32)
     for rows in torch.arange(count, device=x.device).split(CHUNK):
         nothing = x.new_zeros(len(rows), x.shape[1], len(projections.out))
-        term = with_draw(layer, x[rows % len(x)], nothing, Draw(settings.inference, tokens[rows]))
+        term = add_draw(layer, x[rows % len(x)], nothing, Draw(settings.inference, tokens[rows]))
         total += term.float().square().mean() * len(rows) / count
     return total
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.sampler import Draw, entangled_layers, token_mode
+from reit_core.method.modes import token_mode
+from reit_core.method.sampler import Draw, entangled_layers
 from reit_core.method.tokens import Opposition, split_heads
 
 

@@ -1,25 +1,25 @@
-"""Each layer's settings and randomness, and the modes that decide which tokens it gets."""
+"""What an entangled layer keeps between passes: its settings, and a random stream of its own.
+
+Attacks reseed torch's global generator, under which a model would replay its noise, and a compiled
+graph cannot hold a torch.Generator. So a stream's state is one integer, and drawing from it is an
+operator that the compiler does not look into.
+"""
 
 import math
 import secrets
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from reit_core.method import mean_field
 from reit_core.method.architectures import Layout
-from reit_core.method.noise import new_stream, normal
 from reit_core.method.projections import Projections, read_projections
+from reit_core.method.replay import is_concrete, refuse_new_tokens_in_backward
 from reit_core.method.tokens import OPTIMIZERS, Factors
 from reit_core.runtime.seeds import Stream, derive_seed
-
-MODES = ("paired", "single", "mean", "off")
-MEAN_FIELD_SAMPLES = mean_field.SAMPLES
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Draw(NamedTuple):
 
 
 class Sampler(Stream):
-    """All that one entangled layer keeps. It never touches torch's global generators."""
+    """The state of one entangled layer. It never touches torch's global generators."""
 
     layout: Layout
 
@@ -75,13 +75,14 @@ class Sampler(Stream):
         self.mode: str | None = None  # None follows train() and eval()
         self.peers: list[Any] = []  # the model's entangled layers, in order
         self.given: list[Tensor] | None = None  # noise that a FixedPass has drawn beforehand
-        self.filed: dict[int, Any] | None = None  # the draws for the block's present input
+        self.filed: dict[int, Any] | None = None  # where replay.py files the next draw
         self.reseed(secrets.randbits(63) if seed is None else seed)
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
         self.stream = new_stream(seed)
-        self.ahead: tuple[Any, Draw] | None = None  # drawn by an earlier layer, and for what call
+        # Tokens that fast_draws.py has made ahead: for this pass, and for many small ones.
+        self.ahead: tuple[Any, Draw] | None = None
         self.reserve: Any = None
 
     def get_state(self) -> Any:
@@ -109,20 +110,6 @@ class Sampler(Stream):
         except ValueError as error:  # `entangle` accepted the layer, so it has changed since
             raise ValueError(f"An entangled {type(layer).__name__} now {error}.") from None
 
-    @torch.no_grad()
-    def expectation(self, layer: Any) -> Draw:
-        """The mean of what `layer` adds at inference, or with one token if that is the mode."""
-        if self.mode == "mean":
-            return layer.mean
-        if self.mode == "off" or self.settings.std == 0:
-            return Draw("off")
-        weights = self.projections(layer).weights(self.settings.bias)
-        if self.mode == "single":
-            return Draw("mean", mean_field.expected_single(weights, self.settings))
-        if self.settings.inference == "token":
-            return Draw("token", mean_field.expected_token(weights, self.settings))
-        return Draw("mean", mean_field.expected_pair(weights, self.settings))
-
 
 def entangled_layers(model: nn.Module) -> list[Any]:
     """The attention layers that `entangle` changed, in order."""
@@ -140,40 +127,40 @@ def seed_tokens(model: nn.Module, seed: int) -> None:
         sampler.reseed(derive_seed("tokens", int(seed), index))
 
 
-@contextmanager
-def token_mode(model: nn.Module, mode: str) -> Iterator[None]:
-    """Fix what the layers add, whatever train() and eval() say. A plain model is left alone.
-
-    "paired" is inference, "single" is training's one token, and "off" adds nothing. "mean" is a
-    fixed model that adds the expectation of "paired", or of an enclosing "single", taken from
-    the weights as they are on entry.
-    """
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
-    with _in_mode(model, mode, expectations(model) if mode == "mean" else None):
-        yield
+def new_stream(seed: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(seed % 2**63, device="cpu")
 
 
-def expectations(model: nn.Module) -> list[Draw]:
-    """What each entangled layer would add inside token_mode(model, "mean")."""
-    return [layer.sampler.expectation(layer) for layer in entangled_layers(model)]
+def normal(stream: Tensor, shape: list[int], like: Tensor) -> Tensor:
+    """Standard normal values on the device of `like`, in float32 or better."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if torch.compiler.is_exporting():  # an exported program must run without this package
+        return torch.randn(shape, dtype=dtype, device=like.device)
+    if like.is_meta:
+        return like.new_empty(shape, dtype=dtype)
+    # An operator's dispatch takes as long as the drawing.
+    draw = _draw if is_concrete(like) else torch.ops.reit.normal
+    return draw(stream, shape, dtype, like.device)
 
 
-def mean_mode(model: nn.Module, means: list[Draw]) -> AbstractContextManager[None]:
-    """token_mode(model, "mean") with `expectations` that were taken before."""
-    return _in_mode(model, "mean", means)
+@cache
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.Generator(device)
 
 
-@contextmanager
-def _in_mode(model: nn.Module, mode: str, means: list[Draw] | None) -> Iterator[None]:
-    layers = entangled_layers(model)
-    before = [(layer.sampler.mode, layer.mean) for layer in layers]
-    for index, layer in enumerate(layers):
-        layer.sampler.mode = mode
-        if means is not None:
-            layer.mean = means[index]
-    try:
-        yield
-    finally:
-        for layer, (previous_mode, previous_mean) in zip(layers, before, strict=True):
-            layer.sampler.mode, layer.mean = previous_mode, previous_mean
+def _draw(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    refuse_new_tokens_in_backward()
+    state = stream.numpy()  # on the host, so no GPU is awaited
+    seed = int(state)
+    state[()] = (6364136223846793005 * seed + 1442695040888963407) % 2**63  # Knuth's generator
+    generator = _generator(device).manual_seed(seed)
+    return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+_operator = torch.library.custom_op("reit::normal", _draw, mutates_args=("stream",))
+
+
+@_operator.register_fake
+def _(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)

@@ -8,7 +8,7 @@ layer's own key and value projections, and each head adds
 to its output. R is affine in X, which gives two shortcuts. After the output projection, R is an
 update of rank H whose factors hold no image. And its input gradient g(r) = Σ_h s_h Wq_hᵀ k_h(r),
 with s_h = sum(v_h(r)), holds none either, so the search for the r₂ that minimises g(r₁) · g(r₂)
-needs the weights alone. Every entangled model runs the code in this file.
+needs the weights alone. layer.py puts the two together.
 """
 
 from collections.abc import Sequence
@@ -71,6 +71,13 @@ def add_term(
     scores = torch.baddbmm(term.a, term.A, x.mT).mT  # q(x_n) · k(r), of shape (images, N, H)
     add = output.baddbmm_ if in_place else output.baddbmm
     return add(scores, term.B, alpha=scale)
+
+
+def mean_term(x: Tensor, weights: Weights, out: Tensor, moment: Tensor) -> Tensor:
+    """R after the output projection, with `moment` (H, D, D) in place of k vᵀ."""
+    matrix = out @ (moment.mT @ weights.q).flatten(0, 1)
+    bias = out @ (weights.q_bias @ moment).flatten()
+    return F.linear(x, matrix, bias)
 
 
 class Opposition(NamedTuple):

@@ -17,10 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_core.acceleration.fast_pass import FastPass
+from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.backbones import build_classifier
-from reit_core.method.fixed import FixedPass
-from reit_core.method.layer import entangle
-from reit_core.method.sampler import entangled_layers, token_mode
+from reit_core.method.entangling import entangle
+from reit_core.method.modes import token_mode
+from reit_core.method.sampler import entangled_layers
 from reit_core.method.tokens import s7_gradient
 from reit_core.runtime.devices import choose_device, describe, gpu_problem, true_float32
 from reit_core.runtime.seeds import seeded

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from reit_audit.attacks.catalog import ATTACKS, UNBROKEN, resolve_settings
 from reit_core.method.backbones import build_classifier
-from reit_core.method.layer import entangle
-from reit_core.method.sampler import token_mode
+from reit_core.method.entangling import entangle
+from reit_core.method.modes import token_mode
 from reit_core.runtime.devices import repeatable
 from reit_core.runtime.seeds import seeded
 from reit_core.training.acceleration import uses_bf16

@@ -20,8 +20,8 @@ from reit_audit.attacks.stock import stock_attack
 from reit_audit.session import SQUARE_BATCHES
 from reit_audit.target import Target
 from reit_core.method.backbones import build_classifier
-from reit_core.method.layer import entangle
-from reit_core.method.sampler import token_mode
+from reit_core.method.entangling import entangle
+from reit_core.method.modes import token_mode
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.progress import progress_bar
 from reit_core.training.checkpoints import load_checkpoint

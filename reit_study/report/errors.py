@@ -7,8 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from reit_core.runtime.fingerprints import PACKAGES
-
+PACKAGES = ("reit_core", "reit_audit", "reit_study")
 REFUSALS = (ValueError, OSError, FloatingPointError, MemoryError)
 RESUME = "Stopped. What was saved is kept: run it again to go on."
 

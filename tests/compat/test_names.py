@@ -24,7 +24,7 @@ def require_same_calls(function, released):
     for word, parameter in zip(positional, signature.parameters.values(), strict=False):
         if parameter.kind is parameter.VAR_POSITIONAL:  # it hands them on
             break
-        assert parameter.name == word.rstrip("=")
+        assert word == "self" or parameter.name == word.rstrip("=")
     for given in (named, [word for word in named if not word.endswith("=")]):
         by_place = [word for word in given if word in positional]
         by_name = {word.rstrip("="): None for word in given if word not in positional}

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from reit_audit.attacks.onepixel import OnePixel
 from reit_audit.attacks.square import Square
 from reit_core import entangle, seed_tokens, token_mode, train
-from reit_core.method.fixed import FixedPass
+from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime.devices import choose_device, deterministic_kernels, true_float32
 from reit_core.training.acceleration import compiled_blocks

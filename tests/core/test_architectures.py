@@ -204,7 +204,8 @@ def test_a_users_own_attention(monkeypatch):
 
 
 def test_multihead_attention_outside_torchvisions_blocks_stays_plain():
-    model = entangle(nn.ModuleList([tiny(), nn.MultiheadAttention(12, 3)]))
+    with pytest.warns(UserWarning, match="left 1 plain: MultiheadAttention is an unknown kind"):
+        model = entangle(nn.ModuleList([tiny(), nn.MultiheadAttention(12, 3)]))
     assert len(entangled_layers(model)) == 2
 
 

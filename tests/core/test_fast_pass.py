@@ -1,6 +1,7 @@
 """Compiled and captured passes against eager ones, with a stand-in for CUDA graphs on the CPU."""
 
 import copy
+import inspect
 import random
 from contextlib import nullcontext
 from functools import partial
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from reit_core import entangle, seed_tokens, token_mode
 from reit_core.acceleration import fast_pass
 from reit_core.acceleration.fast_pass import FastPass
-from reit_core.method.fixed import FixedPass
+from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.runtime.devices import frozen
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
@@ -46,6 +47,7 @@ class Tape(TorchDispatchMode):
     """A CUDA graph's ways: a replay runs no Python, and writes into the tensors of the capture."""
 
     replays = 0
+    pool = Mock()
 
     def __init__(self):
         super().__init__()
@@ -68,13 +70,19 @@ class Tape(TorchDispatchMode):
 
 @pytest.fixture
 def tapes(monkeypatch, no_compiler):
-    """torch's own `make_graphed_callables`, over tapes."""
+    """Tapes in place of CUDA graphs. A capture must suit the installed torch's signature."""
+    signature = inspect.signature(torch.cuda.graph)
+
+    def capture(tape, **options):
+        signature.bind(tape, **options)
+        assert options["capture_error_mode"] == "thread_local"
+        return tape
+
     monkeypatch.setattr(fast_pass, "can_capture", lambda _: True)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
-    monkeypatch.setattr(torch.cuda, "graph", lambda tape, **_: tape)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
-    monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", Mock())
-    for name in ("Stream", "current_stream", "synchronize"):
+    for name in ("Stream", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, Mock())
     monkeypatch.setattr(Tape, "replays", 0)
 
@@ -288,6 +296,17 @@ def test_float16_is_given_up_where_it_overflows(scale, kept, no_compiler, capsys
     assert torch.equal(logits, model(x)) != kept
     assert F.cosine_similarity(logits, model(x)).min() > 0.999
     assert ("falls back to float32" in capsys.readouterr().err) != kept
+
+
+def test_tf32_holds_for_the_pass_alone_and_only_on_request(no_compiler):
+    seen = []
+    model = Wrapped(lambda x: (seen.append(torch.get_float32_matmul_precision()), x)[1])
+    for tf32, precision in ((True, "high"), (False, "highest")):
+        FastPass(model, tf32=tf32)(torch.rand(4, 3, 2, 2))
+        assert (seen[-1], torch.get_float32_matmul_precision()) == (precision, "highest")
+    gpu, cpu = torch.device("cuda"), torch.device("cpu")
+    asked = [("tf32", gpu), ("auto", gpu), ("tf32", cpu)]
+    assert [fast_pass.wants_tf32(*each) for each in asked] == [True, False, False]
 
 
 @pytest.mark.cuda

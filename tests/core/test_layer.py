@@ -1,9 +1,11 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import timm
 import torch
+import torchvision
 from helpers import pictures, relative_error, same_weights, tiny
 from torch.utils.checkpoint import checkpoint
 
@@ -88,12 +90,15 @@ def test_swin_draws_one_token_per_window(size, windows):
     assert [len(tokens.unique(dim=0)) for tokens in seen] == [2 * count for count in windows]
 
 
-@pytest.mark.parametrize("name", ["pit_ti_224", "mobilevit_xxs", "crossvit_tiny_240"])
-def test_other_families_built_on_the_standard_attention(name):
-    model = timm.create_model(name).eval()
-    x = torch.rand(1, *model.default_cfg["input_size"])
+@pytest.mark.parametrize(
+    ("name", "size", "left_plain"),
+    [("pit_ti_224", 32, None), ("mobilevit_xxs", 64, None), ("crossvit_tiny_240", 240, "fusion")],
+)
+def test_other_families_built_on_the_standard_attention(name, size, left_plain, recwarn):
+    model, x = timm.create_model(name, img_size=size).eval(), torch.rand(1, 3, size, size)
     plain = model.forward_features(x)[0]
     entangle(model, std=5)
+    assert [left_plain in str(w.message) for w in recwarn] == [True] * bool(left_plain)
     with token_mode(model, "off"):
         assert torch.equal(model.forward_features(x)[0], plain)
     assert not torch.equal(model.forward_features(x)[0], plain)
@@ -167,6 +172,30 @@ def test_several_forward_passes_before_one_backward(name, checkpointing, monkeyp
         torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, expected)
     )
     assert relative_error(ours, theirs) < 1e-12
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_whole_stages_gives_exact_gradients(reentrant, monkeypatch):
+    monkeypatch.setattr(timm.layers.config, "_USE_REENTRANT_CKPT", reentrant)
+    model, x = timm.create_model("mobilevit_xxs", num_classes=3).train(), torch.rand(2, 3, 64, 64)
+    gradients = []
+    for checkpointing in (False, True):
+        entangle(model, seed=0).zero_grad()
+        model.set_grad_checkpointing(checkpointing)
+        (model(x).square().sum() + model(1 - x).sum()).backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    assert relative_error(*gradients) < 1e-4
+
+
+def test_attention_that_gets_no_token_is_named_with_the_reason():
+    model = torchvision.models.VisionTransformer(8, 4, 3, 2, 8, 8)
+    adapted = peft.LoraConfig(target_modules=["encoder_layer_1.self_attention"])
+    peft.inject_adapter_in_model(adapted, model)
+    with pytest.warns(UserWarning, match=r"left \S+layer_1.self_attention plain: .*adapter"):
+        entangle(model)
+    assert len(entangled_layers(model)) == 2
+    with pytest.warns(UserWarning, match="left attn_pool plain: AttentionPoolLatent is an unknown"):
+        entangle(tiny(global_pool="map"))
 
 
 def test_checkpointing_from_outside_is_refused_and_never_silently_wrong():
@@ -259,12 +288,14 @@ def test_bad_arguments(bad):
         entangle(tiny(), **bad)
 
 
+@pytest.mark.parametrize("edit", [torch.neg, lambda values: values.flip(-1)])
 @pytest.mark.parametrize("weight", ["qkv.weight", "qkv.bias", "proj.weight"])
 @torch.no_grad()
-def test_small_batches_never_use_tokens_prepared_for_other_weights(weight):
+def test_small_batches_never_use_tokens_prepared_for_other_weights(weight, edit):
     model, x = entangle(tiny(depth=1), seed=0), pictures(1)
     model(x)
-    model.blocks[0].attn.get_parameter(weight).data.neg_()  # no version counter sees this
+    values = model.blocks[0].attn.get_parameter(weight).data
+    values.copy_(edit(values))  # no version counter sees this
     (layer,) = entangled_layers(model)
     unprepared = copy.deepcopy(model)
     unprepared.blocks[0].attn.sampler.reserve = None

@@ -85,9 +85,7 @@ def pickles():
         "attack": reit_core.Attack("mine", images=x),
         "split": reit_core.load_data("digits").test.head(2),
     }
-    content = pickle.dumps(objects)
-    with torch.no_grad():
-        return {"objects": content, "next logits": model(x).tolist(), "correct": result.correct}
+    return {"objects": pickle.dumps(objects), "correct": result.correct}
 
 
 if __name__ == "__main__":

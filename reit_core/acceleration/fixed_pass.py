@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.layer import layer_input
-from reit_core.method.pairs import pair_width
-from reit_core.method.sampler import Draw, entangled_layers, token_mode
+from reit_core.method.hooks import layer_input
+from reit_core.method.layer import pair_width
+from reit_core.method.modes import token_mode
+from reit_core.method.sampler import Draw, entangled_layers
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
 
