@@ -1,6 +1,7 @@
 """A digest of a user's function, for the edits that a witness is too short to reach."""
 
 import ast
+import hashlib
 import inspect
 import linecache
 from collections.abc import Callable
@@ -10,13 +11,17 @@ from numbers import Number
 from types import CodeType
 from typing import Any
 
+import numpy as np
+from torch import Tensor, nn
+
 from reit_core.runtime.seeds import digest
 
 _MESSAGES = ("print", "warn", "warning", "info", "debug", "notice")  # calls that compute nothing
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "reit_core", "reit_audit")
 
 
 def function_digest(function: Callable[..., Any]) -> str:
-    """Of its bare source, its bound arguments, and the numbers and texts that it reads by name.
+    """Of its bare source, its bound arguments, and the plain values that it reads by name.
 
     Comments, layout, messages and local names do not count. Other functions that it calls and
     objects that it reads do not count either: they show in what it does.
@@ -42,14 +47,26 @@ def function_digest(function: Callable[..., Any]) -> str:
     return digest(source, _plain(arguments), wrapped and function_digest(wrapped))
 
 
+def model_digest(model: nn.Module) -> str:
+    """Of the `forward` and the plain attributes of each module whose class is the user's own."""
+    own = [m for m in model.modules() if type(m).__module__.partition(".")[0] not in _LIBRARIES]
+    return digest([function_digest(module) for module in own])
+
+
 def _attributes(instance: Any) -> Any:
+    if hasattr(instance, "__fingerprint__"):  # it names the attributes that decide a result
+        return _plain(instance.__fingerprint__())
     held = getattr(instance, "__dict__", {})
     public = {k: v for k, v in held.items() if not k.startswith("_") and k != "training"}
-    return _plain({k: v for k, v in public.items() if not isinstance(v, list | dict)})
+    return _plain({k: v for k, v in public.items() if isinstance(v, Number | str | tuple)})
 
 
 def _plain(value: Any) -> Any:
-    """Numbers and texts, and the containers round them. Any other object becomes None."""
+    """Numbers, texts and arrays, and the containers round them. Other objects become None."""
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        return digest(value.to_dense())
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

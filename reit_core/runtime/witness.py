@@ -4,22 +4,26 @@ A witness is a small piece of the work, such as a model's logits on a few images
 the result and computed again before each reuse, so it shows an edit however the edit was made.
 """
 
+import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reit_core.runtime.seeds import digest
+
 # Raise a stage's number when a change to it alters what a seed gives. Stored results that depend
 # on that stage are then computed again.
-REVISIONS = {"layer": 1, "trainer": 1, "attack": 1}
+REVISIONS = {"layer": 1, "trainer": 1, "attack": 1, "worst case": 2}
 
 TOLERANCE = 1e-4  # relative. It allows for float32's rounding on another processor.
 SKETCH_LENGTH = 8
 
-# Each part is named as a message would name it, such as "the model's logits". A list is a sketch,
-# and is compared with the tolerance. Any other JSON value must be equal.
+# Each part is named as a message would name it, such as "the model's logits". A sketch is
+# compared with the tolerance, and any other JSON value must be equal.
 Witness = dict[str, Any]
 
 
@@ -38,6 +42,20 @@ def sketch(*tensors: Tensor) -> list[float]:
     return [float(f"{value:.7g}") for value in total.tolist()]
 
 
+def weights_witness(weights: Mapping[str, Tensor]) -> Witness:
+    """One seed gives weights whose last bit differs between processors, so they are sketched."""
+    floats = [weights[name] for name in sorted(weights) if weights[name].is_floating_point()]
+    return {"the starting weights": sketch(*floats)}
+
+
+def value_witness(name: str, value: Any) -> Witness:
+    """Of a JSON value, whose floats may be rounded otherwise on another processor."""
+    floats: list[float] = []
+    rest = json.loads(json.dumps(value), parse_float=lambda text: floats.append(float(text)))
+    compressed = torch.tensor(floats, dtype=torch.float64).asinh()  # or a large one hides the rest
+    return {name: digest(rest), f"the numbers in {name}": sketch(compressed)}
+
+
 def differences(stored: Witness, now: Witness) -> list[str]:
     """The names of the parts that disagree.
 
@@ -47,6 +65,10 @@ def differences(stored: Witness, now: Witness) -> list[str]:
 
 
 def _agree(stored: Any, now: Any) -> bool:
-    if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
+    if _is_sketch(stored) and _is_sketch(now):
         return math.dist(stored, now) <= TOLERANCE * math.hypot(*stored)
     return bool(stored == now)
+
+
+def _is_sketch(part: Any) -> bool:
+    return isinstance(part, list) and [type(value) for value in part] == [float] * SKETCH_LENGTH

@@ -30,7 +30,7 @@ def require_module(model: Any) -> None:
 
 
 def as_dataset(source: Any) -> Any:
-    """A Dataset, or that of a DataLoader which adds nothing to it."""
+    """The Dataset itself, or a DataLoader's if it has no sampler or collate_fn of its own."""
     dataset: Any = source.dataset if isinstance(source, DataLoader) else source
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         raise ValueError(
@@ -102,7 +102,7 @@ def contents(dataset: Any) -> str:
 
 
 def drowning_warnings(model: nn.Module, images: Tensor) -> list[str]:
-    """Under pretrained weights, R can be far larger than what the layer has learnt."""
+    """Warn where R is larger than its layer's own output, as it can be on pretrained weights."""
     sizes = term_sizes(model, images)
     drowned = [name for name, size in sizes.items() if size > 1]
     if not drowned:

@@ -7,9 +7,10 @@ import warnings
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -20,12 +21,15 @@ from reit_core.method.saved import token_settings
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import out_of_time, stop_if_out_of_time
 from reit_core.runtime.devices import choose_device, explaining_memory, repeatable
-from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.progress import notice, progress_bar
 from reit_core.runtime.seeds import digest, seeded
+from reit_core.runtime.settings import number, read_value
 from reit_core.runtime.signals import stop_requests
+from reit_core.runtime.sources import model_digest
+from reit_core.runtime.witness import Witness
 from reit_core.training.acceleration import unfused_attention, uses_bf16
 from reit_core.training.batches import Batches
+from reit_core.training.first_step import first_step_witness
 from reit_core.training.image_set import ImageSet
 from reit_core.training.inputs import (
     as_dataset,
@@ -70,9 +74,9 @@ def train(
 
     `settings` are the fields of `TrainSettings`. The model ends in eval mode, with the weights
     of the epoch that did best on `validation`, or of the last. With `out`, the same call resumes
-    from that folder, and is refused if the settings, the data or any code has changed; `keep`
-    vouches for changed code or data. `progress` may be a title for the bar. Of a DataLoader, the
-    data set and the batch size are used.
+    from that folder. It is refused if the settings or the data have changed, or if the model's
+    first step no longer gives what it gave. `keep` accepts changed code or data. `progress` may be
+    a title for the bar. Of a DataLoader, the data set and the batch size are used.
     """
     require_module(model)
     if isinstance(dataset, DataLoader) and dataset.batch_size:
@@ -80,13 +84,14 @@ def train(
     dataset = as_dataset(dataset)
     validation = None if validation is None else as_dataset(validation)
     config = TrainSettings.read(settings)
+    seed = read_value("seed", seed, Annotated[int, BeforeValidator(number)])
     target = choose_device(device)
     ranks.join(target)
     folder = None if out is None else Path(out)
     with ranks.holding(folder), explaining_memory(_MEMORY_ADVICE), token_mode(model, "single"):
         run = _Run(model.to(target), dataset, validation, config, seed, target)
         if folder is not None:
-            run.state.digests = _digests(model, dataset, validation)
+            run.state.take_witness = run.witness
             run.state.restore(folder, keep)
         resumed = run.state.step > 0
         if resumed:
@@ -97,16 +102,6 @@ def train(
     model.load_state_dict(state.best_weights)
     model.eval().zero_grad()
     return Training(state.history, state.best_epoch, state.seconds, resumed, run.warnings)
-
-
-def _digests(model: nn.Module, dataset: Any, validation: Any) -> dict[str, str]:
-    """What decides a run beside its settings, under the names that a refusal shows."""
-    found = fingerprint(model, train, weights=False)
-    return found.code | {
-        "the model's own code or attributes": found.own,
-        "the training data": contents(dataset),
-        "the validation data": "" if validation is None else contents(validation),
-    }
 
 
 def take_step(
@@ -120,8 +115,8 @@ def take_step(
     """One update from micro-batches, where each image weighs `share`. Nothing waits for the GPU."""
     objective.zero_grad()
     total = pieces[0][0].new_zeros(())
-    for number, (x, y) in enumerate(pieces, 1):
-        postpone = isinstance(objective, DistributedDataParallel) and number < len(pieces)
+    for done, (x, y) in enumerate(pieces, 1):
+        postpone = isinstance(objective, DistributedDataParallel) and done < len(pieces)
         with objective.no_sync() if postpone else nullcontext():  # type: ignore[operator]
             loss = objective(x, y, eps) * (len(x) * share)
             loss.backward()
@@ -142,17 +137,33 @@ class _Run:
         seed: int,
         device: torch.device,
     ) -> None:
-        self.model, self.validation, self.config = model, validation, config
+        self.model, self.dataset, self.validation, self.config = model, dataset, validation, config
         self.seed, self.device = seed, device
         self.sample, self.classes = checked_sample(model, dataset, device)
         if validation is not None:
             checked_sample(model, validation, device)
+        side = max(self.sample[0].shape[2:])
+        if config.crop_padding > max(side, TrainSettings().crop_padding):
+            raise ValueError(
+                f"Cannot use crop_padding={config.crop_padding}: the images are {side} px."
+            )
         self.batches = Batches(dataset, config, seed, device)
         bf16, compiles = uses_bf16(config.precision, device), wants_compile(config.compile, device)
         self.objective = Objective(model, config, bf16, compiles)
         self.state = RunState(model, config, self._identity(dataset))
         self.warnings: list[str] = []
         self._warn(drowning_warnings(model, self.sample[0]))
+
+    def witness(self) -> Witness:
+        """What decides the run beside its settings, under the names that a refusal shows."""
+        sets = [each for each in (self.dataset, self.validation) if isinstance(each, ImageSet)]
+        return first_step_witness(self.model, *self.sample, self.config) | {
+            "the model's own source or attributes": model_digest(self.model),
+            "the training data": contents(self.dataset),
+            "the validation data": "" if self.validation is None else contents(self.validation),
+            # An ImageSet's digest is of the pixels as they were loaded, and they may be edited.
+            "the pixels": digest([s.images for s in sets if isinstance(s.images, Tensor)]),
+        }
 
     def _identity(self, dataset: Any) -> dict[str, Any]:
         shapes = {key: value.shape for key, value in self.model.state_dict().items()}

@@ -268,7 +268,7 @@ def test_a_folder_is_not_reused_after_the_model_or_any_image_has_changed(digits,
     run = partial(train, dataset=TensorDataset(x, y), out=tmp_path, max_steps=1)
     run(model)
     assert run(model).resumed
-    with pytest.raises(ValueError, match="the model's own code"):
+    with pytest.raises(ValueError, match="the model's first logits"):
         run(Wrapped(lambda logits: 2 * logits))
     x[1] = 0  # not among the sampled images
     with pytest.raises(ValueError, match=r"the training data.*keep=True"):

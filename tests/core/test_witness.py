@@ -18,7 +18,7 @@ from reit_core.runtime.files import (
 )
 from reit_core.runtime.seeds import digest
 from reit_core.runtime.sources import function_digest
-from reit_core.runtime.witness import REVISIONS, differences, sketch
+from reit_core.runtime.witness import REVISIONS, differences, sketch, value_witness
 
 OUTPUTS = Path(__file__).parents[1] / "data" / "frozen" / "outputs.json"
 # For each stage, the digest of its frozen outputs under revision 1, 2 and so on. Only append.
@@ -29,7 +29,7 @@ FROZEN_OUTPUTS = {
 }
 
 
-@pytest.mark.parametrize("stage", REVISIONS)
+@pytest.mark.parametrize("stage", FROZEN_OUTPUTS)
 def test_a_stage_whose_seeded_outputs_change_has_a_new_revision(stage):
     outputs = json.loads(OUTPUTS.read_text(encoding="utf-8"))
     found = digest({case: values for case, values in outputs.items() if case.startswith(stage)})
@@ -49,6 +49,14 @@ def test_sketches_agree_through_rounding_and_not_through_an_edit(size):
 
 def test_other_parts_must_be_equal_and_a_missing_part_is_not_compared():
     assert differences({"a": "x", "b": 1, "c": 2}, {"a": "y", "b": 1, "d": 3}) == ["a"]
+
+
+def test_a_small_number_in_a_value_counts_beside_a_large_one():
+    stored, rounded, edited = (
+        value_witness("it", {"total": 1e9, "share": share}) for share in (0.5, 0.500001, 0.52)
+    )
+    assert not differences(stored, rounded)
+    assert differences(stored, edited)
 
 
 SOURCE = '''
@@ -103,6 +111,7 @@ class Scaled:
         lambda value: Scaled(value).__call__,
         lambda value: partial(pow, exp=value),
         lambda value: lambda x: value * x,
+        lambda value: partial(torch.mul, torch.tensor(value)),
         lambda value: eval(f"lambda x: {value} * x"),  # no file holds its source
     ],
 )
