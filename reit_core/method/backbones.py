@@ -254,17 +254,22 @@ def _require_whole_patches(backbone: nn.Module, side: int) -> None:
 
 
 def _match_record(model: Classifier, record: WeightRecord, weights: str) -> None:
-    """Take the recorded epsilon, and refuse a difference that the weights' shapes did not show."""
+    """Refuse a difference that the weights' shapes did not show, and take the recorded epsilon."""
+    if record.architecture is not None:
+        saved = {"timm_name": record.architecture, "timm_arguments": record.arguments}
+    elif record.heads is not None:  # transformers records only some of timm's arguments
+        arguments = model.spec["timm_arguments"] | record.arguments | {"num_heads": record.heads}
+        saved = {"timm_arguments": arguments}
+    else:
+        return
+    with torch.device("meta"):
+        original = dict(Classifier(**model.spec | saved).backbone.named_modules())
     modules = dict(model.backbone.named_modules())
-    if record.architecture is not None or record.arguments:
-        if record.architecture is None:  # transformers' record has only some of timm's arguments
-            saved = {"timm_arguments": model.spec["timm_arguments"] | record.arguments}
-        else:
-            saved = {"timm_name": record.architecture, "timm_arguments": record.arguments}
-        with torch.device("meta"):
-            original = dict(Classifier(**model.spec | saved).backbone.named_modules())
-        if difference := first_difference(design_of(original), design_of(modules)):
-            raise ValueError(f"{weights} is for another model: {difference}.")
+    if difference := first_difference(design_of(original), design_of(modules)):
+        raise ValueError(
+            f"{weights} is for another model: {difference}. Choose a backbone that fits, or give "
+            "build_classifier timm's argument for it."
+        )
     for path, module in modules.items():
         if record.norm_eps is not None and (path == "norm" or path.endswith(("norm1", "norm2"))):
             module.eps = record.norm_eps

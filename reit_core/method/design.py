@@ -14,7 +14,7 @@ def design_of(modules: dict[str, nn.Module]) -> Design:
     for path, module in modules.items():
         for attribute in ("num_heads", "num_attention_heads"):  # timm's name, and transformers'
             if isinstance(heads := vars(module).get(attribute), int):
-                design[f"the number of heads of {path}"] = heads
+                design[f"the number of heads (num_heads) of {path}"] = heads
         if path.endswith(".act"):
             design[f"the activation (act_layer) {path}"] = type(module).__name__
     return design

@@ -13,13 +13,7 @@ import timm
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 
 # transformers' names for timm's arguments, and for its activations.
-_ARGUMENTS = {
-    "image_size": "img_size",
-    "patch_size": "patch_size",
-    "window_size": "window_size",
-    "num_attention_heads": "num_heads",
-    "qkv_bias": "qkv_bias",
-}
+_ARGUMENTS = {"image_size": "img_size", "patch_size": "patch_size", "window_size": "window_size"}
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 Statistics = tuple[Sequence[float], Sequence[float]]
@@ -32,7 +26,9 @@ class WeightRecord:
     architecture: str | None = None  # timm's name for the model, if timm built it
     arguments: dict[str, Any] = field(default_factory=dict)  # under timm's names
     statistics: Statistics | None = None
-    norm_eps: float | None = None  # of the layer norms, where transformers built the model
+    # Where transformers built the model:
+    heads: int | None = None
+    norm_eps: float | None = None
 
 
 def read_record(name: str, path: Path, weights: str) -> WeightRecord:
@@ -90,6 +86,8 @@ def _carried(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _from_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> WeightRecord:
     arguments = {ours: config[theirs] for theirs, ours in _ARGUMENTS.items() if theirs in config}
+    if not config.get("qkv_bias", True):
+        arguments["qkv_bias"] = False
     if (activation := config.get("hidden_act", "gelu")) != "gelu":
         arguments["act_layer"] = _ACTIVATIONS.get(activation, activation)
     channels = config.get("num_channels", 3)
@@ -99,4 +97,5 @@ def _from_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> 
     elif "image_mean" in preprocessor:
         values = preprocessor["image_mean"], preprocessor["image_std"]
         statistics = tuple(np.broadcast_to(value, channels).tolist() for value in values)
-    return WeightRecord(None, arguments, statistics, config.get("layer_norm_eps"))
+    heads, norm_eps = config.get("num_attention_heads"), config.get("layer_norm_eps")
+    return WeightRecord(None, arguments, statistics, heads, norm_eps)

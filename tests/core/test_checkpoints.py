@@ -20,6 +20,7 @@ def rewritten(path, edit):
     with safetensors.safe_open(path, "pt") as file:
         content = json.loads(file.metadata()["reit"])
     tensors = {key: value.clone() for key, value in safetensors.torch.load_file(path).items()}
+    del content["content_digest"]  # without one, the file opens as a release 0.1.0 file does
     edit(tensors, content)
     safetensors.torch.save_file(tensors, path, {"reit": json.dumps(content)})
 
@@ -63,7 +64,7 @@ def test_a_model_that_differs_in_more_than_shapes_is_refused(released, tmp_path)
     if released:
         rewritten(path, lambda _, content: content.pop("design"))
     for change, message in [
-        ({"num_heads": 4}, "heads of backbone.blocks.0.attn is 2"),
+        ({"num_heads": 4}, "heads .* backbone.blocks.0.attn is 2"),
         ({"act_layer": "relu"}, "activation"),
         ({"statistics": ([0.5] * 3, [0.7] * 3)}, "normalisation's mean"),
         ({"image_size": 16, "enlarge_to": None}, "enlarge_to is 16"),

@@ -100,7 +100,7 @@ def test_transformers_config_by_a_hub_name_gives_its_features(size, tmp_path, mo
     theirs = transformers_folder(tmp_path)
     monkeypatch.setattr(pretrained, "hub_file", lambda _, filename: tmp_path / filename)
     options = {"weights": "some/model", "statistics": "weights", "image_size": size}
-    ours = build_classifier("vit_t", 0, embed_dim=12, depth=2, **options).eval()
+    ours = build_classifier("vit_t", 0, embed_dim=12, depth=2, num_heads=4, **options).eval()
     x = torch.rand(2, 3, size, size)
     expected = theirs(normalised(x), interpolate_pos_encoding=True).last_hidden_state[:, 0]
     assert relative_error(ours(x), expected) < 1e-5
@@ -114,9 +114,9 @@ def our_checkpoint(folder):
 @pytest.mark.parametrize(
     ("write", "arguments", "message"),
     [
-        (timm_folder, {"num_heads": 2}, "heads of blocks.0.attn is 3 .* and 2"),
-        (transformers_folder, {"num_heads": 2}, "heads of blocks.0.attn is 4 .* and 2"),
-        (our_checkpoint, {"num_heads": 2}, "heads of blocks.0.attn is 4 .* and 2"),
+        (timm_folder, {"num_heads": 2}, "heads .* blocks.0.attn is 3 .* and 2"),
+        (transformers_folder, {}, "heads .* is 4 .* and 3"),
+        (our_checkpoint, {"num_heads": 2}, "heads .* is 4 .* and 2"),
         (lambda f: timm_folder(f, "vit_small_patch16_224"), {}, "heads .* is 6 .* and 3"),
         (timm_folder, {"act_layer": "relu"}, "act_layer.* is GELU .* and ReLU"),
         (lambda f: timm_folder(f, embed_dim=6), {}, "does not fit"),
