@@ -1,4 +1,4 @@
-"""A plain function as a module, so that it is evaluated as one."""
+"""Wrap a plain function in a module, so that it can be evaluated like any other model."""
 
 import inspect
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
-DEPTH = 4  # of functions and objects that hold others, in the search for modules
+DEPTH = 4  # how far to look for modules inside closures, containers and objects
 
 
 class Function(nn.Module):
@@ -17,6 +18,7 @@ class Function(nn.Module):
         super().__init__()
         self.function = function
         self.used = nn.ModuleList(dict.fromkeys(_modules_in(function, DEPTH)))
+        self.training = self.used.training = False  # so that restoring it leaves them alone
 
     def forward(self, x: Tensor) -> Any:
         return self.function(x)
@@ -25,6 +27,8 @@ class Function(nn.Module):
 def as_module(model: Any, role: str = "model") -> nn.Module:
     if isinstance(model, nn.Module):
         return model
+    if isinstance(model, ExportedProgram):
+        return model.module()
     if not callable(model) or isinstance(model, type):
         raise ValueError(
             f"The {role} must be an nn.Module or a function from images to logits, not {model!r}."

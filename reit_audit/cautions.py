@@ -1,25 +1,36 @@
-"""The reasons why an accuracy may not mean what it seems to, written into the results."""
+"""Add a warning to each result whose accuracy may be overstated."""
 
 import torch
 from torch import Tensor
 
+from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.stock import SIGN_ATTACKS, TARGETED_DLR_CLASSES
 from reit_audit.gradients import FAULTS
 from reit_audit.results import Result, paired_difference
 from reit_audit.sanity import TOLERANCE, query_check
 from reit_audit.session import Session
+from reit_audit.target import Target
 from reit_core.runtime.seeds import seeded
 
 NOTABLE_SHARE = 0.25  # of the first images
+QUERIED_SHARE = 1 / 16  # of the pixels, about as many as an early query of Square changes
 COMPARE = "Compare `adaptive`."
 
 
 def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> None:
     """Fill in each result's `warnings`, and the checks that compare attacks. `x` is a sample."""
+    searched = [results[name] for name in results if _follows_scores(session, name)]
+    flatness = searched and _flatness(session.target, x, Ball(searched[0].eps, session.norm))
     for name, result in results.items():
         result.warnings += _about_noise(session, name)
         if result.accuracy > 0:  # otherwise the attack was good enough
             result.warnings += _about_outputs(session, name, x)
+            if flatness and _follows_scores(session, name):
+                result.warnings.append(
+                    f"The model {flatness}. A search by scores has nothing to follow, so "
+                    f"{session.attacks[name].label} may overstate the accuracy. Evaluate the "
+                    "model's exact logits too."
+                )
         result.warnings += _about_gradient(session, name, results)
         owners = [whole for whole in results if name in session.parts(whole)]
         for owner in owners or [name]:
@@ -27,6 +38,32 @@ def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> Non
     for result in results.values():
         failed = (check for check in result.checks if not check["passed"])
         result.warnings += [f"Sanity check failed: {c['check']} ({c['detail']})." for c in failed]
+
+
+def _follows_scores(session: Session, name: str) -> bool:
+    """Whether the attack has only scores to go by. Without a sound gradient, `adaptive` has."""
+    attack, finding = session.attacks[name], session.gradient
+    masked = finding is not None and finding.word in FAULTS
+    return attack.sees == "logits" or (masked and name in ("adaptive", "estimated_gradient"))
+
+
+@torch.no_grad()
+def _flatness(target: Target, x: Tensor, ball: Ball) -> str | None:
+    """Why the outputs often stay exactly as they were under a query's small change, if they do."""
+    with seeded("flatness"):
+        pattern = (torch.rand_like(x) < QUERIED_SHARE) * (2 * torch.randint_like(x, 2) - 1)
+    moved, leads = (x + ball.per_pixel(x) * pattern).clamp(0, 1), []
+    changed = (moved != x).flatten(1).any(1)
+    for points in (x, moved):
+        with seeded("probe", model=target.model):
+            leads.append(target(points).topk(2).values.diff()[:, 0])
+    if not _often((leads[0] == leads[1])[changed]):
+        return None
+    if len(x) > 1 and len(torch.cat(leads).unique()) == 1:
+        return "gives only hard labels, such as one-hot rows"
+    return (
+        "gives scores that are flat under small changes (rounded, saturated, or of a rounded input)"
+    )
 
 
 def _about_noise(session: Session, name: str) -> list[str]:
@@ -38,7 +75,7 @@ def _about_noise(session: Session, name: str) -> list[str]:
 
 
 def _about_outputs(session: Session, name: str, x: Tensor) -> list[str]:
-    """What a stock attack's loss takes for granted, and these outputs do not give."""
+    """Warn if the model's outputs defeat the loss that a stock attack uses."""
     attack, target, messages = session.attacks[name], session.target, []
     if attack.stock == "AutoAttack" and target.classes < TARGETED_DLR_CLASSES:
         messages.append("AutoAttack ran without targeted APGD, which needs 4 classes.")

@@ -1,6 +1,5 @@
-"""`evaluate`: attacks and honest scores for any classifier, random or not."""
+"""`evaluate`, which attacks any classifier, random or not, and scores it on fresh draws."""
 
-import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import Attack, resolve_settings
+from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.own import check_call, read_attacks
 from reit_audit.callables import as_module
 from reit_audit.cautions import add_cautions
@@ -20,17 +19,24 @@ from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.reit import search_passes
 from reit_audit.results import Result
+from reit_audit.resuming import model_folder
 from reit_audit.sanity import audit_checks
-from reit_audit.session import Chunk, Session, check_bound
+from reit_audit.session import Session
+from reit_audit.suitability import (
+    check_all_images,
+    check_batch_independence,
+    check_layout,
+    explaining_failures,
+    try_batch_sizes,
+)
 from reit_audit.target import Target
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import explaining_memory, frozen, repeatable, true_float32
-from reit_core.runtime.fingerprints import fingerprint
-from reit_core.runtime.seeds import digest, seeded
+from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Count, Natural, Number, Radius, StrictSettings
 
-PROBE_IMAGES = 8  # show what kind of model it is
-SAMPLE_IMAGES = 64  # show whether its gradient and its outputs suit the attacks
+PROBE_IMAGES = 8  # enough to find out what kind of model it is
+SAMPLE_IMAGES = 64  # enough to examine its gradient and its outputs
 _NORMS = {"linf": "Linf", "inf": "Linf", "l∞": "Linf", "∞": "Linf", "l2": "L2", "2": "L2"}
 _MEMORY_ADVICE = (
     "Lower the batch size (in a study, eval_batch_size). Training is kept, and attacks start again."
@@ -53,7 +59,7 @@ class _Options(StrictSettings):
     draws: Count
     batch_size: Count
     compile: bool | None
-    search_precision: Literal["auto", "float32", "float16"]
+    search_precision: Literal["auto", "float32", "tf32", "float16"]
 
 
 class _PixelRadius(StrictSettings):
@@ -94,11 +100,13 @@ def evaluate(
     torchattacks, an `Attack`, a tensor of attacked images, or a dict that names any of these.
     `settings` changes an attack's arguments, as in {"square": {"n_queries": 100}}. `stand_in` is
     a differentiable model for the backward pass (BPDA), and `surrogates` are models to transfer
-    from. `sanity` adds the checks that rerun the audit.
+    from. `sanity` adds the checks that rerun the audit. "adaptive" is the worst case, image by
+    image, of its own parts and every other bounded attack of this call.
 
-    `compile` and `search_precision` speed up the attacks' searches, by default on a GPU only; the
-    scores are always the eager model's. With `out`, the same call resumes from that folder. The
-    model and the global generators are left as they were.
+    `compile` speeds up the attacks' searches, by default on a GPU only. With it, `search_precision`
+    may be "tf32" or "float16" for Square and OnePixel. Scores always come from the eager model in
+    full precision. With `out`, the same call resumes from that folder. The model and the global
+    generators are left as they were.
     """
     names, catalog = read_attacks(attacks)
     reserves = [part for name in names if name in catalog for part in catalog[name].reserves]
@@ -130,10 +138,13 @@ def evaluate(
         source = images if isinstance(images, Images) else Images(images, labels)
         sample, _ = source.read(0, min(SAMPLE_IMAGES, options.batch_size))
         stack.enter_context(true_float32(next(model.parameters(), sample).device))
-        target = _target(model, stand_in, surrogates, sample, options.batch_size)
+        check_layout(sample, [catalog[name] for name in names])
+        with explaining_failures(model, sample):
+            target = _target(model, stand_in, surrogates, sample, options.batch_size)
         sample = sample.to(target.device, target.dtype)
         stack.enter_context(repeatable(target, sample[:PROBE_IMAGES]))
-        _check_all_images(source, target, ball, [catalog[name] for name in names])
+        mixing = check_batch_independence(target, sample)
+        check_all_images(source, target, ball, [catalog[name] for name in names])
 
         ranks.join(target.device)
         session = Session(
@@ -142,7 +153,7 @@ def evaluate(
             seed=options.seed,
             draws=options.draws if target.random else 1,
             has_mean_field=target.has_mean_field,
-            folder=None if out is None else Path(out) / _identity(target, sample[:PROBE_IMAGES]),
+            folder=None if out is None else model_folder(Path(out), target, sample, ball),
             progress=progress,
             keep_images=keep_images,
             norm=ball.norm,
@@ -163,6 +174,8 @@ def evaluate(
             results["adaptive"].checks += audit_checks(session, results)
         add_cautions(session, results, sample)
 
+    for result in results.values():
+        result.warnings += mixing
     for name in names:
         for message in results[name].warnings:
             warnings.warn(message, EvaluationWarning, stacklevel=2)
@@ -195,6 +208,7 @@ def _target(
     others = [Target(surrogate, batch_size, probe) for surrogate in surrogates]
     target = Target(model, batch_size, probe, stand_in=stand_in, surrogates=others)
     sample = sample.to(target.device, target.dtype)
+    try_batch_sizes(target, sample)
     if not target.random:  # saturated outputs show their noise only on images near the boundary
         target.look_for_noise(sample, 3)
     for other in others:
@@ -216,39 +230,6 @@ def _target(
     return target
 
 
-def _check_all_images(source: Images, target: Target, ball: Ball, attacks: list[Attack]) -> None:
-    shape = (source.count, *source.read(0, 1)[0].shape[1:])
-    if ball.norm == "L2" and ball.eps >= (diagonal := math.sqrt(math.prod(shape[1:]))):
-        raise ValueError(
-            f"Cannot use eps={ball.eps:g}: no two images are more than {diagonal:.3g} apart in L2, "
-            f"as pixels run from 0 to 1. Is it {ball.eps:g}/255?"
-        )
-    made_elsewhere = [attack for attack in attacks if attack.images is not None]
-    for attack in made_elsewhere:
-        if tuple(attack.images.shape) != shape:
-            raise ValueError(
-                f"The images of {attack.label} must have the shape of the clean ones, {shape}, "
-                f"not {tuple(attack.images.shape)}."
-            )
-    for start in range(0, source.count, target.batch_size):
-        x, y = source.read(start, target.batch_size)
-        if not 0 <= y.min() <= y.max() < target.classes:
-            raise ValueError(
-                f"Labels must run from 0 to {target.classes - 1}, as the model has "
-                f"{target.classes} logits, but they include {y.min() if y.min() < 0 else y.max()}."
-            )
-        for attack in made_elsewhere:
-            check_bound(attack, attack.images[start : start + len(x)], Chunk(start, x, y), ball)
-
-
-def _identity(target: Target, probe: Tensor) -> str:
-    """The models and our code, as they are in memory. The answers speak for what that misses."""
-    models = [target.model, target.stand_in, [other.model for other in target.surrogates]]
-    with seeded("probe", model=target.model), torch.no_grad():
-        answers = target(probe).round(decimals=2) + 0
-    return digest(fingerprint(models, evaluate).digest, answers, target.has_mean_field)
-
-
 def _run(
     session: Session, names: list[str], ball: Ball, settings: dict[str, dict[str, Any]]
 ) -> dict[str, Result]:
@@ -256,8 +237,11 @@ def _run(
         for need in session.lacks(name):
             raise ValueError(f"{name} {_REFUSALS[need]}.")
     count, results = session.images.count, {}
-    if worst_cases := [name for name in names if session.attacks[name].parts]:
-        results = session.run_together(worst_cases, ball.eps, settings, count)  # and their parts
+    together = [name for name in names if session.attacks[name].parts]
+    if any(session.attacks[name].sees == "weights" for name in together):
+        together = [name for name in names if session.attacks[name].bounded]
+    if together:
+        results = session.run_together(together, ball.eps, settings, count)
     for name in names:
         if name not in results:
             results |= session.run(name, ball.eps, settings, count)

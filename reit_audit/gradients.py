@@ -1,4 +1,4 @@
-"""Whether a model's input gradient can be believed.
+"""Test a model for masked gradients.
 
 Rounding, JPEG, `detach`, NaN and saturation all leave a gradient attack with nothing to follow,
 and the accuracy that it then reports is too high (Athalye et al., ICML 2018).
@@ -16,8 +16,9 @@ from reit_core.runtime.seeds import seeded
 
 COMPARED_IMAGES, DIRECTIONS = 8, 16
 SMALLEST_STEP = 2 / 255  # crosses the steps of 8-bit rounding
-# The cosine between the gradient and the finite difference. A linear model's attack loses about
-# what the cosine lacks, so doubt starts early: it only costs another attack.
+# Thresholds on the cosine between the gradient and a finite difference. On a linear model, an
+# attack's effect shrinks about in proportion to it. They are strict, because a false alarm only
+# costs one more attack.
 SOUND, MISLEADING = 0.95, 0.85
 FAULTS = ("absent", "not finite", "zero", "misleading")
 
@@ -25,7 +26,7 @@ FAULTS = ("absent", "not finite", "zero", "misleading")
 class Finding(NamedTuple):
     word: str  # "sound", "doubtful", or one of FAULTS
     detail: str  # completes "The input gradient ..."
-    sketch: tuple[float, ...] = ()  # a few numbers that change when the gradient does
+    sketch: tuple[float, ...] = ()  # always empty; callers may still unpack three fields
 
 
 def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
@@ -39,23 +40,22 @@ def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
             raise
         except (RuntimeError, TypeError) as error:  # the same call worked without a gradient
             return Finding("absent", f"is absent ({str(error).splitlines()[0].rstrip('.')})")
-        sketch = _sketch(gradient)
         if broken := int((~gradient.isfinite().all(1)).sum()):
-            return Finding("not finite", f"is not finite on {broken} of {len(x)} images", sketch)
+            return Finding("not finite", f"is not finite on {broken} of {len(x)} images")
         flat = (gradient == 0).all(1)
         for _ in range(3 if target.random else 0):  # a draw may be flat where the mean is not
             flat &= (_gradient(target, x, pairs) == 0).flatten(1).all(1)
         if flat.any():
-            return Finding("zero", f"is zero on {int(flat.sum())} of {len(x)} images", sketch)
+            return Finding("zero", f"is zero on {int(flat.sum())} of {len(x)} images")
         step = max(ball.per_pixel(x) / 2, SMALLEST_STEP)
         cosine = _cosine(target, x[:COMPARED_IMAGES], pairs[:COMPARED_IMAGES], step)
     if cosine is None:
-        return Finding("doubtful", "could not be compared with a finite difference", sketch)
+        return Finding("doubtful", "could not be compared with a finite difference")
     if cosine < MISLEADING:
         detail = f"points away from a finite difference (cosine {cosine:.2f})"
-        return Finding("misleading", detail, sketch)
+        return Finding("misleading", detail)
     word = "sound" if cosine >= SOUND else "doubtful"
-    return Finding(word, f"has a cosine of {cosine:.2f} with a finite difference", sketch)
+    return Finding(word, f"has a cosine of {cosine:.2f} with a finite difference")
 
 
 def _lead(target: Target, x: Tensor, pairs: Tensor) -> Tensor:
@@ -68,19 +68,12 @@ def _gradient(target: Target, x: Tensor, pairs: Tensor) -> Tensor:
     return torch.autograd.grad(_lead(target, x, pairs).sum(), x)[0]
 
 
-def _sketch(gradient: Tensor) -> tuple[float, ...]:
-    """Rounded, since a GPU's backward pass differs in its last bits from one run to the next."""
-    values = gradient.flatten().nan_to_num(0, 0, 0).double()
-    places = torch.arange(len(values), device=values.device)
-    along = [values @ (places * (number + 1.0)).double().sin() for number in range(4)]
-    return tuple(round(float(value / (values.norm() + 1e-300)), 2) + 0.0 for value in along)
-
-
 def _cosine(target: Target, x: Tensor, pairs: Tensor, step: float) -> float | None:
-    """Along random directions, the gradient's forecasts against what the model really does.
+    """The cosine between the changes that the gradient predicts and those that the model shows.
 
-    All passes along one direction replay one draw, so that noise cancels. Noise that no seed
-    reaches shows in a repeated pass, and is taken out. None means that too little is left.
+    All passes along one random direction use the same seed, so that the model's noise cancels.
+    Noise that no seed controls is measured by a repeated pass, and subtracted. The result is None
+    if that noise swamps the changes.
     """
     forecasts, changes, repeats = [], [], []
     for number in range(DIRECTIONS):

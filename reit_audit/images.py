@@ -1,8 +1,8 @@
-"""The images under attack, as tensors, a Dataset or a DataLoader: read in slices, and checked."""
+"""Read and check the images under attack, from tensors, a Dataset or a DataLoader."""
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,22 @@ from reit_core.runtime.seeds import seeded
 BLOCK = 32  # images of a Dataset that are read under one seed
 IMAGE_KEYS = ("pixel_values", "images", "image", "img", "x")
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class Chunk(NamedTuple):
+    """Consecutive images and their labels. `start` is the number of the first."""
+
+    start: int
+    x: Tensor
+    y: Tensor
+
+    def split(self, size: int) -> list["Chunk"]:
+        offsets = range(0, len(self.x), size)
+        return [Chunk(self.start + i, self.x[i : i + size], self.y[i : i + size]) for i in offsets]
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Chunk":
+        """A copy, so that an attack that works in place cannot change another's images."""
+        return Chunk(self.start, self.x.to(device, dtype, copy=True), self.y.to(device))
 
 
 class Images:
@@ -93,7 +109,7 @@ class Images:
         with seeded("reading"):
             self.rows = [int(row) for row in loader.sampler]
         if isinstance(loader.sampler, RandomSampler | SubsetRandomSampler):
-            self.rows.sort()  # two models' results pair only in one order
+            self.rows.sort()  # so that two models' results pair image by image
 
 
 def as_images(images: Any) -> Tensor:
@@ -119,7 +135,7 @@ def check_pixels(x: Tensor, subject: str) -> None:
 
 
 def marks(x: Tensor, y: Tensor) -> str:
-    """Four hex digits for each image and its label, by which two results know that they pair."""
+    """A checksum of four hex digits for each image and label, to check that two results pair."""
     pixels = x.float().cpu().contiguous().numpy()
     sums = (zlib.crc32(image.data, label) for image, label in zip(pixels, y.tolist(), strict=True))
     return "".join(f"{value & 0xFFFF:04x}" for value in sums)

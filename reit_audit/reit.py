@@ -23,6 +23,7 @@ class SearchPasses(NamedTuple):
 
     exact: Pass | None = None
     coarse: Pass | None = None  # in reduced precision, for the attacks that allow it
+    precision: str = "float32"  # of `coarse`
 
 
 def is_entangled(model: nn.Module) -> bool:
@@ -50,5 +51,5 @@ def search_passes(
         return SearchPasses()
     exact = FastPass(model, batch_size)
     if wants_float16(precision, device):
-        return SearchPasses(exact, FastPass(model, batch_size, autocast=torch.float16))
+        return SearchPasses(exact, FastPass(model, batch_size, autocast=torch.float16), "float16")
     return SearchPasses(exact)

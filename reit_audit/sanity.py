@@ -1,4 +1,4 @@
-"""Signs that an evaluation, and not the model, is what is being measured."""
+"""Sanity checks, which fail when an accuracy reflects a weak attack and not a robust model."""
 
 import math
 from collections.abc import Mapping

@@ -1,11 +1,11 @@
-"""Attacking and scoring in chunks of images, which are shared out to ranks and saved when done."""
+"""Run attacks and score them in chunks of images, which ranks share and `out` stores."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,34 +13,41 @@ from torch import Tensor
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS, Attack
 from reit_audit.gradients import Finding
-from reit_audit.images import Images, check_pixels, marks
+from reit_audit.images import Chunk, Images, marks
 from reit_audit.reit import Pass, SearchPasses
 from reit_audit.results import MARK, Result
+from reit_audit.resuming import Tensors, attack_folder, stored
+from reit_audit.suitability import check_bound
 from reit_audit.target import Target
 from reit_core.runtime import ranks
-from reit_core.runtime.deadline import stop_if_out_of_time
-from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
-from reit_core.runtime.fingerprints import fingerprint
-from reit_core.runtime.progress import Gauge, notice, progress_bar
+from reit_core.runtime.progress import Gauge, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 
 # Square drops each image that it breaks. Starting with more keeps the batches full.
 SQUARE_BATCHES = 4
-OWN_ATTACK_PASSES = 100  # for the progress bar alone
+OWN_ATTACK_PASSES = 100  # a guess, used only by the progress bar
 SPENDING = ("queries", "gradients", "selection", "scoring")
-Tensors = dict[str, Tensor]
 Settings = Mapping[str, dict[str, Any]]
 
 
-class Chunk(NamedTuple):
-    start: int
-    x: Tensor
-    y: Tensor
+@dataclass
+class _Run:
+    """Attacks that go through the images together, because a worst case chooses between them."""
+
+    ball: Ball
+    settings: Settings
+    singles: list[str]
+    worst_cases: dict[str, list[str]]  # each with its candidates, of which "clean" is the first
+    folders: dict[str, Path] = field(default_factory=dict)  # empty without `out`
 
 
 @dataclass
 class Session:
-    """Every seed follows from the attack and the chunk, so no result depends on another."""
+    """One model and its images.
+
+    Every seed follows from the attack's name and the chunk, so an attack's result does not depend
+    on which other attacks run, or on how many ranks share the work.
+    """
 
     target: Target
     images: Images
@@ -62,26 +69,25 @@ class Session:
     def run_together(
         self, names: Sequence[str], eps: float, settings: Settings, count: int
     ) -> dict[str, Result]:
-        """The same for several attacks, of which two worst cases share what they have in common."""
-        order = list(dict.fromkeys(part for name in names for part in (*self.parts(name), name)))
-        order.sort(key=lambda name: not self.attacks[name].is_own)  # their errors come early
-        keys = {name: self._key(name, settings) for name in order}
-        ball = Ball(eps, self.norm)
-        size = self.target.batch_size * (SQUARE_BATCHES if list(names) == ["square"] else 1)
-        mine = {}
+        """The same for several attacks. `adaptive` chooses between all of the bounded ones."""
+        asked = list(dict.fromkeys(part for name in names for part in (*self.parts(name), name)))
+        run = self._plan(asked, Ball(eps, self.norm), {"clean": {}, **settings})
+        size = max(map(self._chunk_size, run.singles))
         starts = range(0, count, size)[ranks.rank() :: ranks.world_size()]
-        images = sum(min(size, count - start) for start in starts)
-        passes = images * sum(self._expected_passes(name, settings) for name in order)
-        with self._progress(names, passes) as gauge:
+        mine = {}
+        with self._progress(names, run, sum(min(size, count - s) for s in starts)) as gauge:
             for start in starts:
-                chunk = Chunk(start, *self.images.read(start, min(size, count - start)))
-                mine[start] = self._attack_chunk(chunk, keys, ball, settings, gauge)
-        done = {start: chunk for share in ranks.gather(mine) for start, chunk in share.items()}
-        chunks = [done[start] for start in sorted(done)]
-        return {
-            name: self._result(name, eps, settings, [chunk[name] for chunk in chunks])
-            for name in order
+                x, y = self.images.read(start, min(size, count - start))
+                mine[start] = self._attack_block(run, Chunk(start, x, y), gauge)
+        done = {start: block for share in ranks.gather(mine) for start, block in share.items()}
+        results = {
+            name: self._result(run, name, _joined([done[start][name] for start in sorted(done)]))
+            for name in (*run.singles, *run.worst_cases)
         }
+        for name, candidates in run.worst_cases.items():
+            within = [other for other, its in run.worst_cases.items() if {*its} < {*candidates}]
+            results[name] = _no_weaker(results[name], [results[n] for n in candidates + within])
+        return {name: results[name] for name in asked}
 
     def lacks(self, name: str) -> list[str]:
         """What an attack needs and this model does not offer."""
@@ -98,7 +104,7 @@ class Session:
         if not worst_case.parts:
             return []
         if not self.target.random:
-            idle.add("single_square")  # it is averaged_square then
+            idle.add("single_square")  # it would repeat averaged_square
         if self.gradient is None or self.gradient.word == "sound":
             idle.add("estimated_gradient")
         ours = (*worst_case.parts, *worst_case.reserves)
@@ -115,127 +121,136 @@ class Session:
     def audit(self) -> list[str]:
         return self.parts("adaptive")
 
-    @contextmanager
-    def _progress(self, names: Sequence[str], passes: float) -> Iterator[Gauge]:
-        title = f"{self.progress}, " if isinstance(self.progress, str) else ""
-        title += " and ".join(self.attacks[name].label for name in names)
-        with progress_bar(title, round(passes), "pass", show=bool(self.progress)) as bar:
-            gauge = Gauge(bar)
-            with self.target.register_forward_hook(lambda _, __, out: gauge.advance(len(out))):
-                yield gauge
-
-    def _expected_passes(self, name: str, settings: Settings) -> float:
-        """For one image, with its scoring. A user's attack is guessed at."""
-        attack = self.attacks[name]
-        if attack.parts:
-            return self.draws * (len(self.parts(name)) + 2)
-        if callable(attack.search):
-            return OWN_ATTACK_PASSES + self.draws
-        cost = attack.cost(settings[name], self.target.classes, self.target.random)
-        return cost.forward + cost.gradient + self.draws
-
-    def _key(self, name: str, settings: Settings) -> str:
-        """All that decides an attack's images, beside the model, the chunk and ε."""
-        if self.folder is None:
-            return ""
-        attack = self.attacks[name]
-        if attack.parts:
-            return digest([self._key(part, settings) for part in self.parts(name)])
-        gradient = self.gradient if attack.sees == "weights" else None
-        coarse = self._search_pass(attack) is not self.search_passes.exact
-        return digest(fingerprint(attack, settings[name]).digest, gradient, coarse)
-
-    def _attack_chunk(
-        self, chunk: Chunk, keys: Mapping[str, str], ball: Ball, settings: Settings, gauge: Gauge
-    ) -> dict[str, Tensors]:
-        keep = self.keep_images or any(self.attacks[name].parts for name in keys)
-        identity = [ball.eps, ball.norm, self.seed, self.draws, self.target.batch_size, keep]
-        identity.append(digest(chunk) if self.folder else None)
-        device, dtype = self.target.device, self.target.dtype
-        chunk = Chunk(chunk.start, chunk.x.to(device, dtype), chunk.y.to(device))
-        done: dict[str, Tensors] = {}
-
-        def compute(name: str) -> Tensors:
+    def _plan(self, names: list[str], ball: Ball, settings: Settings) -> _Run:
+        singles = [name for name in names if not self.attacks[name].parts]
+        bounded = [name for name in singles if self.attacks[name].bounded]
+        worst_cases = {}
+        for name in names:
             if self.attacks[name].parts:
-                parts = [done[part] for part in self.parts(name)]
-                adversarial, spent = self._worst_case(name, chunk, parts)
-            else:
-                adversarial, spent = self._single(name, chunk, ball, settings[name])
-            scored = self._scored(name, chunk, adversarial) | {"spent": spent}
-            return scored | ({"images": adversarial.cpu()} if keep else {})
+                # Whoever has the weights can also run every other attack.
+                others = bounded if self.attacks[name].sees == "weights" else []
+                worst_cases[name] = list(dict.fromkeys(["clean", *self.parts(name), *others]))
+        if worst_cases and "clean" not in singles:
+            singles.append("clean")
+        singles.sort(key=lambda name: not self.attacks[name].is_own)  # so that errors come early
+        run = _Run(ball, settings, singles, worst_cases)
+        if self.folder is not None:
+            run.folders = dict.fromkeys([*singles, *worst_cases], self.folder)
+            x, _ = self.images.read(0, self.target.batch_size)
+            for name in singles:
+                if (attack := self.attacks[name]).is_own:
+                    arguments = attack, settings[name], self.target, x, ball
+                    run.folders[name] = attack_folder(self.folder, *arguments)
+        return run
 
-        for name, key in keys.items():
-            gauge.begin(len(chunk.x) * self._expected_passes(name, settings))
-            done[name] = self._saved(digest(name, key, identity), compute, name)
+    def _chunk_size(self, name: str) -> int:
+        return self.target.batch_size * (SQUARE_BATCHES if name == "square" else 1)
+
+    def _attack_block(self, run: _Run, block: Chunk, gauge: Gauge) -> dict[str, Tensors]:
+        """Every attack on one block. Only one block's attacked images are in memory at a time."""
+        keep = self.keep_images or bool(run.worst_cases)
+        done: dict[str, Tensors] = {}
+        for name in run.singles:
+            gauge.begin(len(block.x) * self._expected_passes(run, name))
+            chunks = block.split(self._chunk_size(name))
+            done[name] = _joined([self._single(run, name, chunk, keep) for chunk in chunks])
+        for name, candidates in run.worst_cases.items():
+            gauge.begin(len(block.x) * self._expected_passes(run, name))
+            done[name] = self._worst_case(run, name, block, [done[each] for each in candidates])
         if not self.keep_images:
             for tensors in done.values():
                 tensors.pop("images", None)
         return done
 
-    def _single(
+    def _single(self, run: _Run, name: str, chunk: Chunk, keep: bool) -> Tensors:
+        attack = self.attacks[name]
+        compute = partial(self._attack_and_score, name, chunk, run.ball, run.settings[name])
+        if not run.folders:
+            return compute()
+        request = [
+            attack.stock,
+            attack.sees,
+            attack.bounded,
+            None if attack.is_own else run.settings[name],  # the witness has a user's settings
+            self.gradient.word if self.gradient and attack.sees == "weights" else None,
+            self.search_passes.precision if attack.float16 else "float32",
+        ]
+        return stored(self._path(run, name, chunk, request), compute, self.target, keep)
+
+    def _path(self, run: _Run, name: str, chunk: Chunk, request: Any) -> Path:
+        shared = run.ball.eps, run.ball.norm, self.seed, self.draws, self.target.batch_size
+        return run.folders[name] / f"chunk-{digest(name, chunk, shared, request)}.safetensors"
+
+    def _attack_and_score(
         self, name: str, chunk: Chunk, ball: Ball, settings: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]:
-        """The attacked images, and the passes that they took, in the order of SPENDING."""
-        attack, (start, x, y), spent = self.attacks[name], chunk, self.target.spent
-        spent.forward = spent.backward = 0
+    ) -> Tensors:
+        attack, target = self.attacks[name], self.target
+        start, x, y = chunk = chunk.to(target.device, target.dtype)
+        target.spent.forward = target.spent.backward = 0
         if attack.images is not None:
             adversarial = attack.images[start : start + len(x)]
         else:
             with (
-                seeded(self.seed, "attack", name, start, model=self.target),
-                self.target.through(self._search_pass(attack)),
+                seeded(self.seed, "attack", name, start, model=target),
+                target.through(self._search_pass(attack)),
             ):
-                adversarial = attack.run(self.target, x, y, ball, settings)
-        self.target.require_finite()
+                adversarial = attack.run(target, x, y, ball, settings)
+        target.require_finite()
         check_bound(attack, adversarial.to(x.device), chunk, ball)
-        passes = [spent.forward, spent.backward, 0, len(x) * self.draws]
-        return adversarial.to(x), torch.tensor(passes)
+        adversarial = adversarial.to(x)
+        spent = [target.spent.forward, target.spent.backward, 0, len(x) * self.draws]
+        with seeded(self.seed, "scoring", name, start, model=target.model):
+            correct, _ = target.score(adversarial, y, self.draws)
+        return {
+            "images": adversarial.cpu(),
+            "correct": correct.cpu(),
+            "distance": (adversarial - x).flatten(1).norm(dim=1).cpu(),
+            "spent": torch.tensor([spent]),  # in the order of SPENDING
+        }
 
     def _search_pass(self, attack: Attack) -> Pass | None:
         if attack.float16 and self.search_passes.coarse:
             return self.search_passes.coarse
         return self.search_passes.exact
 
-    def _worst_case(self, name: str, chunk: Chunk, parts: list[Tensors]) -> tuple[Tensor, Tensor]:
-        start, x, y = chunk
-        candidates = [x, *(part["images"].to(x.device) for part in parts)]
-        with seeded(self.seed, "selection", name, start):
-            worst = self.target.worst_of(candidates, y, self.draws)
-        queries, gradients, _, _ = sum(part["spent"] for part in parts).tolist()  # type: ignore[union-attr]
-        scoring = len(x) * self.draws
-        return worst, torch.tensor([queries, gradients, len(candidates) * scoring, scoring])
+    def _worst_case(self, run: _Run, name: str, block: Chunk, candidates: list[Tensors]) -> Tensors:
+        """Each image takes the outcome of the candidate that does worst on selection draws.
 
-    def _scored(self, name: str, chunk: Chunk, adversarial: Tensor) -> Tensors:
-        with seeded(self.seed, "scoring", name, chunk.start, model=self.target.model):
-            correct, _ = self.target.score(adversarial, chunk.y, self.draws)
-        distance = (adversarial - chunk.x).flatten(1).norm(dim=1)
-        return {"correct": correct.cpu(), "distance": distance.cpu()}
+        The scoring draws play no part in the choice. The lowest of several noisy scores would
+        understate the accuracy.
+        """
+        size = self.target.batch_size
+        stacked = {
+            key: torch.stack([candidate[key] for candidate in candidates])
+            for key in ("images", "correct", "distance")
+        }
+        pieces = zip(block.split(size), stacked["images"].split(size, dim=1), strict=True)
+        choice = torch.cat([self._choice(run, name, chunk, images) for chunk, images in pieces])
+        chosen = {key: value[choice, torch.arange(len(choice))] for key, value in stacked.items()}
+        queries, gradients, _, _ = torch.cat([c["spent"] for c in candidates]).sum(0).tolist()
+        scoring = len(choice) * self.draws
+        spent = [queries, gradients, len(candidates) * scoring, scoring]
+        return chosen | {"spent": torch.tensor([spent])}
 
-    def _saved(self, key: str, compute: Callable[[str], Tensors], name: str) -> Tensors:
-        if self.folder is None:
-            return compute(name)
-        path = self.folder / f"chunk-{key}.safetensors"
-        try:
-            return read_tensors(path, "attack state")[0]
-        except FileNotFoundError:
-            pass
-        except DamagedFileError as error:
-            notice(f"{error} Computing that part again.")
-        tensors = compute(name)
-        write_tensors(path, "attack state", tensors, {})
-        stop_if_out_of_time()
-        return tensors
+    def _choice(self, run: _Run, name: str, chunk: Chunk, candidates: Tensor) -> Tensor:
+        def compute() -> Tensors:
+            images, y = candidates.to(self.target.device), chunk.y.to(self.target.device)
+            with seeded(self.seed, "selection", name, chunk.start):
+                return {"choice": self.target.worst_index(images.unbind(), y, self.draws).cpu()}
 
-    def _result(self, name: str, eps: float, settings: Settings, chunks: list[Tensors]) -> Result:
-        attack = self.attacks[name]
-        whole = {key: torch.cat([chunk[key] for chunk in chunks]) for key in chunks[0]}
-        count = len(whole["correct"])
-        spent = whole["spent"].view(len(chunks), -1).sum(0).double() / count
-        parts = {part: settings[part] for part in self.parts(name)}
+        if not run.folders:
+            return compute()["choice"]
+        path = self._path(run, name, chunk, candidates)
+        return stored(path, compute, self.target, keep=False)["choice"]
+
+    def _result(self, run: _Run, name: str, whole: Tensors) -> Result:
+        attack, count = self.attacks[name], len(whole["correct"])
+        spent = whole["spent"].sum(0).double() / count
+        parts = {part: run.settings[part] for part in run.worst_cases.get(name, [])[1:]}
         return Result(
             attack=name,
-            eps=eps,
-            settings=parts or settings[name],
+            eps=run.ball.eps,
+            settings=parts or run.settings[name],
             draws=self.draws,
             correct=whole["correct"].tolist(),
             distance=whole["distance"].mean().item(),
@@ -253,19 +268,40 @@ class Session:
         starts = range(0, self.images.count, size)
         return "".join(marks(*self.images.read(start, size)) for start in starts)
 
+    @contextmanager
+    def _progress(self, names: Sequence[str], run: _Run, images: int) -> Iterator[Gauge]:
+        shown = [name for name in names if name in run.worst_cases] or names
+        title = f"{self.progress}, " if isinstance(self.progress, str) else ""
+        title += " and ".join(self.attacks[name].label for name in shown)
+        passes = sum(self._expected_passes(run, name) for name in (*run.singles, *run.worst_cases))
+        with progress_bar(title, round(images * passes), "pass", show=bool(self.progress)) as bar:
+            gauge = Gauge(bar)
+            with self.target.register_forward_hook(lambda _, __, out: gauge.advance(len(out))):
+                yield gauge
 
-def check_bound(attack: Attack, adversarial: Tensor, chunk: Chunk, ball: Ball) -> None:
-    if not attack.is_own and not adversarial.isfinite().all():
-        raise FloatingPointError(
-            f"{attack.label} returned NaN. The model's gradient may be zero or not finite."
-        )
-    check_pixels(adversarial, f"The images of {attack.label}")
-    change = adversarial.to(chunk.x) - chunk.x
-    (outside,) = (~ball.holds(change)).nonzero(as_tuple=True)
-    if attack.bounded and len(outside) > 0:
-        row = int(outside[0])
-        raise ValueError(
-            f"{attack.label} breaks the bound: it moves image {chunk.start + row} by "
-            f"{ball.size(change)[row]:.6g} in {ball.norm}, and eps is {ball.eps:.6g}. For an "
-            "attack that has no bound, give reit_audit.Attack(..., bounded=False)."
-        )
+    def _expected_passes(self, run: _Run, name: str) -> float:
+        """For one image, with its scoring."""
+        attack = self.attacks[name]
+        if attack.parts:
+            return self.draws * len(run.worst_cases[name])
+        if attack.is_own and attack.images is None:
+            return OWN_ATTACK_PASSES + self.draws
+        cost = attack.cost(run.settings[name], self.target.classes, self.target.random)
+        return cost.forward + cost.gradient + self.draws
+
+
+def _joined(chunks: Sequence[Tensors]) -> Tensors:
+    """Concatenate what all the chunks have. Some stored chunks may have kept their images."""
+    keys = [key for key in chunks[0] if all(key in chunk for chunk in chunks)]
+    return {key: torch.cat([chunk[key] for chunk in chunks]) for key in keys}
+
+
+def _no_weaker(worst_case: Result, rivals: Sequence[Result]) -> Result:
+    """On a random model, chance can leave the choice for each image above one whole attack.
+
+    That attack's images and outcomes are then reported instead.
+    """
+    best = min([worst_case, *rivals], key=lambda result: sum(result.correct))
+    return replace(
+        worst_case, correct=list(best.correct), distance=best.distance, adversarial=best.adversarial
+    )

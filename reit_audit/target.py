@@ -1,4 +1,4 @@
-"""The model under attack: what kind it is, and every pass through it, counted and checked."""
+"""The model under attack. Find out what kind of model it is, and count and check every pass."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,9 +25,15 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.gather(-1, true)[..., 0] - others
 
 
+def like_weights(model: nn.Module, images: Tensor) -> Tensor:
+    """The images on the model's device and in its precision, if it has weights."""
+    floats = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+    return images.to(device_of(model, images.device), next(floats, images).dtype)
+
+
 @dataclass
 class Spent:
-    """Images that went through the model, each way."""
+    """How many images went through the model, forward and backward."""
 
     forward: int = 0
     backward: int = 0
@@ -51,9 +57,8 @@ class Target(nn.Module):
         super().__init__()
         self.model, self.stand_in = model, stand_in
         self.surrogates = nn.ModuleList(surrogates)
-        self.device = device_of(model, probe.device)
-        floats = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
-        self.dtype = next(floats, probe).dtype
+        probe = like_weights(model, probe)
+        self.device, self.dtype = probe.device, probe.dtype
         if self.dtype not in (torch.float32, torch.float64):
             raise ValueError(f"{self.dtype} would round the perturbations. Use model.float().")
         # torchattacks reads the device from the first parameter, and a model may have none.
@@ -64,7 +69,7 @@ class Target(nn.Module):
         self.mends_gradients = False
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)
 
-        probe = probe.to(self.device, self.dtype)
+        self.takes_one_image = self._takes(probe[:1])
         answers = self._answers(probe, PROBE_PASSES)
         self.require_finite()
         self.classes = answers.shape[2]
@@ -72,8 +77,20 @@ class Target(nn.Module):
         self.random, self.has_mean_field = False, True
         self.look_for_noise(probe, PROBE_PASSES)
 
+    def _takes(self, x: Tensor) -> bool:
+        try:
+            with seeded("probe", model=self.model), torch.no_grad():
+                self.exact_pass(x)
+        except Exception:  # a fault that has another cause is raised again by the next pass
+            return False
+        return True
+
+    def padded(self, x: Tensor) -> Tensor:
+        """A lone image twice, for a model that fails on one, as after `squeeze()`."""
+        return x if len(x) > 1 or self.takes_one_image else torch.cat([x, x])
+
     def look_for_noise(self, x: Tensor, passes: int) -> None:
-        """Set `random`, and `has_mean_field`: whether there is no noise but `entangle`'s."""
+        """Set `random`, and `has_mean_field`, which holds if `entangle` is the only noise."""
         self.random = self.random or self._varies(x, passes)
         if self.random and self.has_mean_field:
             with without_tokens(self.model):
@@ -90,7 +107,7 @@ class Target(nn.Module):
             return torch.stack([self(x) for _ in range(passes)])
 
     def train(self, mode: bool = True) -> Self:
-        """Does nothing: torchattacks calls it after an attack, and would turn off the search."""
+        """Do nothing. torchattacks calls this after an attack, which would end eval mode."""
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -115,7 +132,8 @@ class Target(nn.Module):
         if self.mends_gradients and x.requires_grad:
             x = x.clone()
             x.register_hook(torch.nan_to_num)
-        answers = [self._one_batch(piece) for piece in x.split(self.batch_size)]
+        pieces = x.to(self.dtype).split(self.batch_size)  # torchattacks' FAB casts to float32
+        answers = [self._one_batch(self.padded(piece))[: len(piece)] for piece in pieces]
         logits = (answers[0] if len(answers) == 1 else torch.cat(answers)).to(x)
         self.finite = self.finite & logits.isfinite().all()
         self.spent.forward += len(x)
@@ -153,7 +171,8 @@ class Target(nn.Module):
     def copies_per_call(self, count: int, draws: int) -> list[int]:
         """How many draws of `count` images each call takes.
 
-        `entangle` draws for each row. Another model may draw once for a call, and gets one each.
+        An entangled model draws noise for each row, so several draws can share a call. Another
+        model may draw once for the whole batch, so it gets one call for each draw.
         """
         most = max(self.batch_size // count, 1) if self.has_mean_field else 1
         return [min(most, draws - done) for done in range(0, draws, most)]
@@ -177,15 +196,19 @@ class Target(nn.Module):
         return correct, margins
 
     def worst_of(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
-        """For each image, the candidate that is right least often; ties go to the least margin."""
+        """For each image, the candidate that `worst_index` chooses."""
+        choice = self.worst_index(candidates, y, draws)
+        return torch.stack(list(candidates))[choice, torch.arange(len(y), device=y.device)]
+
+    def worst_index(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
+        """For each image, which candidate is right least often. Ties go to the least margin."""
         seed, scores = int(torch.randint(2**62, (), device="cpu")), []
         for candidate in candidates:
             # The same draws for each candidate, so that luck does not choose between them.
             with seeded(seed, model=self.model):
                 scores.append(self.score(candidate, y, draws if self.random else 1))
         correct, margins = map(torch.stack, zip(*scores, strict=True))
-        choice = margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
-        return torch.stack(list(candidates))[choice, torch.arange(len(y), device=y.device)]
+        return margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
 
 
 def _are_probabilities(outputs: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Logits and labels in the forms that people have them, read in one place."""
+"""Read logits and labels from the many forms that models and data sets give them in."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 def classify(model: Callable[[Tensor], Any], images: Tensor) -> Tensor:
     """The model's logits, (N, classes). It gets a copy, since a model may work in place."""
-    logits = logits_of(model(images.clone()))
+    logits = logits_of(model(images.clone()), lone=len(images) == 1)
     if logits.shape[0] != images.shape[0]:
         raise ValueError(
             f"The model returned {logits.shape[0]} rows of logits for {images.shape[0]} images."
@@ -18,27 +18,32 @@ def classify(model: Callable[[Tensor], Any], images: Tensor) -> Tensor:
     return logits
 
 
-def logits_of(output: Any) -> Tensor:
-    """The logits in a tensor, an array, an object with `.logits`, a tuple or a dict."""
+def logits_of(output: Any, lone: bool = False) -> Tensor:
+    """The logits in a tensor, an array, an object with `.logits`, a tuple or a dict.
+
+    For a `lone` image, they may be a vector.
+    """
     if isinstance(output, np.ndarray):
         output = torch.as_tensor(output)
     if isinstance(output, Tensor):
-        return _one_row_per_image(output)
+        return _one_row_per_image(output, lone)
     if isinstance(output, Mapping) and "logits" in output:
-        return logits_of(output["logits"])
+        return logits_of(output["logits"], lone)
     if getattr(output, "logits", None) is not None:
-        return logits_of(output.logits)
+        return logits_of(output.logits, lone)
     if isinstance(output, Mapping):
-        return _only_matrix(dict(output))
+        return _only_matrix(dict(output), lone)
     if isinstance(output, tuple | list):
-        return _only_matrix(dict(enumerate(output)))
+        return _only_matrix(dict(enumerate(output)), lone)
     raise ValueError(
         f"The model returned a {type(output).__name__} with no logits in it. It must return a "
         "tensor of logits, or hold one as .logits, in a tuple or in a dict."
     )
 
 
-def _one_row_per_image(logits: Tensor) -> Tensor:
+def _one_row_per_image(logits: Tensor, lone: bool) -> Tensor:
+    if logits.ndim == 1 and lone:  # `squeeze()` has removed the batch of one image too
+        logits = logits[None]
     if logits.ndim > 2 and all(size == 1 for size in logits.shape[2:]):  # a convolutional head
         logits = logits.flatten(1)
     if logits.ndim != 2 or logits.shape[1] < 2 or not logits.is_floating_point():
@@ -50,13 +55,15 @@ def _one_row_per_image(logits: Tensor) -> Tensor:
     return logits
 
 
-def _only_matrix(parts: dict[Any, Any]) -> Tensor:
+def _only_matrix(parts: dict[Any, Any], lone: bool) -> Tensor:
     """Features look like logits, and either may come first, so two matrices are not guessed at."""
     keys = [
         key
         for key, part in parts.items()
         if isinstance(part, Tensor) and part.ndim == 2 and part.is_floating_point()
     ]
+    if lone and not keys:
+        keys = [key for key, part in parts.items() if getattr(part, "ndim", 0) == 1 < len(part)]
     if not keys:
         raise ValueError(
             f"None of the model's {len(parts)} outputs has the shape of logits, (images, classes)."
@@ -67,7 +74,7 @@ def _only_matrix(parts: dict[Any, Any]) -> Tensor:
             f"The model's outputs {shapes} could each be the logits. Wrap the model so that it "
             'returns the logits alone, or return a dict with the key "logits".'
         )
-    return _one_row_per_image(parts[keys[0]])
+    return _one_row_per_image(parts[keys[0]], lone)
 
 
 def class_numbers(labels: Any, count: int) -> Tensor:

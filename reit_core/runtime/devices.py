@@ -1,4 +1,4 @@
-"""The choice of device, and the states that a model is lent out in."""
+"""Choose the device, and set a model's mode and precision for the length of a `with` block."""
 
 import itertools
 import os
@@ -74,7 +74,7 @@ def synchronize(device: torch.device) -> None:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """No autocast, and no TF32, which cuDNN would use for the patch convolution.
+    """Turn off autocast, and TF32, which cuDNN would use for the patch convolution.
 
     torch has an older and a newer set of switches, and refuses to read the older while the two
     disagree. So both are set, and both are put back.
@@ -100,7 +100,7 @@ def true_float32(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def repeatable(model: nn.Module, images: Tensor) -> Iterator[None]:
-    """Deterministic kernels on a GPU. A CPU's always are, and a caller's own request is kept."""
+    """Use deterministic kernels on a GPU, unless the caller has already asked torch for them."""
     with ExitStack() as stack:
         if images.is_cuda and not torch.are_deterministic_algorithms_enabled():
             stack.enter_context(deterministic_kernels(model, images))
@@ -109,14 +109,14 @@ def repeatable(model: nn.Module, images: Tensor) -> Iterator[None]:
 
 @contextmanager
 def deterministic_kernels(model: nn.Module, images: Tensor) -> Iterator[None]:
-    """Demand them, unless a pass over `images` shows that torch lacks one for this model.
+    """Require deterministic kernels, unless a pass over `images` shows that torch lacks one.
 
-    A request that only warns is not enough: fused attention's gradient ignores it.
+    torch's `warn_only` is not enough, because the gradient of fused attention ignores it.
     """
     options: Any = torch.utils.deterministic
     fills = options.fill_uninitialized_memory
     try:
-        options.fill_uninitialized_memory = False  # a kernel for each new tensor, only to debug
+        options.fill_uninitialized_memory = False  # a debugging aid that slows every allocation
         torch.use_deterministic_algorithms(True)
         if lacking := _lacking_kernel(model, images):
             torch.use_deterministic_algorithms(True, warn_only=True)
@@ -136,7 +136,7 @@ def _lacking_kernel(model: nn.Module, images: Tensor) -> str | None:
             if logits.requires_grad:
                 torch.autograd.grad(logits.sum(), [images, *weights], allow_unused=True)
     except RuntimeError as error:
-        # Any other fault is for the real pass to raise, or needs gradients that nobody asks for.
+        # The real pass raises any other error again, if it matters there.
         if "deterministic" in str(error):
             return str(error).splitlines()[0].split(", but")[0]
     return None
@@ -144,7 +144,7 @@ def _lacking_kernel(model: nn.Module, images: Tensor) -> str | None:
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no weight gradients, as an attack needs. Every flag is put back."""
+    """Switch to eval mode and stop weight gradients, as an attack needs. Both are put back."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
         for parameter in trainable:
@@ -158,13 +158,32 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    """Modes change and return through `train`, where modules merge adapters and drop caches."""
+    # Parents come before their children, and a shared module comes once for each parent.
+    modules = [module for _, module in model.named_modules(remove_duplicate=False)]
+    modes = [_is_training(module) for module in modules]
+    with ExitStack() as stack:
+        for module in filter(_refuses_modes, modules):
+            # Its graph has the mode that it was exported in, so the flag may change harmlessly.
+            refusals = {name: vars(module).pop(name) for name in ("train", "eval")}
+            stack.callback(vars(module).update, refusals)
+        try:
+            model.eval()
+            yield
+        finally:
+            for module, training in zip(modules, modes, strict=True):
+                if _is_training(module) != training:
+                    module.train(training)
+
+
+def _is_training(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # torch.jit.freeze removes the flag
+
+
+def _refuses_modes(module: nn.Module) -> bool:
+    """Whether it comes from torch.export, whose `train` and `eval` only raise an error."""
+    replacement = vars(module).get("train")
+    return getattr(replacement, "__qualname__", "").startswith("ExportedProgram.")
 
 
 @contextmanager

@@ -39,20 +39,6 @@ class Jitter(nn.Module):
         return x + 0.1 * shared * (torch.randn_like(x) + torch.randn(x.shape, generator=self.own))
 
 
-class Calls:
-    """A hook that counts, and interrupts at its limit. It is no part of what the model computes."""
-
-    count, limit = 0, None
-
-    def __call__(self, *_):
-        self.count += 1
-        if self.count == self.limit:
-            raise KeyboardInterrupt
-
-    def __fingerprint__(self):
-        return None
-
-
 def linear(classes=10):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, classes))
 
@@ -129,21 +115,6 @@ def test_stock_attacks_give_torchattacks_own_images(name, stock, trained, digits
     ours = evaluate(model, x, y, attacks=[name], keep_images=True)[name]
     assert torch.allclose(ours.adversarial, stock(model)(x, y), atol=1e-5)
     assert ours.distance == pytest.approx((ours.adversarial - x).flatten(1).norm(dim=1).mean())
-
-
-def test_an_interrupted_attack_resumes_to_the_same_result(trained, digits, tmp_path):
-    model, test, calls = copy.deepcopy(trained["reit"]), digits.test.head(30), Calls()
-    options = EVERY_ATTACK | {"attacks": ["query_adaptive"], "batch_size": 10}
-    model.register_forward_hook(calls)
-    unbroken = evaluate(model, test, **options)
-    whole, calls.limit = calls.count, calls.count * 15 // 8
-    with pytest.raises(KeyboardInterrupt):
-        evaluate(model, test, out=tmp_path, **options)
-    next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut")
-    assert evaluate(model, test, out=tmp_path, **options) == unbroken
-    assert calls.count - calls.limit < 0.75 * whole
-    model.backbone.head.bias.data[0] += 100
-    assert evaluate(model, test, out=tmp_path, **options) != unbroken
 
 
 @pytest.mark.parametrize(

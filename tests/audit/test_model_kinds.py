@@ -1,0 +1,161 @@
+"""Models as people write them get the right number from every attack, or a refusal."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import reit_audit
+from reit_audit.attacks.catalog import ATTACKS
+from reit_core.runtime.devices import frozen
+
+pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
+evaluate = partial(reit_audit.evaluate, eps=0.03, sanity=False, progress=False)
+CHEAP = {"steps": 2, "n_queries": 8, "draws": 2, "targets": 1}
+SETTINGS = {n: {k: v for k, v in CHEAP.items() if k in a.defaults} for n, a in ATTACKS.items()}
+EVERY_ATTACK = [name for name in ATTACKS if name != "transfer"]
+
+
+class Then(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.fixture
+def case():
+    """A small convolutional classifier, images, and its own predictions as labels."""
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(64, 4)).eval()
+    x = torch.rand(9, 3, 6, 6)
+    net[3].bias.data -= net(x).mean(0).detach()
+    return net, x, net(x).argmax(1)
+
+
+def exported(net, x):
+    return torch.export.export(net, (x,), dynamic_shapes=({0: torch.export.Dim("images")},))
+
+
+def outcomes(model, x, y, **options):
+    options = {"attacks": EVERY_ATTACK, "settings": SETTINGS, "batch_size": 8} | options
+    return {name: result.correct for name, result in evaluate(model, x, y, **options).items()}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda net, x: nn.Sequential(net, Then(torch.squeeze)),
+        lambda net, x: nn.Sequential(net, Then(lambda z: z.squeeze()[:, :4])),
+        lambda net, x: copy.deepcopy(net).to(memory_format=torch.channels_last),
+        lambda net, x: nn.Sequential(exported(net, x).module()),
+    ],
+    ids=["squeezed", "fails on one image", "channels-last memory", "exported"],
+)
+def test_every_attack_gives_what_it_gives_on_the_plain_model(case, form):
+    net, x, y = case  # the ninth image is alone in its batch
+    expected = outcomes(net, x, y)
+    assert sum(expected["adaptive"]) < len(x)
+    assert outcomes(form(net, x), x, y) == expected
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.3)])
+def test_a_float64_model_takes_float32_images(case, norm, eps):
+    net, x, y = case
+    attacks = [name for name in EVERY_ATTACK if name != "autoattack"]
+    options = {"attacks": attacks, "settings": SETTINGS, "norm": norm, "eps": eps}
+    for result in evaluate(net.double(), x, y, keep_images=True, **options).values():
+        assert result.correct == (net(result.adversarial).argmax(1) == y).tolist()
+
+
+def test_an_export_of_one_batch_size_is_refused_and_any_other_is_left_as_it_was(case):
+    net, x, y = case
+    with pytest.raises(ValueError, match=r"torch\.export.*dynamic_shapes"):
+        evaluate(torch.export.export(net, (x[:8],)), x[:8], y[:8], attacks="clean")
+    module = exported(net, x).module()
+    assert evaluate(lambda images: module(images), x, y, attacks="clean")["clean"].accuracy == 1
+    with pytest.raises(NotImplementedError):
+        module.eval()
+
+
+def test_channels_last_images_are_refused_where_the_layout_matters(case):
+    net, x, y = case
+    last, model = x.permute(0, 2, 3, 1), nn.Sequential(Then(lambda x: x.permute(0, 3, 1, 2)), net)
+    assert outcomes(model, last, y, attacks="fgsm") == outcomes(net, x, y, attacks="fgsm")
+    for given, attack in [(net, "fgsm"), (model, "square"), (model, "adaptive")]:
+        with pytest.raises(ValueError, match=r"channels last.*permute"):
+            evaluate(given, last, y, attacks=attack)
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        nn.BatchNorm2d(3, track_running_stats=False),
+        Then(lambda x: (x - x.mean(0)) + 0.01 * torch.randn_like(x)),
+        Then(lambda x: x.flip(0)),
+    ],
+)
+def test_a_model_that_mixes_its_batch_is_refused(case, mixing):
+    net, x, y = case
+    with pytest.raises(ValueError, match="other images of its batch"):
+        evaluate(nn.Sequential(mixing, net), x, y, attacks="clean")
+
+
+def test_slight_mixing_is_a_warning_and_noise_is_none(case):
+    net, x, y = case
+    slight = Then(lambda x: x + 0.02 * x.mean(0))
+    unseeded = torch.Generator().manual_seed(0)  # in a closure, where no seed reaches it
+    noisy = Then(lambda x: x + torch.randn(x.shape, generator=unseeded))
+    for front, warned in [(slight, True), (noisy, False), (Then(torch.rand_like), False)]:
+        result = evaluate(nn.Sequential(front, net), x, y, attacks="clean")["clean"]
+        assert any("batch" in message for message in result.warnings) == warned
+
+
+@pytest.mark.parametrize(
+    ("back", "cause"),
+    [
+        (lambda z: F.one_hot(z.argmax(1), 4).float(), "hard labels"),
+        (lambda z: F.one_hot((z + 0.01 * torch.randn_like(z)).argmax(1), 4) * 0.9, "hard labels"),
+        (lambda z: z.softmax(1).round(decimals=2), "rounded"),
+        (lambda z: z.round(decimals=1), "rounded"),
+        (lambda z: z.softmax(1), None),
+        (lambda z: z + torch.randn_like(z), None),
+    ],
+)
+def test_a_search_by_scores_that_has_none_to_follow_says_so(case, back, cause):
+    net, x, y = case
+    model, attacks = nn.Sequential(net, Then(back)), ["clean", "square", "query_adaptive"]
+    results = evaluate(model, x, y, attacks=attacks, settings=SETTINGS, eps=0.004, draws=2)
+    assert not results["clean"].warnings
+    for name in attacks[1:]:
+        said = [message for message in results[name].warnings if "nothing to follow" in message]
+        assert [cause in message for message in said] == ([True] if cause else [])
+
+
+class Caching(nn.Module):
+    """Like a merged adapter, it holds a cache that only `train` fills and empties."""
+
+    cached = False
+
+    def train(self, mode=True):
+        self.cached = not mode
+        return super().train(mode)
+
+
+def test_modes_change_and_return_through_train():
+    shared = Caching()
+    parts = [nn.Sequential(Caching(), shared), nn.Sequential(shared, Caching())]
+    model = nn.Sequential(*parts, torch.jit.freeze(torch.jit.script(nn.Linear(2, 2).eval())))
+    modules = [*parts, parts[0][0], shared, parts[1][1]]
+    for _ in range(20):
+        modes = (torch.rand(len(modules)) < 0.5).tolist()
+        for module, mode in zip(modules, modes, strict=True):
+            module.train(mode)
+        with frozen(model):
+            assert all(module.cached for module in modules[2:])
+        assert [module.training for module in modules] == modes
+        assert all(module.cached != module.training for module in modules[2:])
