@@ -26,13 +26,13 @@ if TYPE_CHECKING:
     from reit_study.report.tables import show as show
     from reit_study.resources import reported as reported
     from reit_study.settings.fields import METHOD_LABELS as METHOD_LABELS
-    from reit_study.settings.parameters import open_study as open_study
+    from reit_study.settings.opening import open_study as open_study
     from reit_study.settings.profiles import profile_settings as profile_settings
     from reit_study.settings.variables import forget_settings as forget_settings
 
 # Imported on first use, so that `reit --help` does not wait for torch.
 _HOMES = {
-    "open_study": "settings.parameters",
+    "open_study": "settings.opening",
     "forget_settings": "settings.variables",
     "profile_settings": "settings.profiles",
     "METHOD_LABELS": "settings.fields",

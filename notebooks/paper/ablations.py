@@ -23,9 +23,13 @@
 # each contributes.
 
 # %% tags=["parameters"]
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
 # As it stands, this redraws our records in seconds. Under "cpu", changing any setting
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "cpu"  # quick, cpu, pretrained or paper
+profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -38,7 +42,7 @@ sweep_images = ...
 query_sweep_images = ...
 
 # %%
-from reit_study.settings.parameters import open_study
+from reit_study import open_study
 
 study = open_study("ablations", globals())
 settings, report = study.settings, study.report
@@ -50,8 +54,8 @@ study.introduce(
 )
 
 # %%
-from reit_audit.results import paired_difference
-from reit_study.report import plots, verdicts, wording
+from reit_audit import paired_difference
+from reit_study import plots, verdicts, wording
 
 # %% [markdown]
 # ## The variants

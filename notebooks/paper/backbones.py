@@ -25,9 +25,13 @@
 # there it is **a test that every combination works**, and gives no verdict on ReiT.
 
 # %% tags=["parameters"]
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
 # As it stands, this redraws our records in seconds. Under "cpu", changing any setting
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "cpu"  # quick, cpu, pretrained or paper
+profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -41,8 +45,7 @@ backbone_attacks = ...
 backbone_steps = ...
 
 # %%
-from reit_study.report import wording
-from reit_study.settings.parameters import open_study
+from reit_study import open_study, wording
 
 study = open_study("backbones", globals())
 settings, report = study.settings, study.report
@@ -62,8 +65,7 @@ from itertools import product
 
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT, SUPPORTED
-from reit_study.experiments.study import METHODS
-from reit_study.report import plots, verdicts
+from reit_study import METHODS, plots, verdicts
 
 # %% [markdown]
 # ## Training

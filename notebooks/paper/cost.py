@@ -21,7 +21,11 @@
 # To compute it, use an idle machine. `python benchmarks/ratios.py` prints the same measurements.
 
 # %% tags=["parameters"]
-profile = "cpu"  # quick, cpu or paper
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
+profile = "cpu"  # quick, cpu, pretrained, deit or paper
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
@@ -30,8 +34,7 @@ timed_backbones = ...
 timing_rounds = ...
 
 # %%
-from reit_study.report import wording
-from reit_study.settings.parameters import open_study
+from reit_study import open_study, wording
 
 study = open_study("cost", globals())
 settings, report = study.settings, study.report
@@ -46,8 +49,7 @@ report.opening(
 import numpy as np
 from scipy import stats
 
-from reit_study.experiments.speed import speed_ratios
-from reit_study.report import plots
+from reit_study import plots, speed_ratios
 
 # %% [markdown]
 # ## Timing

@@ -28,9 +28,13 @@
 # supplement's $d$) of width $C$ (its $n$ and $m$), and $H$ heads.
 
 # %% tags=["parameters"]
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
 # As it stands, this redraws our records in seconds. Under "cpu", changing any setting
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "cpu"  # quick, cpu, pretrained or paper
+profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -39,7 +43,7 @@ fresh = False  # ignore stored results too
 seeds = ...
 
 # %%
-from reit_study.settings.parameters import open_study
+from reit_study import open_study
 
 study = open_study("derivation", globals())
 settings, report = study.settings, study.report
@@ -59,8 +63,7 @@ import torch
 from reit_core import entangled_term, s7_gradient, search_partner
 from reit_core.method import derivation as literal
 from reit_core.method.sampler import entangled_layers
-from reit_study.report import plots
-from reit_study.report.tables import show
+from reit_study import plots, show
 
 torch.manual_seed(0)
 N, C, H = 5, 12, 3

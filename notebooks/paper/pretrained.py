@@ -25,9 +25,13 @@
 # tokens), **ReiT** as published, and **ReiT calibrated**, which is our own addition.
 
 # %% tags=["parameters"]
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
 # As it stands, this redraws our records in seconds. Under "pretrained", changing any setting
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "pretrained"  # quick, cpu, pretrained or paper
+profile = "pretrained"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -42,7 +46,7 @@ query_audit_images = ...
 queries = ...
 
 # %%
-from reit_study.settings.parameters import open_study
+from reit_study import open_study
 
 study = open_study("pretrained", globals())
 settings, report = study.settings, study.report
@@ -56,9 +60,7 @@ study.introduce(
 # %%
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.verdicts import has_learned
-from reit_study.report import plots, verdicts, wording
-from reit_study.report.gains import Gains
-from reit_study.settings.fields import METHOD_LABELS
+from reit_study import METHOD_LABELS, Gains, plots, verdicts, wording
 
 # %% [markdown]
 # ## How loud is the token?
@@ -168,8 +170,8 @@ caption = (
 )
 report.table("pretrained_gains", gains.gain_rows(), caption, {"measured": "+.1f"})
 counted = sorted({row["images"] for row in gains.gain_rows()}, reverse=True)
-images = " or ".join(f"{count:,}" for count in counted)
-report.figure("pretrained_gains", gains.figure(), caption, images=images)
+shown_counts = " or ".join(f"{count:,}" for count in counted)
+report.figure("pretrained_gains", gains.figure(), caption, images=shown_counts)
 
 # %%
 for (attack, method), verdict in gains.verdicts.items():

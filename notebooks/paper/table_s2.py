@@ -22,13 +22,17 @@
 # in full. It needs no data and no training, so every profile counts the paper's own models.
 
 # %% tags=["parameters"]
-profile = "cpu"  # quick, cpu or paper
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
+profile = "cpu"  # quick, cpu, pretrained, deit or paper
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
 fresh = False  # ignore stored results too
 
 # %%
-from reit_study.settings.parameters import open_study
+from reit_study import open_study
 
 study = open_study("table_s2", globals())
 report = study.report
@@ -43,9 +47,7 @@ import torch
 
 from reit_core import build_classifier, entangle
 from reit_core.method.derivation import searching_literally
-from reit_study.experiments.flops import full_count, matrix_count, paper_count
-from reit_study.report import plots
-from reit_study.resources import reported
+from reit_study import full_count, matrix_count, paper_count, plots, reported
 
 about = {"profile": study.settings.profile, "data": "none", "model": "timm's", "images": "1"}
 

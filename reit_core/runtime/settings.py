@@ -1,10 +1,11 @@
-"""Frozen settings that read values as people type them and explain what they refuse."""
+"""The types of settings. Each reads a value as people type it, or says why it cannot."""
 
 import difflib
 import json
 import re
 from collections.abc import Iterable, Sized
 from contextlib import suppress
+from numbers import Real
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -20,14 +21,25 @@ from pydantic import (
 MAX_COUNT = 100_000_000  # of epochs, steps, images, draws or queries
 MAX_IMAGE_SIZE = 2048  # px along a side
 MAX_LIST = 1000
+COMMA_IN_A_NUMBER = "a comma is ambiguous here. Write one number as 0.3 or 1000, a list as [0, 3]"
+
+
+def python_value(value: Any) -> Any:
+    """Turn NumPy's and torch's values into Python's, a set into a list, and "none" into None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return None if isinstance(value, str) and value.strip().lower() in ("none", "null") else value
 
 
 def number(value: Any) -> Any:
     """Read "8/255", "8./255" and "1e-3". Anything else is left for the field to judge."""
+    value = python_value(value)
     if isinstance(value, bool):
         raise ValueError("it should be a number")
-    if hasattr(value, "tolist"):  # NumPy's or torch's
-        return value.tolist()
+    if isinstance(value, str | tuple) and re.search(r"\d, ?\d", str(value)):
+        raise ValueError("it should be one number, with no comma, such as 0.3 or 1000")
     if not isinstance(value, str):
         return value
     with suppress(ValueError):
@@ -38,20 +50,27 @@ def number(value: Any) -> Any:
     return value
 
 
+def unbracketed(text: str) -> str:
+    """Take off the brackets round a typed list."""
+    text = text.strip()
+    return text[1:-1] if text[:1] + text[-1:] in ("[]", "()", "{}") else text
+
+
 def _items(value: Any) -> Any:
-    """A list as Python or NumPy holds it, or as typed with commas, semicolons or spaces."""
+    """Read a list as Python or NumPy holds it, or as typed with commas, semicolons or spaces."""
+    value = python_value(value)
+    if value is None:
+        return []
     if isinstance(value, str):
-        text = re.sub(r"\s*/\s*", "/", value.strip("[](){} \t\r\n"))
+        if re.search(r"\d,0\d", value):  # as in 1,050
+            raise ValueError(COMMA_IN_A_NUMBER)
+        text = re.sub(r"\s*/\s*", "/", unbracketed(value))
         value = [item.strip("'\"") for item in re.split(r"[,;\s]+", text) if item]
-        if any(re.match(r"0\d", item) for item in value[1:]):
-            raise ValueError("this may be one number or several. Write 0.03, 1000 or [0, 3]")
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, int | float):
+    if isinstance(value, Real):
         return [value]
     if isinstance(value, Sized) and len(value) > MAX_LIST:
         raise ValueError(f"a list has at most {MAX_LIST:,} values")
-    return sorted(value) if isinstance(value, set | frozenset) else value
+    return value
 
 
 def pixel_radius(eps: float) -> float:
@@ -66,13 +85,14 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return values
 
 
+_Whole = Annotated[int, BeforeValidator(number)]
+Natural = Annotated[_Whole, Field(ge=0, lt=2**63)]
+Count = Annotated[_Whole, Field(ge=1, le=MAX_COUNT)]
+Steps = Annotated[_Whole, Field(ge=0, le=MAX_COUNT)]  # a count that may be 0
+ImageSize = Annotated[_Whole, Field(ge=1, le=MAX_IMAGE_SIZE)]
 Number = Annotated[float, BeforeValidator(number), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Radius = Annotated[Number, AfterValidator(pixel_radius)]
-Natural = Annotated[int, BeforeValidator(number), Field(ge=0, lt=2**63)]
-Count = Annotated[Natural, Field(ge=1, le=MAX_COUNT)]
-Steps = Annotated[Natural, Field(le=MAX_COUNT)]  # a count that may be 0
-ImageSize = Annotated[Natural, Field(ge=1, le=MAX_IMAGE_SIZE)]
 Listed = BeforeValidator(_items)
 Distinct = AfterValidator(_distinct)
 
@@ -88,32 +108,36 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 def read_value(name: str, value: Any, kind: Any) -> Any:
     """Read one argument as a type of this module, or raise a one-line ValueError that names it."""
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(kind).validate_python(python_value(value))
     except ValidationError as error:
-        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise ValueError(
-            f"Cannot use {name}={value!r}: {cause.replace('Input should', 'it should')}"
-        ) from None
+        raise _refusal(name, value, error) from None
 
 
 class StrictSettings(BaseModel):
+    """Settings that cannot be changed, and that refuse an unknown name."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     @classmethod
     def read(cls, values: dict[str, Any]) -> Self:
-        """The settings, or a one-line ValueError."""
-        values = dict(values)
-        for name, value in values.items():
+        """Read the values, or raise a one-line ValueError that names the wrong one."""
+        for name in values:
             if name not in cls.model_fields:
                 raise ValueError(unknown("setting", name, cls.model_fields))
-            if isinstance(value, str) and value.strip().lower() in ("none", "null"):
-                values[name] = None
         try:
-            return cls(**values)
+            return cls(**{name: python_value(value) for name, value in values.items()})
         except ValidationError as error:
-            first = error.errors()[0]
-            cause = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            if first["loc"]:
-                name = str(first["loc"][0])
-                cause = f"Cannot use {name}={json.dumps(values.get(name), default=str)}: {cause}"
-            raise ValueError(cause) from None
+            place = error.errors()[0]["loc"]
+            if not place:  # two settings disagree, and the message names them
+                raise ValueError(_cause(error)) from None
+            raise _refusal(str(place[0]), values.get(str(place[0])), error) from None
+
+
+def _refusal(name: str, value: Any, error: ValidationError) -> ValueError:
+    shown = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+    return ValueError(f"Cannot use {name}={shown}: {_cause(error)}")
+
+
+def _cause(error: ValidationError) -> str:
+    message = error.errors()[0]["msg"]
+    return message.removeprefix("Value error, ").replace("Input should", "it should")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from reit_core.runtime.settings import (
     MAX_IMAGE_SIZE,
@@ -17,40 +17,67 @@ from reit_core.runtime.settings import (
 
 Trainer = Literal["natural", "fgsm", "fgsm_rs", "pgd", "trades"]
 
-# These change how a run is carried out and not what it is, so it may resume with other values.
+# These decide how a run is computed and not its result, so it may resume with other values.
 EXECUTION = {"micro_batch", "compile", "workers", "save_seconds"}
 
 
 class TrainSettings(StrictSettings):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     trainer: Trainer = "pgd"
+    """What the model learns from: `natural` (clean images), `fgsm`, `fgsm_rs` (FGSM from a random
+    start, with a step of 1.25ε), `pgd` or `trades`."""
     eps: Radius = 8 / 255
-    eps_ramp: Annotated[tuple[Number, Number], Listed] = (0, 0)  # ε rises between these shares
-    attack_steps: Count = 10  # of ε/4 each
+    """How far an attack may move each pixel, in training and in a study's attacks."""
+    eps_ramp: Annotated[tuple[Number, Number], Listed] = (0, 0)
+    """The training ε rises from 0 to `eps` between these two fractions of the run."""
+    attack_steps: Count = 10
+    """The attack's steps, each of ε/4, in `pgd` and `trades`."""
     beta: Number = 6.0
+    """The weight of TRADES' penalty."""
 
     epochs: Count = 40
+    """Passes over the training images. Each drops its last partial batch."""
     max_steps: Count | None = None
+    """Ends the run after this many steps, and fits the schedule to them."""
     batch_size: Count = 256
+    """Images in a step, over all devices."""
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
+    """`sgd`, `adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
     lr: Positive = 0.1
+    """The highest learning rate."""
     schedule: Literal["step", "linear"] = "step"
-    milestones: Annotated[tuple[Count, ...], Listed] = (20, 30)  # epochs, counted from 1
+    """`step` divides the rate by 10 at each milestone. `linear` raises it for 5% of the run, then
+    lowers it to 0."""
+    milestones: Annotated[tuple[Count, ...], Listed] = (20, 30)
+    """Epochs, counted from 1. In a study they scale with `epochs` unless they are given."""
     momentum: Annotated[Number, Field(lt=1)] = 0.9
+    """SGD's momentum."""
     weight_decay: Number = 1e-4
+    """The weight decay, for any optimiser."""
     clip_norm: Positive = 1.0
+    """A gradient with a larger norm is scaled down to this one."""
     crop_padding: Annotated[Natural, Field(le=MAX_IMAGE_SIZE)] = 4
+    """Pixels of border for a random crop. Streamed images get a random resized crop instead,
+    unless this is 0."""
     flip: bool = True
+    """Whether half of the training images are mirrored."""
     precision: Literal["auto", "float32", "bf16"] = "auto"
+    """`float32` or `bf16`. `auto` is bf16 on a GPU that has it."""
 
     micro_batch: Count | None = None
-    compile: bool | None = None  # None compiles on a GPU only
+    """Splits a batch into pieces of this size, to save memory."""
+    compile: bool | None = None
+    """Whether to use `torch.compile`. None means on a GPU only. A study's attacks follow it too."""
     workers: Annotated[Natural, Field(le=1024)] = 0
+    """Processes that load streamed images."""
     save_seconds: Number = 60.0
+    """Seconds between two saves of the training state."""
 
     @model_validator(mode="after")
     def _ramp_ends_within_the_run(self) -> Self:
         if not self.eps_ramp[0] <= self.eps_ramp[1] <= 1:
-            raise ValueError("eps_ramp must be two rising shares of the run, such as [0.1,0.4]")
+            raise ValueError("eps_ramp must be two rising fractions of the run, such as [0.1,0.4]")
         return self
 
     def recipe(self) -> dict[str, Any]:
@@ -58,12 +85,13 @@ class TrainSettings(StrictSettings):
         return self.model_dump(mode="json", include=set(TrainSettings.model_fields) - EXECUTION)
 
     def lr_at(self, epoch: int, share: float) -> float:
-        """The rate in `epoch` (from 1), when `share` of the run is done."""
+        """The learning rate in `epoch` (from 1), when the fraction `share` of the run is done."""
         if self.schedule == "step":
             return self.lr * 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
         return self.lr * min(share / 0.05, (1 - share) / 0.95)
 
     def eps_at(self, share: float) -> float:
+        """The training ε, when the fraction `share` of the run is done."""
         start, end = self.eps_ramp
         if share >= end:
             return self.eps

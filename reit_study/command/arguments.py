@@ -1,21 +1,23 @@
-"""The command line's words. Nothing here imports torch, so help and mistakes show at once."""
+"""The commands and their flags. Nothing here imports torch, so help and mistakes show at once."""
 
 import argparse
 from typing import Any, NoReturn
 
-from reit_audit.attacks.catalog import ATTACKS
 from reit_core import __version__
+from reit_core.runtime.settings import Natural, read_value
 from reit_study.settings.fields import METHOD_LABELS, Settings
 from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES
 
 EXAMPLES = """examples:
   reit reproduce                                 every notebook, on bundled digits, in minutes
   reit reproduce table_s1 --profile cpu          CIFAR-10 on a laptop
+  reit reproduce table_s1 --profile deit         the paper's DeiT-T, with a short recipe
   reit reproduce table_s1 --profile paper --dry-run
   reit reproduce table_s1 --profile paper --time-limit 25m      and again, until it ends
   reit reproduce table_s1 --set methods=vanilla,reit,mine.py:idea
   reit train --method reit --data photos/ --set epochs=5 eps=4/255
   reit evaluate runs/quick/reit/model.safetensors --attack square adaptive --images 100
+  reit audit mine.py:defended --baseline mine.py:plain --data photos/
   reit check                                     try the GPU before a long run
 """
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
@@ -24,6 +26,10 @@ _MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\nSee `{self.prog} --help`.\n")
+
+
+def natural(text: str) -> int:
+    return read_value("the number", text, Natural)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -39,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
         ("reproduce", "run notebooks; write tables, figures and index.html", _reproduce),
         ("train", "train one model and print the path of its checkpoint", _train),
         ("evaluate", "attack a checkpoint, by default as it was trained", _evaluate),
+        ("audit", "find out whether a defence helps; write the answer as a page", _audit),
         ("fetch", "download data and weights, so that a run needs no network", _fetch),
         ("notebooks", "copy the tutorials and the paper's notebooks into a folder", _notebooks),
         ("check", "check the GPU's fast paths, and estimate Table S1's time", _device),
@@ -61,7 +68,10 @@ def _reproduce(command: argparse.ArgumentParser) -> None:
         "--dry-run", action="store_true", help="time a few steps and print the expected total"
     )
     command.add_argument(
-        "--jobs", type=int, metavar="N", help="notebooks to run at once (1; on the digits, up to 3)"
+        "--jobs",
+        type=natural,
+        metavar="N",
+        help="notebooks to run at once (1; on the digits, up to 3)",
     )
     command.add_argument(
         "--records", metavar="DIR", help="draw a run's copied results/ folder; compute nothing"
@@ -79,14 +89,32 @@ def _train(command: argparse.ArgumentParser) -> None:
 def _evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("checkpoint", help="a model.safetensors")
-    add("--attack", metavar="NAME", help=f"{', '.join(ATTACKS)} (clean eot_pgd)", **_MANY)
+    add("--attack", metavar="NAME", help="such as pgd, square or adaptive (clean eot_pgd)", **_MANY)
     add("--images", metavar="N", help="use the first N test images")
     add("--eps", metavar="E", help="the radius, such as 8/255")
-    add("--norm", help="Linf or L2 (Linf)")
-    add("--seed", metavar="S", type=int, default=0, help="of the attacks and the tokens (0)")
-    add("--batch-size", metavar="N", help="images in each pass")
     add("--out", metavar="DIR", default="runs", help="where unfinished attacks are kept (runs)")
     add("--json", action="store_true", help="print JSON, with the outcome of each image")
+    _attacking(command)
+
+
+def _audit(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", help="the defended model: a checkpoint, or FILE.py:MODEL")
+    add("--baseline", metavar="MODEL", help="the model without the defence, given the same way")
+    add("--images", metavar="N", default=100, help="use the first N test images (100)")
+    add("--image-size", metavar="PX", help="for your own model (the size of the files)")
+    add("--eps", metavar="E", help="the radius (the checkpoint's, or 8/255)")
+    add("--queries", metavar="N", help="of each query attack, for an image (1000)")
+    add("--steps", metavar="N", help="of each gradient attack (50)")
+    add("--out", metavar="DIR", default="runs/audit", help="for the page and the work (runs/audit)")
+    _attacking(command)
+
+
+def _attacking(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--norm", help="Linf or L2 (Linf)")
+    add("--seed", metavar="S", type=natural, default=0, help="of the attacks and the noise (0)")
+    add("--batch-size", metavar="N", help="images in each pass")
     _data(command)
     _device(command)
     _time_limit(command)

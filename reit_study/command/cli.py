@@ -9,8 +9,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from reit_audit.attacks.catalog import resolve_settings
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
+from reit_core.runtime.settings import python_value
 from reit_study.command.arguments import EXAMPLES, parser
 from reit_study.resources import notebook_file
 from reit_study.settings.fields import Settings, method_name
@@ -78,7 +78,7 @@ def _reproduce(args: Namespace) -> None:
 
 
 def _jobs(given: int | None, settings: Settings) -> int:
-    """The digits' models are too small to gain from threads, so their notebooks share the cores."""
+    """How many notebooks run at once. The digits' models are too small to use several cores."""
     if given is not None:
         if given < 1:
             raise ValueError(f"--jobs must be 1 or more, not {given}.")
@@ -91,7 +91,7 @@ def _train(args: Namespace) -> None:
     run, method = _run_of(args), method_name(args.method)
     settings = profile_settings(**_overrides(args))
     out = run.folder(settings)
-    # By default the methods share a store with the notebooks, and must not share a file.
+    # The default folder is shared by all methods, so each gets a subfolder for its checkpoint.
     folder = out if run.out else out / method.rpartition(":")[2]
     from reit_study.command.train import train_command
 
@@ -99,11 +99,18 @@ def _train(args: Namespace) -> None:
 
 
 def _evaluate(args: Namespace) -> None:
-    args.attack = args.attack or ["clean", "eot_pgd"]
-    resolve_settings(args.attack, {})
+    from reit_audit.attacks.catalog import resolve_settings
     from reit_study.command.evaluate import evaluate_command
 
+    args.attack = args.attack or ["clean", "eot_pgd"]
+    resolve_settings(args.attack, {})
     evaluate_command(args)
+
+
+def _audit(args: Namespace) -> None:
+    from reit_study.command.audit import audit_command
+
+    audit_command(args)
 
 
 def _fetch(args: Namespace) -> None:
@@ -129,6 +136,7 @@ _COMMANDS: dict[str, Any] = {
     "reproduce": _reproduce,
     "train": _train,
     "evaluate": _evaluate,
+    "audit": _audit,
     "fetch": _fetch,
     "notebooks": _notebooks,
     "check": _check,
@@ -149,6 +157,6 @@ def _overrides(args: Namespace) -> dict[str, Any]:
     for key in ("data", "splits", "classes"):
         if getattr(args, key):
             values[key] = getattr(args, key)
-    if "data" in values and not Path(values["data"]).expanduser().exists():
-        raise ValueError(f"There is no data folder {values['data']}.")
+    if (data := python_value(values.get("data"))) and not Path(data).expanduser().exists():
+        raise ValueError(f"There is no data folder {data}.")
     return values

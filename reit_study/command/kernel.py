@@ -1,5 +1,6 @@
-"""Executing one notebook through papermill, with its progress in the terminal."""
+"""Execute one notebook through papermill, with its progress in the terminal."""
 
+import json
 import logging
 import os
 import shutil
@@ -22,15 +23,18 @@ from jupyter_core.utils import run_sync
 from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import write_atomically
 from reit_core.runtime.progress import BAR, NOTICE, STATUS_VARIABLE
+from reit_core.runtime.settings import python_value, read_value
 from reit_core.runtime.signals import stop_requests
-from reit_study.settings.run import NOTEBOOK_VARIABLE
+from reit_study.resources import PAPER_NOTEBOOKS
+from reit_study.settings.fields import Methods, is_weights_path
+from reit_study.settings.run import NOTEBOOK_VARIABLE, PARAMETERS_VARIABLE
 
 SECONDS_BETWEEN_LOG_LINES = 30
 LONGEST_SOCKET_FOLDER = 90  # characters; the system's limit on the whole path is about 104
 
 
 def read_notebook(path: Path) -> Any:
-    """An .ipynb, or a jupytext .py, that can take parameters."""
+    """Read an .ipynb or a jupytext .py, and check that it can take parameters."""
     try:
         if path.suffix == ".ipynb":
             notebook = nbformat.read(path, as_version=4)
@@ -56,7 +60,7 @@ class Launch:
 
     variables: dict[str, str] = field(default_factory=dict)  # of its environment
     stop: threading.Event = field(default_factory=threading.Event)
-    in_company: bool = False  # whether others run at once, so that its lines need its name
+    in_company: bool = False  # other notebooks run at the same time, so its lines carry its name
 
 
 def execute(
@@ -64,23 +68,27 @@ def execute(
 ) -> None:
     """Run the notebook, and leave it in `executed` as far as it got."""
     name, launch = path.stem, launch or Launch()
+    # A user's notebook runs in its own folder, as in Jupyter. Ours read no files beside them.
+    home = Path.cwd() if path.parent == PAPER_NOTEBOOKS else path.parent.absolute()
+    parameters = _with_absolute_paths(parameters)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder, stop_requests() as signalled:
         source, output = Path(folder, "source.ipynb"), Path(folder, "output.ipynb")
         nbformat.write(read_notebook(path), source)
-        # As in Jupyter, a notebook can import the files beside it.
-        imports = filter(None, [os.environ.get("PYTHONPATH"), str(path.parent.resolve())])
+        # Modules in the caller's folder stay importable too.
+        imports = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), "."]
         variables = launch.variables | {
             STATUS_VARIABLE: str(Path(folder, "status")),
             NOTEBOOK_VARIABLE: name,
-            "PYTHONPATH": os.pathsep.join(imports),
+            PARAMETERS_VARIABLE: json.dumps(parameters, default=str),
+            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in imports),
         }
 
         def must_stop() -> bool:
             return signalled.is_set() or launch.stop.is_set()
 
         prefix = f"  {name}: " if launch.in_company else "  "
-        error = _run_kernel(source, output, parameters, variables, must_stop, prefix)
+        error = _run_kernel(source, output, parameters, home, variables, must_stop, prefix)
         stopped = must_stop()
         if executed is not None and output.exists():
             write_atomically(executed, output.read_bytes())
@@ -97,19 +105,35 @@ def execute(
     raise ChildProcessError(f"{cause}\nIn {place}.{partial}")
 
 
+def _with_absolute_paths(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A relative path means the caller's folder, wherever the kernel runs."""
+    paths: dict[str, Any] = {}
+    for key in ("out", "records", "data", "weights"):
+        value = python_value(parameters.get(key))
+        if value is not None and (key != "weights" or is_weights_path(str(value))):
+            paths[key] = str(Path(str(value)).expanduser().absolute())
+    if "methods" in parameters:
+        paths["methods"] = [
+            str(Path(method).expanduser().absolute()) if ":" in method else method
+            for method in read_value("methods", parameters["methods"], Methods)
+        ]
+    return parameters | paths
+
+
 def _run_kernel(
     source: Path,
     output: Path,
     parameters: dict[str, Any],
+    home: Path,
     variables: dict[str, str],
     must_stop: Callable[[], bool],
     prefix: str,
 ) -> BaseException | None:
-    """The notebook's error, if it had one."""
+    """Run the notebook to its end, and return its error if it had one."""
     kernels: list[AsyncKernelManager] = []
 
     class Kernel(AsyncKernelManager):
-        """This interpreter, whichever "python3" kernel the user has installed."""
+        """Starts this interpreter, whichever "python3" kernel the user has installed."""
 
         def __init__(self, **options: Any) -> None:
             super().__init__(**options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
@@ -119,7 +143,8 @@ def _run_kernel(
             kernels.append(self)
 
         async def _async_pre_start_kernel(self, **options: Any) -> Any:
-            return await super()._async_pre_start_kernel(**options, env=os.environ | variables)
+            options |= {"cwd": str(home), "env": os.environ | variables}
+            return await super()._async_pre_start_kernel(**options)
 
         async def _async_interrupt_kernel(self) -> None:
             # Shutting down interrupts first, and a kernel that has just finished may log an error.
@@ -141,7 +166,7 @@ def _run_kernel(
         terminal = _Terminal(lines, prefix)
         while not wait([job], timeout=0.25).done:
             terminal.update()
-            # Again and again, since a kernel between two cells ignores it.
+            # Keep interrupting, because a kernel ignores it between two cells.
             if must_stop() and kernels and kernels[0].has_kernel:
                 run_sync(kernels[0].interrupt_kernel)()
                 wait([job], timeout=2)
@@ -176,7 +201,7 @@ class _Terminal:
 
 
 def say(text: str, end: str = "\n") -> None:
-    """A line for the user, in the place of any bar. One write, as kernels may speak at once."""
+    """Print a line over any progress bar, in one write, since several threads print."""
     if os.environ.get("RANK", "0") == "0":
         erase = "\r\033[K" if sys.stderr.isatty() else ""
         print(erase + text + end, end="", file=sys.stderr, flush=True)

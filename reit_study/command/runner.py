@@ -1,4 +1,4 @@
-"""`reit reproduce`: the notebooks, and the page of what they found."""
+"""`reit reproduce`: run the notebooks, and write the page of their findings."""
 
 import os
 import tempfile
@@ -37,7 +37,7 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
     command = " ".join(["reproduce", *names])
     began = begin_fresh_run(out, command) if parameters.get("fresh") else time.time()
     together = [path for path in paths if jobs == 1 or path.stem != TIMED]
-    if jobs > 1:  # a long one that began last would leave the other cores idle
+    if jobs > 1:  # start the long ones first, so that no core is idle at the end
         together.sort(key=lambda path: path.stem not in LONGEST)
     for group in (together, [path for path in paths if path not in together]):
         if group:
@@ -50,7 +50,7 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
 def _run_group(
     paths: list[Path], parameters: dict[str, Any], out: Path, jobs: int, began: float
 ) -> None:
-    """The first error is raised, once the notebooks that were running have saved and stopped."""
+    """Run `jobs` notebooks at a time. An error is raised once the others have stopped."""
     variables = {STARTED_VARIABLE: repr(began)}
     if jobs > 1:
         variables["OMP_NUM_THREADS"] = str(max(usable_cores() // jobs, 1))
@@ -63,7 +63,7 @@ def _run_group(
             _run_notebook(path, parameters, out, launch)
         except BaseException as error:
             errors.append(error)
-            if not isinstance(error, OutOfTime):  # each meets that by itself, just after saving
+            if not isinstance(error, OutOfTime):  # at the time limit each stops by itself
                 launch.stop.set()
 
     with stop_requests() as stop, ThreadPoolExecutor(jobs) as pool:
@@ -119,7 +119,7 @@ def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
 
 
 def _notebooks(names: list[str]) -> list[Path]:
-    """The files, each of them checked before the first one runs."""
+    """Find the notebooks' files, and check them all before the first one runs."""
     paths = list(dict.fromkeys(map(notebook_file, names)))
     for path in paths:
         read_notebook(path)
@@ -129,7 +129,7 @@ def _notebooks(names: list[str]) -> list[Path]:
 
 
 def _cleared_place(out: Path, notebook: Path) -> Path:
-    """Where the executed notebook goes, with no page left there from an earlier run."""
+    """Remove the notebook's old pages, and return the path for its executed copy."""
     executed = out / "notebooks" / f"{notebook.stem}.ipynb"
     if executed.resolve() in (notebook.resolve(), notebook.with_suffix(".ipynb").resolve()):
         raise ValueError(f"The run would write over {executed}. Choose another --out.")

@@ -1,12 +1,14 @@
-"""Every setting of a study, with its default and its checks."""
+"""Every setting of a study: its type, its default and its meaning.
+
+`python tools/reference.py` copies these into the tables of docs/reference.md.
+"""
 
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from reit_audit.attacks.catalog import ATTACKS
 from reit_core.runtime.settings import (
     Count,
     Distinct,
@@ -15,16 +17,31 @@ from reit_core.runtime.settings import (
     Natural,
     Number,
     Positive,
-    number,
+    Steps,
+    unbracketed,
     unknown,
 )
 from reit_core.training.settings import EXECUTION, Trainer, TrainSettings
+from reit_study.settings.types import (
+    Classes,
+    Device,
+    Filled,
+    NoDecimalComma,
+    Splits,
+    Std,
+    Text,
+)
 
+_BACKBONES = ("vit_t", "vit_s", "deit_t", "deit_s", "swin_t", "swin_s")
+_TRAINERS: tuple[Trainer, ...] = ("natural", "fgsm", "pgd", "trades")
+_STOCK_ATTACKS = ("fgsm", "mifgsm", "pgd", "deepfool", "cw", "autoattack")
 METHOD_LABELS = {"vanilla": "vanilla", "reit": "ReiT", "reit_calibrated": "ReiT calibrated"}
+# A built-in method, or FILE.py:FUNCTION with any spaces in its path, or a mistake.
+_ONE_METHOD = r"(?i)(?:vanilla|reit calibrated|reit_calibrated|reit|\S.*?:\w+|\S+)(?=\s|$)"
 
 
 def method_name(typed: str) -> str:
-    """A built-in method by its name or its label, or a user's as FILE.py:FUNCTION."""
+    """Read a built-in method by its name or its label, or a user's as FILE.py:FUNCTION."""
     if ":" in typed:
         function = typed.rpartition(":")[2]
         if function in METHOD_LABELS:
@@ -36,129 +53,159 @@ def method_name(typed: str) -> str:
     return name
 
 
-def _text(value: Any) -> Any:
-    if isinstance(value, float):  # papermill's reading of 2024.10, or of 1e3
-        raise ValueError("it was read as a number, which may have changed it. Put it in quotes")
-    return str(value)
+def is_weights_path(weights: str) -> bool:
+    from reit_core.method.pretrained import is_hub_name  # `reit --help` must not load torch
+
+    return weights != "timm" and not is_hub_name(weights)
 
 
-def _one_or_each(value: Any) -> Any:
-    """A single σ stays a number, since a list of one is for a model of one layer."""
-    if isinstance(value, str) and not value.strip().startswith(("[", "(")):
-        single = number(value)
-        if isinstance(single, float):
-            return single
-    if getattr(value, "ndim", None) == 0 or isinstance(value, int | float):
+def _methods(value: Any) -> Any:
+    if not isinstance(value, str):
         return value
-    return _STDS.validate_python(value)
+    pieces = [piece.strip() for piece in re.split(r"[,;'\"]", unbracketed(value))]
+    return [method for piece in pieces for method in re.findall(_ONE_METHOD, piece)]
 
 
-Text = Annotated[str, BeforeValidator(_text)]
-Filled = Field(min_length=1)
 MethodName = Annotated[str, AfterValidator(method_name)]
-_STDS: Any = TypeAdapter(Annotated[tuple[Number, ...], Listed, Filled])
+Methods = Annotated[tuple[MethodName, ...], Listed, BeforeValidator(_methods)]
 
 
 class Settings(TrainSettings):
     """The defaults are the `paper` profile on CIFAR-10."""
 
     profile: str = "paper"
-    device: str = "cuda"
-
+    """The profile whose values the other settings start from."""
+    device: Device = "cuda"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
     dataset: Literal["digits", "cifar10", "cifar100", "imagenette", "imagenet"] = "cifar10"
+    """`cifar10`, `cifar100`, `digits`, `imagenette` or `imagenet`. The last three bring their own
+    image size, and the digits and ImageNet their own ε."""
     data: Text | None = None
-    splits: dict[str, str] | str | None = None  # these two are read by `load_data`
-    classes: list[Text] | Text | None = None
+    """A folder or file of your own data, or a local copy of the data set."""
+    splits: Splits | None = None
+    """Which parts of `data` are the splits, as in `train=day1,test=day2`."""
+    classes: Classes | None = None
+    """The classes' names, in the order of their labels."""
     image_size: ImageSize = 32
+    """Images are resized to this many pixels a side."""
     train_images: Count | None = None
+    """Trains on the first so many images. None is all."""
     validation_images: Count = 1000
-
+    """The most images that are held out, to choose the best epoch."""
     backbone: str = "deit_t"
+    """The paper's `vit_t`, `vit_s`, `deit_t`, `deit_s`, `swin_t` and `swin_s`; the small
+    `vit_mini`, `swin_mini`, `vit_micro` and `swin_micro`; `dinov2_s`, `dinov2_s4`; or a timm
+    name."""
     weights: Text | None = "timm"
+    """`timm`, a name on the hub, a file or a folder. None trains from scratch."""
     statistics: Literal["data", "weights"] = "data"
+    """The mean and deviation that normalise the input: the `data`'s, as in the paper, or those
+    that the `weights` were trained with."""
     enlarge_to: ImageSize | None = None
+    """The model enlarges each image to this size inside itself, so ε applies to the real pixels."""
     seeds: Annotated[tuple[Natural, ...], Listed, Distinct, Filled] = (0, 1, 2)
-    methods: Annotated[tuple[MethodName, ...], Listed, Distinct, Filled] = ("vanilla", "reit")
+    """Training seeds. `table_s1` and `pretrained` use all, `audit` the first `audit_seeds`, and
+    the other notebooks the first."""
+    methods: Annotated[Methods, Distinct, Filled] = ("vanilla", "reit")
+    """Table S1's rows: `vanilla`, `reit`, `reit_calibrated`, or your own as `FILE.py:FUNCTION`."""
 
-    std: Annotated[Number | tuple[Number, ...], BeforeValidator(_one_or_each)] = 0.1
+    std: Std = 0.1
+    """σ, the token's standard deviation. A list has one for each layer."""
     bias: bool = True
-    search_steps: Natural = 10
+    """Whether the layer's biases enter the token's k and v."""
+    search_steps: Steps = 10
+    """Steps of the search for r₂."""
     search_step_size: Number = 0.01
+    """The size of each step of that search."""
     search_optimizer: Literal["sign", "adam"] = "sign"
+    """Whether the search takes `sign` steps or uses `adam`."""
     inference: Literal["entangled", "token"] = "entangled"
+    """`entangled` adds R. `token` adds the token itself, as the authors' code does."""
     renormalize: bool = True
+    """Whether r₂ is centred and rescaled to σ after each step."""
     calibration_ratio: Positive = 0.05
+    """In `reit_calibrated`, the size of R over that of its layer's output."""
     calibration_images: Count = 256
+    """The number of training images on which that size is measured."""
 
     images: Count | None = None
+    """Images for Table S1's clean accuracy and gradient attacks. None is all."""
     query_images: Count | None = None
+    """Images for Table S1's Square. None is all."""
     onepixel_images: Count | None = None
+    """Images for Table S1's OnePixel. None is `query_images`. Unless it is given, it follows a
+    changed `query_images`, and a lower `images` lowers it."""
     released_code_images: Count | None = 10_000
+    """Images for Table S1's rows that follow the authors' released code (Square at 100 queries,
+    and `inference=token`). None leaves out those rows and the curve of Square's budget. Unless it
+    is given, a lower `images` lowers it."""
     full_audit: bool = True
+    """False limits the `audit` notebook to Table S1's stock attacks and the two worst cases,
+    `query_adaptive` and `adaptive`."""
     audit_seeds: Count | None = None
+    """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000
+    """Images for `adaptive`, transfer, the attackers who stay within ε, and the audit's curves."""
     query_audit_images: Count = 1000
+    """Images for `query_adaptive` in `audit` and `pretrained`. Unless it is given, it follows a
+    changed `audit_images`."""
     sweep_images: Count = 1000
+    """Images for the controls, the ablations and the backbones."""
     query_sweep_images: Count | None = 1000
-    queries: Count = ATTACKS["square"].defaults["n_queries"]
-    audit_steps: Count = ATTACKS["eot_apgd"].defaults["steps"]
-    audit_draws: Count = ATTACKS["eot_apgd"].defaults["draws"]
+    """Images for `query_adaptive` on the controls and the ablations. None leaves that out. Unless
+    it is given, a lower `sweep_images` lowers it."""
+    queries: Count = 5000
+    """Each query attacker's budget for one image."""
+    audit_steps: Count = 100
+    """APGD's steps."""
+    audit_draws: Count = 20
+    """The draws whose gradients each step of APGD averages."""
     draws: Count = 20
+    """Fresh draws that score each attacked image."""
     eval_batch_size: Count = 256
+    """Images in each pass of an attack."""
     search_precision: Literal["auto", "float32", "tf32", "float16"] = "auto"
+    """The precision in which stock Square and OnePixel search on a GPU: `float32`, which `auto`
+    means, `tf32`, or `float16`, which weakens Square."""
 
-    retrained_stds: Annotated[tuple[Positive, ...], Listed, Distinct] = (0.03, 0.3)
-    backbones: Annotated[tuple[str, ...], Listed, Distinct, Filled] = (
-        "vit_t",
-        "vit_s",
-        "deit_t",
-        "deit_s",
-        "swin_t",
-        "swin_s",
-    )
-    trainers: Annotated[tuple[Trainer, ...], Listed, Distinct, Filled] = (
-        "natural",
-        "fgsm",
-        "pgd",
-        "trades",
-    )
-    backbone_attacks: Annotated[tuple[str, ...], Listed, Distinct] = (
-        "fgsm",
-        "mifgsm",
-        "pgd",
-        "deepfool",
-        "cw",
-        "autoattack",
-    )
+    retrained_stds: Annotated[tuple[Positive, ...], Listed, NoDecimalComma, Distinct] = (0.03, 0.3)
+    """The other values of σ that `ablations` trains with."""
+    backbones: Annotated[tuple[str, ...], Listed, Distinct, Filled] = _BACKBONES
+    """The models that the `backbones` notebook trains."""
+    trainers: Annotated[tuple[Trainer, ...], Listed, Distinct, Filled] = _TRAINERS
+    """It trains each of those models with each of these trainers."""
+    backbone_attacks: Annotated[tuple[str, ...], Listed, Distinct] = _STOCK_ATTACKS
+    """The attacks in `backbones`."""
     backbone_steps: Count | None = None
+    """Shortens the trainings in `backbones` to this many steps. It then gives no verdict."""
     slow_attack_images: Count = 1000
+    """Images for DeepFool, CW and AutoAttack in `backbones`."""
     timed_backbones: Annotated[tuple[str, str], Listed] = ("deit_t", "swin_t")
+    """The ViT and the Swin that `cost` times."""
     timing_rounds: Count = 15
+    """Scales the number of rounds that `cost` times."""
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
-        for name in self.backbone_attacks:
-            if name not in ATTACKS:
-                raise ValueError(unknown("attack", name, ATTACKS))
         if len({name.rpartition(":")[2] for name in self.methods}) < len(self.methods):
             raise ValueError("Two of the methods have the same name.")
         if self.dataset == "digits" and self.image_size != 8:
             raise ValueError("The digits are 8 px, so image_size cannot change.")
+        if self.statistics == "weights" and self.weights is None:
+            raise ValueError("statistics=weights needs pretrained weights, and weights is none.")
+        if self.enlarge_to is not None and self.enlarge_to < self.image_size:
+            raise ValueError(f"enlarge_to cannot be less than image_size, {self.image_size}.")
         return self
 
     def portable(self) -> dict[str, Any]:
         """The settings without this machine's paths, for a record."""
-        from reit_core.method.pretrained import is_hub_name  # `reit --help` must not load torch
-
-        weights = self.weights
-        if weights is not None and weights != "timm" and not is_hub_name(weights):
-            weights = "file"
+        weights = "file" if self.weights and is_weights_path(self.weights) else self.weights
         methods = [Path(method).name for method in self.methods]
         paths = {"data": None, "splits": None, "weights": weights, "methods": methods}
         return self.model_dump(mode="json") | paths
 
     def deciding(self) -> dict[str, Any]:
-        """The settings off their defaults, but for those that only choose what runs and how."""
+        """The settings that differ from their defaults and can change a model or its result."""
         ours, defaults = self.portable(), Settings().portable()
         choosing = EXECUTION | {"device", "seeds", "methods"}
         return {k: v for k, v in ours.items() if v != defaults[k] and k not in choosing}

@@ -1,13 +1,13 @@
-"""The profiles, and changes to them. A profile is settings and nothing else."""
+"""The profiles, which are named sets of settings, and a user's changes to them."""
 
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.settings import unknown
+from reit_core.runtime.settings import python_value, unknown
 from reit_study.settings.fields import Settings
 
 NOTEBOOKS = ("derivation", "table_s1", "table_s2", "audit", "ablations", "backbones", "cost")
-# The last joins a whole run only where the calibrated method is among the `methods`.
+# A run of all notebooks includes `pretrained` only if `reit_calibrated` is among the `methods`.
 ALL_NOTEBOOKS = (*NOTEBOOKS, "pretrained")
 
 _ON_A_CPU: dict[str, Any] = {
@@ -113,7 +113,7 @@ PROFILES: dict[str, dict[str, Any]] = {
     "paper": {},
 }
 
-# What follows from the data, in any profile.
+# The settings that a data set brings with it, in any profile.
 _LARGE_IMAGES = {"image_size": 224, "workers": 8}
 DATASETS: dict[str, dict[str, Any]] = {
     "digits": {"image_size": 8, "eps": 2 / 16, "flip": False},  # two of their 17 grey levels
@@ -122,6 +122,13 @@ DATASETS: dict[str, dict[str, Any]] = {
 }
 _PAPER_ON_IMAGENET = {"epochs": 10, "milestones": (5, 8), "lr": 0.01}
 
+# Counts of images that are lowered along with another.
+_AT_MOST = {
+    "onepixel_images": "images",
+    "released_code_images": "images",
+    "query_sweep_images": "sweep_images",
+}
+
 
 def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
     """A profile, adjusted to its data set, with the user's values on top."""
@@ -129,7 +136,7 @@ def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
         raise ValueError(unknown("profile", str(profile), PROFILES))
     values = PROFILES[profile] | {"profile": profile}
     dataset = str(overrides.get("dataset", values.get("dataset", "cifar10")))
-    if overrides.get("data") is not None and dataset == "digits":
+    if python_value(overrides.get("data")) is not None and dataset == "digits":
         dataset = "cifar10"  # a folder of photographs is treated as CIFAR is
     values |= DATASETS.get(dataset, {}) | {"dataset": dataset}
     if (profile, dataset) == ("paper", "imagenet"):
@@ -138,15 +145,19 @@ def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
 
 
 def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
-    """Other values on top. Some settings follow another, unless they are given too."""
+    """Apply the changes. A few settings follow a changed one, unless they are given too."""
     changed = Settings.read(settings.model_dump() | changes)
     following: dict[str, Any] = {}
     if changed.schedule == "step" and changed.epochs != settings.epochs:
         following["milestones"] = _scaled_milestones(settings, changed.epochs)
     if changed.audit_images != settings.audit_images:
         following["query_audit_images"] = changed.audit_images
-    if changed.sweep_images != settings.sweep_images and changed.query_sweep_images:
-        following["query_sweep_images"] = min(changed.query_sweep_images, changed.sweep_images)
+    for count, ceiling in _AT_MOST.items():
+        value, most = getattr(changed, count), getattr(changed, ceiling)
+        if value and most and most != getattr(settings, ceiling):
+            following[count] = min(value, most)
+    if changed.query_images != settings.query_images:
+        following["onepixel_images"] = None  # which means query_images
     return changed.model_copy(update={k: v for k, v in following.items() if k not in changes})
 
 
@@ -172,7 +183,7 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
 def departures(settings: Settings) -> dict[str, tuple[Any, Any]]:
     """Each setting that differs from the profile, with its value and the profile's."""
     ours, profile = settings.portable(), profile_settings(settings.profile).portable()
-    for key in ("data", "weights"):  # a name says enough, and pages get passed on
+    for key in ("data", "weights"):  # pages are shared, so they show no full paths
         if getattr(settings, key) != ours[key]:
             ours[key] = Path(getattr(settings, key)).name
     if settings.splits is not None:

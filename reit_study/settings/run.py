@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import psutil
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ConfigDict
 
 from reit_core.runtime.settings import StrictSettings
-from reit_study.settings.fields import Settings, Text
+from reit_study.settings.fields import Settings
+from reit_study.settings.types import Text
 
-# `reit reproduce` tells its kernels when a fresh run began, and what it calls the notebook.
-STARTED_VARIABLE, NOTEBOOK_VARIABLE = "REIT_STARTED", "REIT_NOTEBOOK"
+# What `reit reproduce` tells a notebook's kernel, through its environment.
+STARTED_VARIABLE = "REIT_STARTED"  # when a fresh run began
+NOTEBOOK_VARIABLE = "REIT_NOTEBOOK"  # the notebook's name
+PARAMETERS_VARIABLE = "REIT_PARAMETERS"  # the command line's values, as JSON
+
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _DURATIONS = (
     rf"(?:{_NUMBER}h(?:ours?|rs?)?)?(?:{_NUMBER}m(?:in(?:ute)?s?)?)?(?:{_NUMBER}s(?:ec(?:ond)?s?)?)?",
@@ -33,13 +37,22 @@ def _kept(typed: Any) -> Any:
 
 
 class Run(StrictSettings):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
     out: Text | None = None
+    """The folder to write into. A run that computes defaults to `runs/PROFILE`."""
     records: Text | None = None
+    """A copy of a run's `results/` folder, to draw without computing anything."""
     recompute: bool = False
+    """Computes even where the shipped records match."""
     fresh: bool = False
+    """Ignores stored results too."""
     keep: Annotated[Literal["training", "all"] | None, BeforeValidator(_kept)] = None
+    """Uses stored `training`, or `all` results, although the code has changed."""
     time_limit: Annotated[float, BeforeValidator(_seconds)] | None = None
+    """Saves and stops after this time, such as `90s`, `25m`, `1h30m` or `1:30:00`."""
     dry_run: bool = False
+    """Times a few steps of each stage, and estimates the whole run."""
 
     def folder(self, settings: Settings) -> Path:
         """Where a run that computes writes."""
@@ -55,14 +68,14 @@ class Run(StrictSettings):
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, which in a container or a cluster's job are few."""
+    """Count the cores that this process may use, which a container or a cluster may limit."""
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
     return cores or 1
 
 
 def results_folder(typed: str) -> Path:
-    """The copy of a run's `results`, given by its own path or by that of the run."""
+    """Find a run's `results` folder, given its own path or that of the run."""
     folder = Path(typed).expanduser()
     for candidate in (folder / "results", folder):
         if (candidate / "records").is_dir():

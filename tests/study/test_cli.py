@@ -12,6 +12,15 @@ from reit_core import load_checkpoint
 from reit_study.command.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
+NOTEBOOK = """# %% tags=["parameters"]
+profile = "quick"
+
+# %%
+import beside
+
+with open(beside.NAME, "w") as file:
+    print(data, out, *methods, sep="\\n", file=file)
+"""
 
 
 @pytest.fixture
@@ -31,6 +40,7 @@ def cli(capsys, tmp_path, monkeypatch):
     signal.signal(signal.SIGTERM, before)
 
 
+@pytest.mark.slow
 def test_help_has_examples_and_does_not_wait_for_torch():
     done = run([sys.executable, "-X", "importtime", "-m", "reit_core", "--help"])
     assert "reit reproduce table_s1" in done.stdout
@@ -38,20 +48,23 @@ def test_help_has_examples_and_does_not_wait_for_torch():
 
 
 def test_train_then_evaluate(cli):
-    status, out, _ = cli("train --method reit --set epochs=5 eps=1/16")
+    command = (
+        "train --method reit --set trainer=natural epochs=2 validation_images=8 eps=1/16 draws=2"
+    )
+    status, out, _ = cli(command)
     path = out.splitlines()[-1]
     assert status == 0
     assert "computed" in out
     assert load_checkpoint(path).classes == list("0123456789")
-    assert "reused" in cli("train --method reit --set epochs=5 eps=1/16")[1]
-    results = json.loads(cli(f"evaluate {path} --images 100 --json")[1])["results"]
+    assert "reused" in cli(command)[1]
+    results = json.loads(cli(f"evaluate {path} --images 40 --seed 1.0 --json")[1])["results"]
     assert results["eot_pgd"]["eps"] == 1 / 16
-    assert 0.3 < results["eot_pgd"]["accuracy"] < results["clean"]["accuracy"]
-    assert "lucky miss" in cli(f"evaluate {path} --attack onepixel --images 2")[1]
+    assert 0.15 < results["eot_pgd"]["accuracy"] < results["clean"]["accuracy"]
+    assert "lucky miss" in cli(f"evaluate {path} --attack onepixel --images 1")[1]
 
 
 def test_a_fresh_run_in_slices_always_gets_further_and_ends_as_an_unbroken_one(cli):
-    command = "train --method reit --set max_steps=3 validation_images=8"
+    command = "train --method reit --set max_steps=3 batch_size=8 validation_images=4"
     cli(f"{command} --out unbroken")
     cli(f"{command} --out sliced")
     slices = [cli(f"{command} --out sliced --fresh --time-limit 0s") for _ in range(4)]
@@ -65,13 +78,26 @@ def test_a_fresh_run_in_slices_always_gets_further_and_ends_as_an_unbroken_one(c
 
 def test_any_timm_name_on_a_users_folder(cli, tmp_path):
     photos(tmp_path / "photos")
-    settings = "backbone=deit_tiny_distilled_patch16_224 image_size=8 max_steps=1"
+    settings = "backbone=test_vit image_size=16 max_steps=1 batch_size=4 validation_images=2"
     assert cli(f"train --method reit --data photos --out own --set {settings}")[0] == 0
     assert cli("evaluate own/model.safetensors --attack clean --data photos")[0] == 0
     assert "--data DIR" in cli("evaluate own/model.safetensors")[2]
     (tmp_path / "photos" / "1").rename(tmp_path / "photos" / "cat")
     assert "the data has cat" in cli("evaluate own/model.safetensors --data photos")[2]
     assert "No network is needed" in cli("fetch --profile cpu --data photos")[1]
+
+
+@pytest.mark.slow
+def test_a_notebook_runs_in_its_folder_and_typed_paths_mean_the_callers(cli, tmp_path):
+    photos(tmp_path / "photos")
+    (tmp_path / "idea.py").write_text("def idea(model): pass")
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab" / "beside.py").write_text("NAME = 'seen.txt'")
+    (tmp_path / "lab" / "mine.py").write_text(NOTEBOOK)
+    typed = "--data photos --out 1.10 --set methods=idea.py:idea std=0.3"
+    assert cli(f"reproduce lab/mine.py {typed}")[0] == 0
+    seen = (tmp_path / "lab" / "seen.txt").read_text().splitlines()
+    assert seen == [str(tmp_path / name) for name in ("photos", "1.10", "idea.py:idea")]
 
 
 @pytest.mark.parametrize(

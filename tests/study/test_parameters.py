@@ -1,32 +1,55 @@
-"""The parameters cell is the truth, in a kernel that remembers everything."""
+"""What the user set is what runs, in a script and in a kernel that remembers everything."""
 
-import numpy as np
+import json
+
+import jupytext
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
+from papermill.translators import PythonTranslator
 from studies import statuses_of
 from traitlets.config import Config
 
+import reit_study
 from reit_core import entangle
 from reit_core.runtime.deadline import DEADLINE_VARIABLE
-from reit_study.settings.parameters import open_study
-from reit_study.settings.profiles import profile_settings
-from reit_study.settings.run import Run
+from reit_study import open_study, profile_settings
+from reit_study.resources import PAPER_NOTEBOOKS
+from reit_study.settings.profiles import ALL_NOTEBOOKS
+from reit_study.settings.run import PARAMETERS_VARIABLE, Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
-CELL = 'profile = "quick"\nrecompute = False\nfresh = False\nepochs = ...\nimages = ...\n'
-OPEN = 'from reit_study.settings.parameters import open_study\nstudy = open_study("x", globals())'
-LATER = "rows = [1, 2]\nfor epoch in range(3): count = epoch"
+FORGET = "from reit_study import forget_settings\nforget_settings(globals())\n"
+BARE = 'profile = "quick"\nrecompute = False\nfresh = False\nepochs = ...\nimages = ...\n'
+CELL = FORGET + BARE
+OPEN = 'from reit_study import open_study\nstudy = open_study("x", globals())'
+RELEASED_OPEN = OPEN.replace("reit_study", "reit_study.settings.parameters")
+LATER = (
+    "import statistics\nrows = [1, 2]\nbackbone = 'swin_micro'\nfor epoch in range(3): n = epoch"
+)
+in_both_forms = pytest.mark.parametrize(
+    ("cell", "opening"), [(CELL, OPEN), (BARE, RELEASED_OPEN)], ids=["today", "released"]
+)
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    config = Config({"HistoryManager": {"enabled": False}})
+    folder = str(tmp_path_factory.mktemp("ipython"))
+    shell = InteractiveShell(config=config, ipython_dir=folder, user_ns={"__name__": "notebook"})
+    yield shell
+    shell.restore_sys_module_state()
 
 
 @pytest.fixture
-def shell(tmp_path, monkeypatch):
+def shell(kernel, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     monkeypatch.setenv(DEADLINE_VARIABLE, "inf")  # so that it is put back
-    config = Config({"HistoryManager": {"enabled": False}})
-    yield InteractiveShell.instance(config=config, user_ns={"__name__": "notebook"})
-    InteractiveShell.instance().restore_sys_module_state()
-    InteractiveShell.clear_instance()
+    monkeypatch.setattr(InteractiveShell, "_instance", kernel)
+    kernel.user_ns.clear()
+    kernel.user_ns["__name__"] = "notebook"
+    del kernel.history_manager.input_hist_raw[1:], kernel.history_manager.input_hist_parsed[1:]
+    kernel.init_user_ns()
+    return kernel
 
 
 def run(shell, *cells):
@@ -37,39 +60,96 @@ def run(shell, *cells):
     return shell.user_ns.get("study")
 
 
-def test_a_deleted_line_is_forgotten(shell):
-    assert run(shell, CELL + "std = 0.5", OPEN, LATER).settings.std == 0.5
-    assert run(shell, CELL, OPEN, LATER).settings == profile_settings("quick")
-    assert run(shell, CELL + "std = 0.5", CELL, OPEN).settings.std == 0.1
+def injected(**values):
+    return PythonTranslator.codify(values)
 
 
-def test_a_misspelt_line_is_refused_on_any_run_and_only_while_it_stands(shell):
+def test_keywords_are_the_settings_and_go_on_top_of_variables():
+    for std in (0.05, 0.3):
+        assert open_study("x", profile="quick", std=std).settings.std == std
+    settings = open_study("x", {"profile": "quick", "std": 0.2, "lr": 0.5}, std=0.4).settings
+    assert (settings.std, settings.lr) == (0.4, 0.5)
+
+
+@in_both_forms
+def test_a_loop_or_a_timed_cell_sets_a_value_like_any_other(shell, cell, opening, capsys):
+    load, call = opening.splitlines()
+    loop = (
+        f"{load}\nused = []\nfor std in (0.05, 0.3):\n    {call}\n    used += [study.settings.std]"
+    )
     for _ in range(2):
-        assert "Did you mean 'epochs'" in str(run(shell, CELL + "epoch = 2", OPEN))
-        assert run(shell, CELL + "epochs = 2", OPEN, LATER).settings.epochs == 2
+        study = run(shell, cell, "%%time\nlr = 0.5", loop)
+        assert (shell.user_ns["used"], study.settings.lr) == ([0.05, 0.3], 0.5)
+    assert "Warning" not in capsys.readouterr().err
 
 
-def test_cells_run_out_of_turn_never_lose_the_profile(shell):
-    run(shell, CELL.replace("quick", "cpu") + "epochs = 2", OPEN, LATER)
-    assert run(shell, OPEN).settings == profile_settings("cpu", epochs=2)
-    assert "Run the parameters cell" in str(run(shell, "epochs = 3", OPEN))
-    settings = run(shell, CELL + "epochs = 4", 'profile = "cpu"', OPEN).settings
-    assert settings == profile_settings("cpu", epochs=4)
+@in_both_forms
+def test_a_deleted_line_and_a_later_cell_are_forgotten(shell, cell, opening):
+    for _ in range(2):
+        study = run(shell, cell + "std = 0.5", opening, LATER)
+        assert study.settings == profile_settings("quick", std=0.5)
+    assert run(shell, cell + "# std = 0.5", opening, LATER).settings == profile_settings("quick")
+    assert run(shell, cell + "std = 0.5", cell, opening).settings.std == 0.1
+
+
+@in_both_forms
+def test_a_misspelt_line_is_refused_on_any_run_and_only_while_it_stands(shell, cell, opening):
+    for _ in range(2):
+        assert "Did you mean 'epochs'" in str(run(shell, cell + "epoch = 5", opening))
+        assert "Did you mean 'epochs'" in str(run(shell, opening))
+        assert "Did you mean 'epochs'" in str(run(shell, cell + "epoch = 5", opening))
+        assert run(shell, cell + "epochs = 5", opening, LATER).settings.epochs == 5
+
+
+@in_both_forms
+def test_cells_run_out_of_turn_name_what_they_read(shell, cell, opening, capsys):
+    assert run(shell, cell + "epochs = 2", 'profile = "cpu"', opening, LATER).settings.epochs == 2
+    capsys.readouterr()
+    assert run(shell, opening).settings.backbone == "swin_micro"
+    assert "backbone as the kernel holds them" in capsys.readouterr().err
 
 
 def test_none_means_none_except_in_the_blanks_of_a_released_notebook(shell):
-    released = CELL.replace("...", "None")
-    assert run(shell, CELL + "images = None", OPEN).settings.images is None
-    assert run(shell, released, OPEN).settings == profile_settings("quick")
-    assert run(shell, released, "# Parameters\nimages = None", OPEN).settings.images is None
-    injected = '# Parameters\nprofile = "pretrained"\nweights = None'
-    assert run(shell, CELL, injected, OPEN).settings.weights is None
+    settings = run(shell, CELL + "images = retrained_stds = lr = None", OPEN).settings
+    assert (settings.images, settings.retrained_stds, settings.lr) == (None, (), 0.01)
+    first = BARE.replace("...", "None") + "retrained_stds = None"
+    opening = OPEN.replace("reit_study", "reit_core.study.parameters")
+    assert run(shell, first, opening).settings == profile_settings("quick")
+    assert run(shell, first, injected(images=None), opening).settings.images is None
 
 
+@in_both_forms
 @pytest.mark.parametrize("own", ["std = 0.5", '# Parameters\nprofile = "cpu"\nstd = 0.5'])
-def test_papermills_cell_adds_to_a_users_own(own, shell):
-    injected = '# Parameters\nprofile = "quick"\nrecompute = True'
-    assert run(shell, own, injected, OPEN).settings == profile_settings("quick", std=0.5)
+def test_papermills_cell_adds_to_a_users_own(own, shell, cell, opening):
+    added = injected(profile="quick", fresh=False, epochs=3)
+    assert run(shell, own, added, opening).settings == profile_settings("quick", std=0.5, epochs=3)
+
+
+@pytest.mark.parametrize("command", ["papermill", "reit reproduce"])
+def test_a_value_from_the_command_line_runs_or_is_named(command, shell, monkeypatch):
+    typed = {"eps": "1/4", "out": "typed"}
+    cells = [CELL, injected(**typed)]
+    if command == "reit reproduce":
+        monkeypatch.setenv(PARAMETERS_VARIABLE, json.dumps(typed))
+        cells[1] = cells[1].replace("# Parameters", "")
+    for overwriting in (["eps = 0.5", OPEN], [OPEN.replace("globals()", "globals(), eps=0.5")]):
+        assert "gives eps = 1/4" in str(run(shell, *cells, *overwriting))
+    for agreeing in (["eps = 0.25\nout = 'own'", OPEN], [OPEN.replace("globals()", "lr=0.1")]):
+        study = run(shell, *cells, *agreeing)
+        assert (study.settings.eps, study.out.name) == (0.25, "typed")
+
+
+@pytest.mark.parametrize("name", [n for n in ALL_NOTEBOOKS if n not in ("table_s1", "audit")])
+def test_each_paper_notebook_forgets_a_deleted_line(name, shell):
+    cells = jupytext.read(PAPER_NOTEBOOKS / f"{name}.py").cells
+    first = next(cell.source for cell in cells if "parameters" in cell.metadata.get("tags", []))
+    run(shell, first + "\nbeta = 1", first)
+    assert "profile" in shell.user_ns
+    assert "beta" not in shell.user_ns
+
+
+def test_every_name_at_the_packages_top_is_there():
+    assert all(getattr(reit_study, name) is not None for name in reit_study.__all__)
 
 
 def test_a_refusal_is_one_line_and_the_users_own_error_keeps_its_traceback(shell, capsys):
@@ -83,7 +163,7 @@ def test_a_refusal_is_one_line_and_the_users_own_error_keeps_its_traceback(shell
 
 
 def test_a_fresh_run_that_was_stopped_goes_on(shell, capsys):
-    cell = CELL + "fresh = True\nmax_steps = 2\nvalidation_images = 8\n"
+    cell = CELL + "fresh = True\nmax_steps = 2\nvalidation_images = 4\nbatch_size = 8\n"
     train = "study.train('vanilla'); study.finish()"
     assert statuses_of(run(shell, cell, OPEN, train)) == ["computed"]
     capsys.readouterr()
@@ -113,34 +193,6 @@ def test_the_studys_tokens_default_to_the_librarys():
 
 
 @pytest.mark.parametrize(
-    ("key", "typed", "meant"),
-    [
-        ("eps", "8/255", 8 / 255),
-        ("lr", "1e-3", 0.001),
-        ("flip", "false", False),
-        ("seeds", "[1,2]", (1, 2)),
-        ("seeds", "0 1 2", (0, 1, 2)),
-        ("seeds", 3, (3,)),
-        ("seeds", range(1), (0,)),
-        ("seeds", np.arange(2), (0, 1)),
-        ("epochs", np.int64(3), 3),
-        ("std", "1/10", 0.1),
-        ("std", "0 0.3", (0, 0.3)),
-        ("std", [0.3], (0.3,)),
-        ("queries", "1e3", 1000),
-        ("backbones", "['vit_t', 'swin_t']", ("vit_t", "swin_t")),
-        ("methods", ["vanilla", "ReiT calibrated"], ("vanilla", "reit_calibrated")),
-        ("images", "none", None),
-        ("data", 2024, "2024"),
-    ],
-)
-def test_parameters_mean_what_they_say(key, typed, meant):
-    study = open_study("table_s1", {"profile": "quick", "fresh": "false", key: typed})
-    assert getattr(study.settings, key) == meant
-    assert study.fresh_since is None
-
-
-@pytest.mark.parametrize(
     ("given", "message"),
     [
         ({"epohcs": 3}, "Did you mean 'epochs'"),
@@ -154,6 +206,10 @@ def test_parameters_mean_what_they_say(key, typed, meant):
         ({"std": [0.1, -1]}, "std"),
         ({"profile": "qick"}, "Did you mean 'quick'"),
         ({"backbones": "[vit_mni]"}, "Did you mean 'vit_mini'"),
+        ({"backbone_attacks": "pdg"}, "Did you mean 'pgd'"),
+        ({"sigma": [0.1]}, "Unknown parameter 'sigma'"),
+        ({"statistics": "weights"}, "needs pretrained weights"),
+        ({"enlarge_to": 4}, "less than image_size"),
         ({"methods": "vanila"}, "Did you mean 'vanilla'"),
         ({"trainer": "trade"}, "'trades'"),
         ({"out": 2024.1}, "read as a number"),
@@ -163,6 +219,8 @@ def test_parameters_mean_what_they_say(key, typed, meant):
 def test_a_wrong_parameter_stops_the_run(given, message):
     with pytest.raises(ValueError, match=message):
         open_study("table_s1", {"profile": "quick"} | given)
+    with pytest.raises(ValueError, match=message):
+        open_study("table_s1", **{"profile": "quick"} | given)
 
 
 @pytest.mark.parametrize("typed", ["1.5h", "90m", "90 min", "1h30m", "5400s", "1:30:00"])
@@ -194,3 +252,16 @@ def test_the_query_attacks_images_follow_the_others_unless_they_are_given():
     given = profile_settings("paper", **fewer, query_audit_images=9, query_sweep_images="none")
     assert (given.query_audit_images, given.query_sweep_images) == (9, None)
     assert profile_settings("quick", sweep_images=300).query_sweep_images == 20
+
+
+def test_table_s1s_further_rows_follow_its_images_unless_they_are_given():
+    def counts(**given):
+        settings = profile_settings("deit", **given)
+        return settings.onepixel_images or settings.query_images, settings.released_code_images
+
+    assert counts() == counts(images=5000) == counts(images=None) == (500, 1000)
+    assert counts(images=300) == (300, 300)
+    assert counts(images=50, query_images=20) == (20, 50)
+    assert counts(images=50, query_images=20, onepixel_images=7, released_code_images=90) == (7, 90)
+    assert profile_settings("paper", images=64).released_code_images == 64
+    assert profile_settings("cpu", images=64).released_code_images is None

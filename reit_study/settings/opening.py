@@ -1,41 +1,42 @@
-"""From a notebook's parameters to its study."""
+"""`open_study`: from a user's parameters to a study that computes, or one drawn from records."""
 
 import os
 from pathlib import Path
-from types import NoneType
-from typing import Any, get_args
+from typing import Any
 
+from reit_audit.attacks.catalog import resolve_settings
 from reit_core.method.backbones import timm_name
 from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.progress import notice
-from reit_core.runtime.settings import unknown
+from reit_core.runtime.settings import read_value, unknown
 from reit_study.experiments.dry_run import DryRun
 from reit_study.experiments.fresh import begin_fresh_run
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
 from reit_study.report.errors import show_refusals_in_one_line
-from reit_study.settings.cells import read_parameters
+from reit_study.settings.command_line import with_command_line
 from reit_study.settings.profiles import Settings, changed_settings, departures, profile_settings
 from reit_study.settings.run import NOTEBOOK_VARIABLE, STARTED_VARIABLE, Run, results_folder
+from reit_study.settings.variables import PARAMETERS, read_variables
 
-_FIELDS = Settings.model_fields | Run.model_fields
 
+def open_study(name: str, namespace: dict[str, Any] | None = None, **parameters: Any) -> Study:
+    """Open the study called `name`, under a profile and any changes to its settings.
 
-def open_study(name: str, namespace: dict[str, Any]) -> Study:
-    """The study that a notebook's parameters ask for. Call it right after their cell.
-
-    papermill only warns about a misspelt parameter, so any plain variable of that cell which is
-    not one is refused here. A parameter left at `...` keeps the profile's value.
+    In a script or a loop, give keywords: `open_study("mine", profile="quick", std=0.3)`. In a
+    notebook, give `globals()`, and the variables that are named as settings are read. Keywords go
+    on top of those. A parameter left at `...` keeps the profile's value.
     """
     show_refusals_in_one_line()
-    name = os.environ.get(NOTEBOOK_VARIABLE, name)
-    given = read_parameters(namespace, _FIELDS)
-    for key in given:
-        if key not in _FIELDS:
-            raise ValueError(unknown("parameter", key, _FIELDS))
-    given = {key: value for key, value in given.items() if value is not None or _may_be_none(key)}
+    for key in parameters:
+        if key not in PARAMETERS:
+            raise ValueError(unknown("parameter", key, PARAMETERS))
+    given = read_variables(namespace or {}) | parameters
+    given = with_command_line({k: v for k, v in given.items() if not _is_blank(k, v)})
     run = Run.read({key: given.pop(key) for key in Run.model_fields if key in given})
-    if NOTEBOOK_VARIABLE not in os.environ:  # or the limit is the command's
+    if NOTEBOOK_VARIABLE in os.environ:  # `reit reproduce` names the pages, and keeps the time
+        name = os.environ[NOTEBOOK_VARIABLE]
+    else:
         set_time_limit(run.time_limit)
     out = None if run.out is None else Path(run.out).expanduser()
 
@@ -44,8 +45,7 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
         study = _from_copied_records(name, run.records, given, out)
     else:
         settings = profile_settings(**given)
-        for backbone in (settings.backbone, *settings.backbones, *settings.timed_backbones):
-            timm_name(backbone)  # a misspelt one stops the first notebook, not the one that uses it
+        _check_names(settings)
         computes = run.recompute or run.fresh or run.dry_run
         shipped = None if computes else ShippedStudy.matching(name, settings, out)
         if not shipped and not computes:
@@ -57,13 +57,25 @@ def open_study(name: str, namespace: dict[str, Any]) -> Study:
     return study
 
 
-def _may_be_none(key: str) -> bool:
-    """Where it may not, None keeps the profile's value, as it did in release 0.1.0."""
-    return NoneType in get_args(_FIELDS[key].annotation)
+def _is_blank(key: str, value: Any) -> bool:
+    """`...` keeps the profile's value, and so does None for a setting that cannot be none."""
+    if value is None:
+        try:
+            read_value(key, None, PARAMETERS[key].rebuild_annotation())
+        except ValueError:
+            return True
+    return value is ...
+
+
+def _check_names(settings: Settings) -> None:
+    """A misspelt name should stop the first notebook of a run, and not the one that uses it."""
+    for backbone in (settings.backbone, *settings.backbones, *settings.timed_backbones):
+        timm_name(backbone)
+    resolve_settings(list(settings.backbone_attacks), {})
 
 
 def _warn_of_a_long_run(name: str, settings: Settings) -> None:
-    """One changed setting turns a redraw of seconds into the whole experiment."""
+    """Changing one setting turns a redraw, which takes seconds, into the whole experiment."""
     shipped = ShippedStudy.of_profile(name, settings.profile)
     if shipped is None or shipped.data_name is None:
         return
@@ -81,7 +93,7 @@ def _warn_of_a_long_run(name: str, settings: Settings) -> None:
 
 def _computing(name: str, settings: Settings, run: Run) -> Study:
     out, since = run.folder(settings), None
-    if run.fresh and STARTED_VARIABLE in os.environ:  # so the command's notebooks still share
+    if run.fresh and STARTED_VARIABLE in os.environ:  # the command's notebooks share results
         since = float(os.environ[STARTED_VARIABLE])
     elif run.fresh and not run.dry_run:
         since = begin_fresh_run(out, name)
