@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from reit_audit.results import Estimate, Result, bootstrap, same_images
+from reit_audit.results import Estimate, Result, bootstrap, same_images, settled
 from reit_core.runtime.settings import unknown
 
 # What `evaluate` returns, or a part of it. A sequence has one entry for each training seed.
@@ -16,7 +16,7 @@ Evaluations = Evaluation | Sequence[Evaluation]
 
 
 def percent(estimate: Estimate) -> Estimate:
-    return Estimate(*(100 * part for part in estimate))
+    return Estimate(*(settled(100 * part) for part in estimate))
 
 
 def accuracy(*seeds: Result) -> Estimate:
@@ -41,7 +41,7 @@ def paired_gain(
     else:
         spread = _seed_half_width(ours, baseline)
     below, above = np.hypot([value - low, high - value], spread).tolist()
-    return Estimate(value, value - below, value + above)
+    return Estimate(value, settled(value - below), settled(value + above))
 
 
 def interval_over(ours: Sequence[Result], baseline: Sequence[Result]) -> str:
@@ -62,7 +62,8 @@ def compare(models: Mapping[str, Evaluations], *, baseline: str | None = None) -
         attack, model, images, seeds
         accuracy, accuracy_low, accuracy_high    the interval is over images alone
         seed_sd                                  the deviation of accuracy over training seeds
-        gain, gain_low, gain_high, gain_over     `gain_over` says what this interval counts
+        gain, gain_low, gain_high, gain_over     `gain_over` says what this interval counts,
+                                                 or why there is no gain
     """
     if not isinstance(models, Mapping) or not models:
         raise ValueError('compare takes results by name, as in {"vanilla": ..., "ReiT": ...}.')
@@ -76,11 +77,14 @@ def compare(models: Mapping[str, Evaluations], *, baseline: str | None = None) -
     for attack in dict.fromkeys(attack for attacks in runs.values() for attack in attacks):
         attacked = {name: attacks[attack] for name, attacks in runs.items() if attack in attacks}
         _require_same_task(attack, attacked)
+        reference = attacked.get(baseline) or _same_attack(attack, runs[baseline])
         for name, seeds in attacked.items():
             row = {"attack": attack, "model": name, **_accuracy_columns(seeds)}
-            if name != baseline and baseline in attacked:
-                row |= _interval_columns("gain", paired_gain(seeds, attacked[baseline]))
-                row["gain_over"] = interval_over(seeds, attacked[baseline])
+            if name != baseline and reference:
+                row |= _interval_columns("gain", paired_gain(seeds, reference))
+                row["gain_over"] = interval_over(seeds, reference)
+            elif name != baseline:
+                row["gain_over"] = f"no gain, as {baseline} has not met this attack"
             rows.append(row)
     columns = ["attack", "model", "images", "seeds", "accuracy", "accuracy_low", "accuracy_high"]
     columns += ["seed_sd", "gain", "gain_low", "gain_high", "gain_over"]
@@ -103,10 +107,17 @@ def as_table(comparison: pd.DataFrame, decimals: int = 1) -> pd.DataFrame:
                 "model": str(row["model"]),
                 "accuracy [95% over images]": cell(row, "accuracy"),
                 "gain [95%]": cell(row, "gain", "+") if has_gain else "",
-                "gain's interval is over": row["gain_over"] if has_gain else "",
+                "gain's interval is over": row["gain_over"] if pd.notna(row["gain_over"]) else "",
             }
         )
     return pd.DataFrame(rows).set_index(["attack", "model"])
+
+
+def _same_attack(attack: Any, results: Mapping[Any, list[Result]]) -> list[Result]:
+    """A fixed model has nothing to average, so its averaged Square is its single Square too."""
+    averaged = results.get("averaged_square", [])
+    is_fixed = all(result.draws == 1 for result in averaged)
+    return averaged if attack == "single_square" and is_fixed else []
 
 
 def _mean_outcomes(seeds: Sequence[Result]) -> np.ndarray:
@@ -137,7 +148,7 @@ def _accuracy_columns(seeds: list[Result]) -> dict[str, Any]:
         "images": len(seeds[0].correct),
         "seeds": len(seeds),
         **_interval_columns("accuracy", accuracy(*seeds)),
-        "seed_sd": by_seed.std(),
+        "seed_sd": settled(by_seed.std()),
     }
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import comb
 
 RESAMPLES = 10_000
+UNITS = 10**11  # of an outcome of 1; the sum over 90 million images still fits 64 bits
 MARK = 4  # hex digits for each image in `Result.marks`
 
 
@@ -21,16 +22,23 @@ class Estimate(NamedTuple):
 
 def bootstrap(outcomes: ArrayLike, lowest: float = 0.0) -> Estimate:
     """The mean of outcomes in [`lowest`, 1], with a percentile interval over images."""
-    values, counts = np.unique(np.asarray(outcomes, float).round(12), return_counts=True)
-    n = counts.sum()
-    mean = float(values @ counts / n)
+    # Whole numbers add up to the same sum in any order, and so on any processor.
+    units = np.rint(np.asarray(outcomes, float) * UNITS).astype(np.int64)
+    values, counts = np.unique(units, return_counts=True)
+    n = int(counts.sum())
+    mean = settled(int(values @ counts) / n / UNITS)
     if len(values) == 1:
         # Resampling sees no spread, yet up to this share of images could differ unseen.
         unseen = float(1 - 0.025 ** (1 / n))
         return Estimate(mean, mean - unseen * (mean - lowest), mean + unseen * (1 - mean))
-    means = np.random.default_rng(0).multinomial(n, counts / n, RESAMPLES) @ values / n
-    low, high = np.quantile(means, [0.025, 0.975])
-    return Estimate(mean, float(low), float(high))
+    sums = np.random.default_rng(0).multinomial(n, counts / n, RESAMPLES) @ values
+    low, high = np.quantile(sums / n / UNITS, [0.025, 0.975])
+    return Estimate(mean, settled(low), settled(high))
+
+
+def settled(value: float) -> float:
+    """The value without the rounding errors of its sum, which would decide how −0.05 prints."""
+    return round(float(value), 10) + 0.0  # adding 0.0 turns −0.0 into 0.0
 
 
 @dataclass
@@ -61,7 +69,7 @@ class Result:
     @property
     def accuracy(self) -> float:
         """Expected accuracy: the mean over images and draws."""
-        return float(self.outcomes.mean())
+        return sum(self.correct) / (len(self.correct) * self.draws)
 
     @property
     def estimate(self) -> Estimate:

@@ -25,9 +25,13 @@
 # notebook trains both alike, and attacks them as the paper does.
 
 # %% tags=["parameters"]
+from reit_study import forget_settings
+
+forget_settings(globals())  # so that a line deleted below no longer counts
+
 # As it stands, this redraws our records in seconds. Under "cpu", changing any setting
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "cpu"  # quick, cpu, pretrained or paper
+profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -42,7 +46,7 @@ query_images = ...
 queries = ...
 
 # %%
-from reit_study.settings.parameters import open_study
+from reit_study import open_study
 
 study = open_study("table_s1", globals())
 settings, report = study.settings, study.report
@@ -60,11 +64,17 @@ import torch
 
 from reit_audit import evaluate
 from reit_audit.attacks.catalog import ATTACKS
-from reit_study.experiments.example import example
-from reit_study.report import pictures, plots, verdicts, wording
-from reit_study.report.gains import Gains
-from reit_study.resources import reported
-from reit_study.settings.profiles import profile_settings
+from reit_study import (
+    Gains,
+    example,
+    pictures,
+    plots,
+    profile_settings,
+    reported,
+    verdicts,
+    wording,
+)
+from reit_study.report.square_curve import SquareCurve
 
 # %% [markdown]
 # ## The recipe
@@ -172,7 +182,7 @@ counts = {
     "clean": settings.images,
     "eot_pgd": settings.images,
     "eot_pgd20": settings.images,
-    "onepixel": settings.query_images,
+    "onepixel": settings.onepixel_images or settings.query_images,
     "square": settings.query_images,
 }
 results = {
@@ -222,7 +232,7 @@ else:
     )
     rows = gains.gain_rows()
     report.table("table_s1_gains", rows, caption, {"measured": "+.2f", "reported": "+.2f"})
-    sizes = f"{rows[0]['images']:,}, and {rows[-1]['images']:,} for OnePixel and Square"
+    sizes = " or ".join(dict.fromkeys(f"{row['images']:,}" for row in rows))
     report.figure("table_s1_gains", gains.figure(), caption, images=sizes)
 
 # %%
@@ -230,6 +240,80 @@ for (attack, method), verdict in gains.verdicts.items():
     if attack != "clean":
         claim = f"{labels[method]} gains under stock {ATTACKS[attack].label}, on this model"
         report.verdict(claim, verdict.word, verdict.evidence)
+
+# %% [markdown]
+# ## As the authors' code runs it
+#
+# The released code differs from the supplement in two ways that bear on this table. At inference
+# it adds the token $r$ itself, where training adds the term $R(X, r)$. And its default for Square
+# is 100 queries, where the supplement says 5,000. We attack the same trained weights in both ways.
+
+# %%
+follows_the_code = settings.released_code_images and {"vanilla", "reit"} <= labels.keys()
+if not follows_the_code:
+    report.note("This run leaves that out. It needs released_code_images, vanilla and ReiT.")
+else:
+    variants = {
+        "vanilla": models["vanilla"],
+        "reit": models["reit"],
+        "token": [model.at_inference(inference="token") for model in models["reit"]],
+    }
+    requests = {
+        "clean": (settings.images, {}),
+        "eot_pgd20": (settings.images, {}),
+        "square": (settings.released_code_images, {"n_queries": 100}),
+    }
+    as_released = Gains(
+        {
+            (attack, name): [study.attack(model, attack, count, **given) for model in trained]
+            for attack, (count, given) in requests.items()
+            for name, trained in variants.items()
+        },
+        {"vanilla": "vanilla", "reit": "ReiT", "token": "ReiT, adding the token itself"},
+        study.classes,
+        {attack: row | {"token": row["reit"]} for attack, row in paper.items()},
+    )
+    caption = f"Square has 100 queries here.{about_reported}"
+    if paper:
+        caption += " The paper gives 5,000 queries, and one number for ReiT."
+    report.table(
+        "table_s1_released",
+        as_released.accuracy_rows(),
+        f"Accuracy in percent with either kind of inference. {caption}",
+        {"reported": ".2f"},
+    )
+    report.table(
+        "table_s1_released_gains",
+        as_released.gain_rows(),
+        f"The gains over vanilla in points, with a 95% interval over {as_released.over}. {caption}",
+        {"measured": "+.2f", "reported": "+.2f"},
+    )
+
+# %% [markdown]
+# ## How many queries fit the paper's numbers?
+#
+# With enough queries, Square usually brings a fixed model down to about where PGD does. The paper's
+# vanilla model keeps far more than that. Our models need not be as accurate as the paper's, so we
+# compare this lead of Square over PGD, and not the accuracies themselves.
+
+# %%
+if follows_the_code:
+    budgets = [budget for budget in (10, 100, 1000) if budget < settings.queries]
+    by_budget = {}
+    for method in ("vanilla", "reit"):
+        first, count = models[method][0], counts["square"]
+        shorter = [study.attack(first, "square", count, n_queries=budget) for budget in budgets]
+        by_budget[method] = [*shorter, results["square", method][0]]
+    under_pgd = results["eot_pgd20", "vanilla"][0]
+    curve = SquareCurve([*budgets, settings.queries], by_budget, under_pgd, paper)
+    caption = (
+        "Accuracy under stock Square by its budget of queries, on the first training seed. Each "
+        "budget is a run of its own, and intervals are 95% over images."
+    )
+    sizes, signed = f"{curve.images:,}", {"vanilla's_lead_over_PGD": "+.1f"}
+    report.figure("table_s1_queries", curve.figure(), caption, images=sizes)
+    report.table("table_s1_queries", curve.rows(), caption, signed, images=sizes)
+    report.note(curve.summary())
 
 # %% [markdown]
 # ## Conclusion

@@ -19,6 +19,7 @@ from reit_core.method.modes import token_mode
 from reit_core.method.sampler import Draw, entangled_layers, new_stream, normal
 from reit_core.runtime.devices import device_of, frozen
 from reit_core.runtime.seeds import seeded
+from reit_core.runtime.settings import Positive, read_value
 
 TOKENS = 1024  # for each layer; R has heavy tails, so a few images' own tokens would not do
 CHUNK = 128  # images and tokens at a time
@@ -40,8 +41,7 @@ def calibrate(model: nn.Module, inputs: Any, ratio: float = 0.05) -> list[Calibr
     changes, and a layer at σ = 0 stays off. `inputs` is one batch as the model takes it: a tensor,
     or a dict of keyword arguments. Some dozens of typical images are enough.
     """
-    if not 0 < ratio < math.inf:
-        raise ValueError(f"ratio must be a finite number above 0, not {ratio!r}")
+    ratio = read_value("ratio", ratio, Positive)
     layers = _noisy_layers(model)
     if not layers:
         raise ValueError("There is no entangled layer with a std above 0. Call `entangle` first.")

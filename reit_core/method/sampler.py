@@ -5,11 +5,9 @@ graph cannot hold a torch.Generator. So a stream's state is one integer, and dra
 operator that the compiler does not look into.
 """
 
-import math
 import secrets
 from dataclasses import dataclass
 from functools import cache
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +18,7 @@ from reit_core.method.projections import Projections, read_projections
 from reit_core.method.replay import is_concrete, refuse_new_tokens_in_backward
 from reit_core.method.tokens import OPTIMIZERS, Factors
 from reit_core.runtime.seeds import Stream, derive_seed
+from reit_core.runtime.settings import Number, Steps, read_value
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,8 @@ class TokenSettings:
     bias: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("std", "step_size"):
-            value = getattr(self, name)
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}")
-        if not isinstance(self.steps, Integral) or self.steps < 0:
-            raise ValueError(f"steps must be a whole number, 0 or more, not {self.steps!r}")
+        for name, kind in (("std", Number), ("step_size", Number), ("steps", Steps)):
+            object.__setattr__(self, name, read_value(name, getattr(self, name), kind))
         choices: dict[str, tuple[Any, ...]] = {
             "optimizer": OPTIMIZERS,
             "inference": ("entangled", "token"),

@@ -18,6 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reit_core.runtime.settings import Steps, read_value
+
 OPTIMIZERS = ("sign", "adam")
 
 
@@ -175,6 +177,7 @@ def search_partner(
     """Move r2 (B, C) so that its input gradient opposes r1's. The result is a constant."""
     if optimizer not in OPTIMIZERS:
         raise ValueError(f"optimizer must be one of {OPTIMIZERS}, not {optimizer!r}")
+    steps = read_value("steps", steps, Steps)
     with torch.autocast(r1.device.type, enabled=False):
         objective = Opposition.to(r1[None], [qkv], heads)
         found = objective.descend(r2[None], std, steps, step_size, optimizer, renormalize)

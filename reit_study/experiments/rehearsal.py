@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from reit_audit.attacks.catalog import ATTACKS, UNBROKEN, resolve_settings
+from reit_audit.attacks.attack import UNBROKEN
+from reit_audit.attacks.catalog import ATTACKS, resolve_settings
 from reit_core.method.backbones import build_classifier
 from reit_core.method.entangling import entangle
 from reit_core.method.modes import token_mode

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.attacks.probes import wide_probes
-from reit_audit.attacks.stock import stock_attack
 from reit_audit.session import SQUARE_BATCHES
 from reit_audit.target import Target
 from reit_core.method.backbones import build_classifier
@@ -106,10 +107,10 @@ def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
     few, pixel_images = max(rounds // 5, 1), min(20 * rounds, 256)
 
     def onepixel(target: Target, x: Tensor, y: Tensor) -> None:
-        stock_attack("onepixel", target, x, y, EPS, pixels=1, steps=10, popsize=10)
+        ATTACKS["onepixel"].run(target, x, y, Ball(EPS), ATTACKS["onepixel"].defaults)
 
     def square(target: Target, x: Tensor, y: Tensor) -> None:
-        stock_attack("square", target, x, y, EPS, n_queries=2 * rounds)
+        ATTACKS["square"].run(target, x, y, Ball(EPS), {"n_queries": 2 * rounds})
 
     def probes(target: Target, x: Tensor, y: Tensor) -> None:
         wide_probes(target, x, y, EPS, n_queries=5000)

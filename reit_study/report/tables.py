@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit.results import Estimate
+from reit_audit.results import Estimate, settled
 from reit_study.report.escaping import csv_text, latex_text, markdown_text, one_line
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]
@@ -31,7 +31,8 @@ def show(value: Any, spec: str = ".1f") -> str:
         return f"{middle} [{low}, {high}]"
     if isinstance(value, float):
         without_negative_zero = spec.replace(".", "z.", 1)
-        return format(value, without_negative_zero).replace("-", "−")
+        is_tiny = abs(value) < 1e-4  # such as a relative error, whose digits `settled` would cut
+        return format(value if is_tiny else settled(value), without_negative_zero).replace("-", "−")
     return f"{value:,}" if type(value) is int else str(value)
 
 

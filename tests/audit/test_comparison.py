@@ -63,6 +63,30 @@ def test_with_many_images_the_interval_is_students(ours, baseline, test, over):
     assert row.seed_sd == pytest.approx(np.std(ours, ddof=1))
 
 
+def test_no_number_depends_on_the_order_of_a_sum():
+    """Gains that lie exactly between two printed values, over shuffled images and seeds."""
+    rng = np.random.default_rng(0)
+    for net in (-3, 3, -9, 15, 0):  # right answers, of 100 images × 20 draws × 3 seeds
+        baseline = rng.integers(8, 13, (3, 100))
+        change = rng.integers(-7, 8, (3, 50))
+        ours = baseline + np.concatenate([change, -change[::-1]], axis=1)
+        ours[0, : abs(net)] += np.sign(net)
+        gains = set()
+        for _ in range(3):
+            seeds, images = rng.permutation(3), rng.permutation(100)
+            sides = [side[seeds][:, images].tolist() for side in (ours, baseline)]
+            gains.add(paired_gain(*([Result("a", 0, {}, 20, c) for c in side] for side in sides)))
+        (gain,) = gains
+        assert gain.value == net / 60
+
+
+def test_every_rival_has_a_gain_or_the_reason_why_not():
+    rival = {"single_square": run(0.5), "fgsm": run(0.5)}
+    frame = compare({"plain": {"averaged_square": run(0.4)}, "ours": rival}).set_index("attack")
+    assert frame.gain["single_square"] == 10
+    assert frame.gain_over["fgsm"] == "no gain, as plain has not met this attack"
+
+
 def test_seeds_may_be_outside_or_inside_the_attacks():
     a, b = runs(0.4, 0.5)
     assert compare({"m": [{"pgd": a}, {"pgd": b}]}).equals(compare({"m": {"pgd": [a, b]}}))

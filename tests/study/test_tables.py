@@ -8,7 +8,7 @@ import pytest
 
 from reit_audit.results import Estimate
 from reit_study import resources
-from reit_study.report.tables import Table, latex_text
+from reit_study.report.tables import Table, latex_text, show
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", r"a_b & 50% \input{x} #1 $ ~ ^ [é] 猫", "a|b\n*c*"]
 
@@ -41,3 +41,9 @@ def test_latex_tables_compile(table, tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
     assert done.returncode == 0, done.stdout[-1000:]
+
+
+@pytest.mark.parametrize(("tie", "shown"), [(-0.05, "−0.1"), (0.25, "+0.2"), (0.0, "+0.0")])
+def test_the_last_bits_of_a_sum_do_not_show(tie, shown):
+    assert {show(tie + error, "+.1f") for error in (-1e-14, 0.0, 1e-14)} == {shown}
+    assert show(3.2e-16, ".1e") == "3.2e−16"

@@ -1,0 +1,74 @@
+"""Stock Square by its budget of queries, and the budget that comes nearest to the paper's table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from reit_audit.comparison import accuracy, paired_gain
+from reit_audit.results import Result
+from reit_study.report import plots, wording
+from reit_study.report.tables import show
+from reit_study.settings.fields import METHOD_LABELS
+
+
+class SquareCurve:
+    """`results` has a result for each budget, by method. `pgd` is vanilla's under PGD-20.
+
+    `reported` holds the paper's accuracies by attack and method, and may be empty.
+    """
+
+    def __init__(
+        self,
+        budgets: Sequence[int],
+        results: Mapping[str, Sequence[Result]],
+        pgd: Result,
+        reported: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        self.budgets, self.reported = budgets, reported
+        self.images = min(len(pgd.correct), len(results["vanilla"][0].correct))
+        self.pgd = pgd.head(self.images)
+        cut = {name: [run.head(self.images) for run in runs] for name, runs in results.items()}
+        self.accuracies = {name: [accuracy(run) for run in runs] for name, runs in cut.items()}
+        self.leads = [paired_gain([run], [self.pgd]) for run in cut["vanilla"]]
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"queries": budget}
+            | {METHOD_LABELS[name]: values[row] for name, values in self.accuracies.items()}
+            | {"vanilla's_lead_over_PGD": self.leads[row]}
+            for row, budget in enumerate(self.budgets)
+        ]
+
+    def figure(self) -> Figure:
+        figure, panel = plots.panels(height=3.4)
+        for series, (name, values) in enumerate(self.accuracies.items()):
+            plots.curve(panel, self.budgets, values, f"{METHOD_LABELS[name]}, measured", series)
+            if self.reported:
+                level = self.reported["square"][name]
+                label = f"{METHOD_LABELS[name]}, reported: {level:.2f}"
+                panel.axhline(level, color=plots.COLOURS[series], linestyle="--", label=label)
+        label = "vanilla under PGD-20, measured"
+        panel.axhline(100 * self.pgd.accuracy, color="0.3", linestyle=":", label=label)
+        panel.set(xscale="log", xlabel="Square's queries for each image", ylabel="accuracy (%)")
+        panel.set_xticks(self.budgets, [f"{budget:,}" for budget in self.budgets])
+        panel.minorticks_off()
+        plots.legend(figure, columns=3)
+        return figure
+
+    def summary(self) -> str:
+        """Which budgets fit the paper's lead: those whose interval holds it."""
+        leads = dict(zip(self.budgets, self.leads, strict=True))
+        most = self.budgets[-1]
+        text = f"At {most:,} queries, vanilla's lead over PGD-20 is {wording.points(leads[most])}."
+        if not self.reported:
+            return text
+        papers = self.reported["square"]["vanilla"] - self.reported["eot_pgd20"]["vanilla"]
+        text += f" The paper's is {show(papers, '+.1f')}."
+        if fitting := [f"{n:,}" for n, lead in leads.items() if lead.low <= papers <= lead.high]:
+            return f"{text} On this model, that fits {wording.listed(fitting)} queries."
+        nearest = min(leads, key=lambda budget: abs(leads[budget].value - papers))
+        return (
+            f"{text} On this model, none of these budgets fits that. The nearest is {nearest:,} "
+            f"queries, with {wording.points(leads[nearest])}."
+        )
