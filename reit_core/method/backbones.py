@@ -283,14 +283,14 @@ def _warn_of_other_statistics(used: Statistics, record: WeightRecord) -> None:
     shift, stretch = abs(mean - own_mean) / own_deviation, abs(np.log(deviation / own_deviation))
     if max(shift.max(), stretch.max()) > 0.3:
         warnings.warn(
-            f"These weights were trained with {_described(record.statistics)}, and the model "
-            f"normalises by {_described(used)}. That can cost accuracy. To use the weights' own "
+            f"These weights were trained with {described(record.statistics)}, and the model "
+            f"normalises by {described(used)}. That can cost accuracy. To use the weights' own "
             'normalisation, set statistics="weights".',
             WeightsWarning,
             stacklevel=3,
         )
 
 
-def _described(statistics: Statistics) -> str:
+def described(statistics: Statistics) -> str:
     mean, deviation = (" ".join(f"{value:.4g}" for value in values) for values in statistics)
     return f"mean {mean} and deviation {deviation}"

@@ -4,9 +4,11 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -17,22 +19,36 @@ from reit_study.data.limits import require_room
 from reit_study.data.parts import Part, Rows, label_names, some, split_named, warn, words_of
 from reit_study.data.tree import File, Folder, list_tree
 
-LABEL_WORD = re.compile(r"y(train|test|val)?|labels?|targets?")
+LABEL_WORD = re.compile(r"y(train|test|val)?|labels?|targets?|class(es)?|true|arr")
 CHANNELS = (1, 3, 4)
 
 
 @dataclass
 class Array:
-    """What an array's header says."""
+    """An array's header. Its values are read by `load`."""
 
     file: File
     key: str | None  # inside an .npz
     shape: tuple[int, ...]
     dtype: np.dtype
+    is_taken: bool = False  # as the labels of some images
 
     @property
     def name(self) -> str:
         return self.key or self.file.path.stem
+
+    @cached_property
+    def identifiers(self) -> frozenset[object]:
+        """The split and the numbers in its name, which tell one set of images from another."""
+        numbers = [] if self.name.startswith("arr_") else re.findall(r"\d+", self.name)
+        return frozenset([split_named(self.name), *map(int, numbers)]) - {None}
+
+    def is_labels_of(self, images: "Array") -> bool:
+        """y_test fits x_test and x_test_adv. Neither y_test_pred nor y_train does."""
+        words = words_of(self.name)
+        others = {word for word in words if not LABEL_WORD.fullmatch(word)}
+        extra = [word for word in others - set(words_of(images.name)) if not split_named(word)]
+        return len(others) < len(words) and not extra and self.identifiers <= images.identifiers
 
     def __str__(self) -> str:
         return f"{self.key} in {self.file.path}" if self.key else str(self.file.path)
@@ -51,35 +67,70 @@ class Array:
 @dataclass
 class ArrayPair(Part):
     images: Array
+    labels: Array | None = None
+    candidates: Sequence[Array] = ()  # the flat arrays of the same length beside the images
 
     def identity(self, file: File) -> str:
         return f"{file.real}/{self.images.key or ''}"
 
     def companions(self) -> list[File]:
-        labels = _labels_of(self.images)
-        return [labels.file] if labels else []
+        return [self.labels.file] if self.labels else []
+
+    def size(self) -> tuple[int, int]:
+        return self.images.shape[0], math.prod(self.images.shape) * self.images.dtype.itemsize
 
     def read(self, known: Collection[str]) -> Rows:
-        labels = _labels_of(self.images)
-        images = _pixels(self.images)
-        if labels is None:
-            warn(f"No array beside {self.images} has labels for its {len(images):,} images.")
-            return Rows(list(images), [None] * len(images))
-        numbered = labels.dtype.kind in "iuf"
-        return Rows(list(images), label_names(_class_of_each(labels)), numbered=numbered)
+        images = list(_pixels(self.images))
+        if self.labels is not None:
+            names = label_names(_class_of_each(self.labels))
+            return Rows(images, names, numbered=self.labels.dtype.kind in "iuf")
+        advice = f'To say which, use splits={{SPLIT: ["{self.name}", LABELS]}}.'
+        if spare := [array.name for array in self.candidates if not array.is_taken]:
+            raise ValueError(f"The labels of {self.images} could be {some(spare)}. {advice}")
+        warn(f"No array beside {self.images} is named as its labels. {advice}")
+        return Rows(images, [None] * len(images))
 
 
-def array_parts(tree: Folder) -> list[ArrayPair]:
-    """Every array of three or more dimensions is a part."""
-    parts = []
+# For each .npz file or folder of .npy files: each array of images' labels and candidates.
+Pairings = dict[Path, dict[str, tuple[Array | None, list[Array]]]]
+
+
+def array_parts(tree: Folder, pairings: Pairings | None = None) -> list[ArrayPair]:
+    """Every array of three or more dimensions is a part. Calls may share one dict of `pairings`."""
+    parts, pairings = [], {} if pairings is None else pairings
     for file in tree.all_files():
         way = file.path.relative_to(tree.path)
-        for array in _headers(file):
-            if len(array.shape) >= 3:
-                name = (way / (array.key or "")).as_posix()
-                split = split_named(*way.parent.parts, way.stem, array.key or "")
-                parts.append(ArrayPair(name, split, [file], array))
+        for images in (array for array in _headers(file) if len(array.shape) >= 3):
+            place = file.path if images.key else file.path.parent
+            if place not in pairings:
+                pairings[place] = _paired(place)
+            name = (way / (images.key or "")).as_posix()
+            split = split_named(*way.parent.parts, way.stem, images.key or "")
+            labels, candidates = pairings[place].get(images.name, (None, []))
+            parts.append(ArrayPair(name, split, [file], images, labels, candidates))
     return parts
+
+
+def _paired(place: Path) -> dict[str, tuple[Array | None, list[Array]]]:
+    paths = [place] if place.is_file() else sorted(place.glob("[!.]*.[nN][pP][yY]"))
+    arrays = [array for path in paths for array in _headers(list_tree(path).files[0])]
+    rivals, flat, flat_of = defaultdict(set), defaultdict(list), defaultdict(list)
+    for array in arrays:
+        if len(array.shape) >= 3:
+            rivals[array.shape[0]].add(array.identifiers)
+        elif array.shape:
+            flat[array.shape[0]].append(array)
+            flat_of[array.shape[0], array.identifiers].append(array)
+    paired = {}
+    for images in (array for array in arrays if len(array.shape) >= 3):
+        count = images.shape[0]
+        # Where two splits or shards have one length, labels must name the one that they are for.
+        eligible = flat_of[count, images.identifiers] if len(rivals[count]) > 1 else flat[count]
+        fitting = [array for array in eligible if array.is_labels_of(images)]
+        if len(fitting) == 1:
+            fitting[0].is_taken = True
+        paired[images.name] = fitting[0] if len(fitting) == 1 else None, flat[count]
+    return paired
 
 
 @contextmanager
@@ -108,39 +159,6 @@ def _headers(file: File) -> Iterator[Array]:
                         yield header(member, name.removesuffix(".npy"))
 
 
-def _labels_of(images: Array) -> Array | None:
-    """The flat array of the same length and split beside `images`, with the most alike name."""
-    neighbours = [images.file]
-    if images.key is None:
-        paths = sorted(images.file.path.parent.glob("[!.]*.[nN][pP][yY]"))
-        neighbours = [list_tree(path).files[0] for path in paths]
-    candidates = [
-        array
-        for file in neighbours
-        for array in _headers(file)
-        if len(array.shape) in (1, 2)
-        and array.shape[0] == images.shape[0]
-        and split_named(array.name) in (split_named(images.name), None)
-    ]
-    if not candidates:
-        return None
-
-    def likeness(array: Array) -> tuple[bool, int]:
-        shared = set(array.name.lower().split("_")) & set(images.name.lower().split("_"))
-        return any(LABEL_WORD.fullmatch(word) for word in words_of(array.name)), len(shared)
-
-    best = [array for array in candidates if likeness(array) == max(map(likeness, candidates))]
-    if len(best) > 1:
-        raise ValueError(
-            f"The labels of {images} could be {some(array.name for array in best)}. "
-            'Give only one of them a name with "labels" or "y".'
-        )
-    is_named = likeness(best[0])[0] or best[0].name.startswith("arr_")
-    if not is_named:
-        warn(f"{best[0].name} is taken for the labels of {images}.")
-    return best[0]
-
-
 def _class_of_each(labels: Array) -> list[object]:
     values = labels.load()
     if values.ndim == 1 or values.shape[1] == 1:
@@ -166,26 +184,25 @@ def _pixels(images: Array) -> np.ndarray:
 
 def _eight_bit(images: Array) -> np.ndarray:
     values = images.load()
-    if values.dtype == np.uint8 or not values.size:
-        return values
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{images} holds {values.dtype}, and not pixels.")
-    low, high = float(values.min()), float(values.max())
-    slack = 1e-3  # a float32 image that was normalised and restored
-    scale = 255 if high <= 1 + slack else 1
-    pixels, moved = np.empty(values.shape, np.uint8), 0.0
-    if low >= -slack and high <= 255:
-        for row, image in enumerate(values):  # one at a time, to spare memory
-            exact = scale * image.astype(np.float32)
-            pixels[row] = exact.round()
-            moved = max(moved, float(np.abs(exact - pixels[row]).max()))
-    is_rounded = moved > 0.1
-    # Fractions that reach a little past 1 are a normalised image, and not a very dark one.
-    if not (low >= -slack and high <= 255) or (is_rounded and 1 + slack < high < 16):
-        raise ValueError(
-            f"{images} runs from {low:.3g} to {high:.3g}. Expected pixels from 0 to 1 or from 0 "
-            "to 255: undo any normalisation, which belongs inside the model."
-        )
+    low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    scale = 255 if high <= 1.001 else 1  # float32 pixels that were normalised and restored pass 1
+    if values.dtype == np.uint8 and scale == 1:
+        return values
+    out_of_range = ValueError(
+        f"{images} reaches {low if low < 0 else high:.3g}. Expected pixels from 0 to 1 or from 0 "
+        "to 255: undo any normalisation, which belongs inside the model."
+    )
+    if not (low >= -0.001 and high <= 255):
+        raise out_of_range
+    pixels, is_rounded = np.empty(values.shape, np.uint8), False
+    for row, image in enumerate(values):  # one at a time, to spare memory
+        exact = scale * image.astype(np.float32)
+        pixels[row] = exact.round()
+        is_rounded |= np.abs(exact - pixels[row]).max() > 0.1
+    if is_rounded and scale == 1 and high < 16:  # a normalised image, and not a very dark one
+        raise out_of_range
     if is_rounded:
         warn(
             f"{images} is rounded to 8 bits. To score adversarial images exactly, pass them to "

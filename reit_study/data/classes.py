@@ -1,4 +1,4 @@
-"""The order of classes, and which of two lists' names are the same class."""
+"""Put class names in order, and match the data's names to a model's."""
 
 import re
 import unicodedata
@@ -39,9 +39,9 @@ def in_order(names: Collection[str], numbered: bool) -> list[str]:
     by_value = sorted(as_text, key=Decimal)
     if by_value != as_text and not numbered:
         warn(
-            f"The classes are ordered as numbers ({some(by_value, 3)}). torchvision and release "
-            f"0.1.0 order them as text ({some(as_text, 3)}): for a model that was trained so, "
-            "give classes=sorted(names). A checkpoint's classes are matched by name."
+            f"The classes are ordered as numbers ({some(by_value, 3)}). torchvision orders them as "
+            f"text ({some(as_text, 3)}): for a model that was trained so, give "
+            "classes=sorted(names). A checkpoint's classes are matched by name."
         )
     return by_value
 
@@ -60,7 +60,8 @@ def given_classes(classes: Classes) -> list[str]:
     if not isinstance(classes, str) and len(classes) == 1:  # --classes cat,dog
         classes = str(classes[0])
     if isinstance(classes, str):
-        names = classes.strip("[]() ,").split("," if "," in classes else None)
+        text = re.sub(r"^\[(.*)\]$|^\(([^()]*)\)$", r"\1\2", classes.strip()).strip(" ,")
+        names = text.split("," if "," in classes else None)
         classes = [name.strip(" '\"") for name in names]
     require_few(classes)
     return [unicodedata.normalize("NFC", str(name)) for name in classes]
@@ -90,7 +91,7 @@ def match(names: Collection[str], classes: Sequence[str]) -> dict[str, int]:
 
 
 def match_numbers(names: Collection[str], classes: Sequence[str]) -> dict[str, int]:
-    """As `match`, for labels that were stored as numbers: they count along named classes."""
+    """As `match`, for labels stored as numbers: label n is the nth of the named classes."""
     counted = all(name.isdecimal() and int(name) < len(classes) for name in names)
     if counted and not any(map(is_number, classes)):
         notice(f"The data's classes are numbers: 0 is taken for {classes[0]}, and so on.")

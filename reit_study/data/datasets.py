@@ -1,8 +1,8 @@
-"""Training, validation and test splits that depend on the pixels and not on how they are stored."""
+"""Load a data set as three splits, which depend on its pixels and not on how they are stored."""
 
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 
-from reit_core.method.backbones import IMAGENET_STATISTICS
+from reit_core.method.backbones import IMAGENET_STATISTICS, described
 from reit_core.method.pretrained import hub_file
+from reit_core.method.weight_records import Statistics as Statistics
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
-from reit_core.runtime.settings import MAX_IMAGE_SIZE
+from reit_core.runtime.settings import Count, ImageSize, read_value
 from reit_study.data.classes import Classes, given_classes
 from reit_study.data.layout import Splits
-from reit_study.data.limits import MAX_IMAGES, require_count
-from reit_study.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, some, warn
-from reit_study.data.sources import Found, find_images, labelled, parquet_rows
-from reit_study.data.split import LARGEST_IN_MEMORY as LARGEST_IN_MEMORY
+from reit_study.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, printable, some, warn
+from reit_study.data.sources import Found, find_images, labelled
 from reit_study.data.split import Split as Split
-from reit_study.data.split import ordered, split_off
+from reit_study.data.split import hold_out, ordered, split_off
 
 HUB = {"cifar10": ("uoft-cs/cifar10", "plain_text"), "cifar100": ("uoft-cs/cifar100", "cifar100")}
 CIFAR10_DIGEST = "c24abb7e71b3d02e"
@@ -33,8 +32,6 @@ STATISTICS = {
     (10, "airplane", "automobile"): ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
     (100, "apple", "aquarium_fish"): ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
 }
-
-Statistics = tuple[Sequence[float], Sequence[float]]
 
 
 @dataclass
@@ -67,6 +64,7 @@ def load_data(
     validation_images: int = 1000,
     splits: Splits | None = None,
     classes: Classes | None = None,
+    validate_every_class: bool = False,
 ) -> Data:
     """The splits of "digits" (always 8 px), "cifar10", "cifar100", a folder or a file.
 
@@ -76,8 +74,9 @@ def load_data(
 
     `splits` names them where their own names do not, as in {"train": "a", "test": "b/*.parquet"}.
     `classes` gives the names of the classes in the order of their labels.
+    `validate_every_class` adds an image of each class that a held-out validation split lacks.
     """
-    require_count("validation_images", validation_images, MAX_IMAGES)
+    validation_images = read_value("validation_images", validation_images, Count)
     found, size = _find(source, image_size, splits, classes, for_testing=False)
     train, notes = ordered(found.train, size), {}
     if found.test:
@@ -98,7 +97,7 @@ def load_data(
         validation = validation.head(validation_images)
     else:
         held_out = max(1, min(validation_images, len(train) // 10))
-        validation, train = train.head(held_out), train.take(range(held_out, len(train)))
+        train, validation = hold_out(train, held_out, validate_every_class)
     statistics = _statistics(source, found.classes)
     data = Data(name, found.classes, statistics, train, validation, test)
     _announce(data, notes)
@@ -148,16 +147,17 @@ def _find(
     for_testing: bool,
 ) -> tuple[Found, int]:
     """The images, and the size at which they are read."""
-    require_count("image_size", size, MAX_IMAGE_SIZE)
+    size = read_value("image_size", size, ImageSize)
     names = None if classes is None else given_classes(classes)
-    if source != "digits" and source not in HUB:
-        path = Path(source).expanduser()
-        return find_images(path, splits=splits, classes=names, for_testing=for_testing), size
-    if splits is not None:
+    if splits is not None and (source == "digits" or source in HUB):
         raise ValueError(f"{source} has its own splits. `splits` is for a folder or a file.")
     if source == "digits":
         return _digits(names), 8
-    return labelled(_from_hub(str(source)), names), size
+    if source in HUB:
+        train, test = _from_hub(str(source))
+        source, splits = train, {"train": train, "test": test}
+    path = Path(source).expanduser()
+    return find_images(path, splits=splits, classes=names, for_testing=for_testing), size
 
 
 def _name(source: str | os.PathLike[str], is_cifar10: bool) -> str:
@@ -166,8 +166,8 @@ def _name(source: str | os.PathLike[str], is_cifar10: bool) -> str:
     if source == "digits" or source in HUB:
         return str(source)
     path = Path(source).expanduser()
-    name = path.name if path.is_file() else path.resolve().name
-    # Only the real ones stand beside the paper's numbers.
+    name = printable(path.name if path.is_file() else path.resolve().name)
+    # Reports compare with the paper by this name, so a folder must not pass for the real set.
     return f"{name} (own copy)" if name in ("CIFAR-10", "digits") else name
 
 
@@ -179,21 +179,23 @@ def _statistics(source: str | os.PathLike[str], classes: list[str]) -> Statistic
 
 
 def _announce(data: Data, notes: dict[str, str]) -> None:
-    """One line with no path in it, and a warning of any image that is there twice."""
+    """Print a summary, and warn of images that are nearly black or that occur twice."""
     splits = {"training": data.train, "validation": data.validation, "test": data.test}
     counts = ", ".join(
         f"{len(split):,} {name}" + (f" ({notes[name]})" if name in notes else "")
         for name, split in splits.items()
         if len(split)
     )
-    mean, deviation = (" ".join(f"{x:g}" for x in values) for values in data.statistics)
     shown = 6 if len(data.classes) <= 6 else 3
-    data.summary = (
+    data.summary = printable(
         f"{data.name}: images at {data.test.size} px, {counts}; {len(data.classes):,} classes "
-        f"({some(data.classes, shown)}); models normalise by mean {mean} and deviation {deviation}."
+        f"({some(data.classes, shown)}); models normalise by {described(data.statistics)}"
+        + (" by default." if len(data.train) else ".")
     )
     notice(data.summary)
 
+    if (brightest := max(image.max() for image, _ in data.test.head(32))) < 1 / 8:
+        warn(f"The images of {data.name} are nearly black (a sample reaches {brightest:.0%}).")
     for first, second in combinations(splits, 2):
         if shared := set(splits[first].hashes) & set(splits[second].hashes):
             warn(
@@ -211,7 +213,7 @@ def _announce(data: Data, notes: dict[str, str]) -> None:
 
 
 def _digits(classes: list[str] | None) -> Found:
-    from sklearn.datasets import load_digits  # a second of imports that other data can spare
+    from sklearn.datasets import load_digits  # imported here because it takes a second
 
     digits = load_digits()
     images = (torch.from_numpy(digits.images)[:, None] * 255 / 16).round().byte()
@@ -220,14 +222,13 @@ def _digits(classes: list[str] | None) -> Found:
     return Found(found.classes, (images, found.train[1]), None)
 
 
-def _from_hub(name: str) -> dict[str, Rows]:
+def _from_hub(name: str) -> list[Path]:
     repository, folder = HUB[name]
     names = [f"{folder}/{split}-00000-of-00001.parquet" for split in ("train", "test")]
     try:
-        files = [hub_file(repository, filename, "dataset") for filename in names]
+        return [hub_file(repository, filename, "dataset") for filename in names]
     except Exception as error:  # the hub client has no common base for its failures
         raise OSError(
             f"Cannot download {repository} ({type(error).__name__}). Give a local copy with "
             "--data DIR (in a notebook, data=DIR): its Parquet files, or torchvision's folder."
         ) from error
-    return parquet_rows(files)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reit_study.data.classes import loosely
+from reit_study.data.images import has_more_pages
 from reit_study.data.parts import HOW_TO_NAME_SPLITS, Part, Rows, counted, some, split_named, warn
 from reit_study.data.tree import File, Folder
 
@@ -42,11 +43,14 @@ class ClassFolders(Part):
         if unread:
             count = counted(len(unread), "file")
             warn(f"Left out {count} with no image extension, such as {unread[0]}.")
+        if stacks := [file.path for file in self.files if has_more_pages(file.path)]:
+            count = counted(len(stacks), "file")
+            warn(f"Left out all but the first page or frame of {count}, such as {stacks[0]}.")
         class_of = {file: name for name, folder in classes.items() for file in _images(folder)}
         return Rows([file.path for file in self.files], [class_of.get(file) for file in self.files])
 
     def _report_empty(self, folder: Folder) -> None:
-        """A folder of notes or code is no class, but a bare one is a class that went missing."""
+        """A folder of notes or code is no class. An empty one is a class without its images."""
         if self.split in ("train", None) and not any(folder.all_files()):
             raise ValueError(f"The class {folder.path} has no images. Add some, or remove it.")
         warn(f"{folder.path} has no images, so it is not a class.")
@@ -61,7 +65,7 @@ def whole_folder(tree: Folder, name: str, split: str | None) -> ClassFolders:
 
 
 def folder_parts(tree: Folder) -> list[Part]:
-    """The folders at the first fork: splits if one is so named and has classes, or else classes."""
+    """The top folders are splits if one has a split's name and class folders, or else classes."""
     top = _unwrapped(tree, ())
     way = top.path.relative_to(tree.path)
     folders = _with_images(top)
@@ -100,7 +104,7 @@ def _splits_inside_classes(top: Folder, way: Path) -> list[Part]:
         for split, child in children.items():
             if _class_folders(child, ()):  # several data sets, and not several classes
                 return []
-            turned.setdefault(split, Folder(top.path)).folders[name] = child
+            turned.setdefault(split.lower(), Folder(top.path)).add(name, child)
     if len(turned) < 2:
         return []
     return [
@@ -122,7 +126,7 @@ def _with_images(parent: Folder) -> dict[str, Folder]:
 
 
 def _unwrapped(folder: Folder, known: Collection[str]) -> Folder:
-    """Archives unpack into a folder of their own, so step into an only child that is no class."""
+    """Step into a single subfolder that is not a class, as unpacking an archive leaves one."""
     classes = set(map(loosely, known))
     while len(children := _with_images(folder)) == 1:
         [(name, child)] = children.items()

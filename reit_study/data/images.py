@@ -1,6 +1,7 @@
-"""Decoding: any ordinary image file to the RGB pixels that a viewer would show."""
+"""Decode any ordinary image file to the RGB pixels that a viewer would show."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,11 +50,21 @@ def _open(name: str, file: Path | io.BytesIO) -> Image.Image:
         raise ValueError(f"{name} cannot be opened: {error.strerror}.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise ValueError(f"{name} is corrupt or is not an image. Replace or remove it.") from error
+    # 32-bit files do not say which value is white. Only the range of 16 bits is taken for granted.
+    is_32_bit = image.mode == "I" and image.format == "TIFF"
+    if image.mode == "F" or (is_32_bit and not 255 < np.asarray(image).max() <= 65535):
+        raise ValueError(f"{name} has 32-bit pixels of no known range. Save it as PNG.")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values at 255
         return Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError(f"{name} has floating-point pixels of no known range. Save it as PNG.")
     return image
+
+
+def has_more_pages(path: Path) -> bool:
+    """Whether this is a TIFF stack or an animation, of which `decode` gives the first image."""
+    if path.suffix.lower() in (".tif", ".tiff", ".gif", ".webp"):
+        with suppress(Exception), Image.open(path) as image:  # `decode` names a corrupt file
+            return getattr(image, "is_animated", False)
+    return False
 
 
 def resized(image: Image.Image, size: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Which parts of a folder make which split: as their names say, or as the user does."""
+"""Assign the parts of a data set to splits, by their names or by the user's `splits`."""
 
 import ast
 import glob
@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from reit_core.runtime.settings import unknown
-from reit_study.data.arrays import array_parts
+from reit_study.data.arrays import ArrayPair, Pairings, array_parts
 from reit_study.data.folders import IMAGE_SUFFIXES, folder_parts, has_class_folders, whole_folder
-from reit_study.data.parquet import parquet_parts, refuse_table
+from reit_study.data.parquet import Table, table_parts
 from reit_study.data.parts import (
     HOW_TO_NAME_SPLITS,
     SPLIT_WORDS,
@@ -22,6 +22,7 @@ from reit_study.data.parts import (
     split_named,
     warn,
 )
+from reit_study.data.shards import are_one_split
 from reit_study.data.tree import File, Folder, list_tree
 
 ARCHIVE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"}
@@ -39,7 +40,8 @@ def choose_parts(
     if splits is not None:
         return _as_named(source, _parsed(splits)), []
     parts = _parts(source, tree)
-    if len(parts) == 1 and parts[0].split is None:
+    unnamed = [part for part in parts if part.split is None]
+    if unnamed == parts and are_one_split(parts):
         return {"train": parts}, []
     chosen = {}
     for split, words in SPLIT_WORDS.items():
@@ -47,17 +49,17 @@ def choose_parts(
         # test is preferred to test_hard and to eval, which are then reported as left out.
         for word in words:
             exact = [part for part in rivals if Path(part.name).name.lower() == word]
-            rivals = exact or rivals
-        if len(rivals) > 1:
+            rivals = [part for part in exact if not isinstance(part, Table)] or rivals
+        if rivals and not are_one_split(rivals):
             names = some(part.name for part in rivals)
             raise ValueError(f"In {source}, {names} could each be {split}. {HOW_TO_NAME_SPLITS}")
         if rivals:
             chosen[split] = rivals
-    return chosen, [part.name for part in parts if part.split is None]
+    return chosen, [part.name for part in unnamed]
 
 
 def report_left_out(tree: Folder, chosen: Mapping[str, list[Part]]) -> None:
-    """Warn of whatever could hold images, and is in no split."""
+    """Warn of every file, array or set of rows that could hold images and is in no split."""
     parts = [part for parts in chosen.values() for part in parts]
     used = {file.real for part in parts for file in part.files + part.companions()}
     places = Counter(
@@ -68,9 +70,14 @@ def report_left_out(tree: Folder, chosen: Mapping[str, list[Part]]) -> None:
     if places:
         warn(f"Left out {counted(places.total(), 'file')} in no split: {some(places)}.")
     read = {part.identity(file) for part in parts for file in part.files}
-    archives = Folder(tree.path, [f for f in tree.all_files() if f.real in used])
-    if skipped := [p.name for p in array_parts(archives) if p.identity(p.files[0]) not in read]:
-        warn(f"Left out arrays that are in no split: {some(skipped)}.")
+    partly_read = used - read
+    in_part = Folder(tree.path, [file for file in tree.all_files() if file.real in partly_read])
+    members = [*array_parts(in_part), *table_parts(in_part)]
+    if skipped := [part.name for part in members if part.identity(part.files[0]) not in read]:
+        warn(f"Left out arrays or rows that are in no split: {some(skipped)}.")
+    in_hidden = (f for folder in tree.walk() for path in folder.hidden for f in path.glob("*"))
+    if hidden := sorted({f.parent for f in in_hidden if f.suffix.lower() in IMAGE_SUFFIXES}):
+        warn(f"Left out the images in {some(hidden)}: a name that begins with a dot is hidden.")
 
 
 def _may_hold_images(file: File, splits: Collection[str]) -> bool:
@@ -86,25 +93,35 @@ def _place(way: Path) -> str:
     return way.as_posix()
 
 
-def _parts(source: Path, tree: Folder) -> list[Part]:
-    """Parquet files with images if there are any, or else arrays or files, whichever has more."""
-    if parts := parquet_parts(tree, chosen=source.is_file()):
-        return parts
-    arrays = array_parts(tree)
+def _packed_parts(tree: Folder, pairings: Pairings) -> list[Part]:
+    """Tables of images, or else arrays, unless class folders hold more images than those label."""
+    has_folders = has_class_folders(tree)
+    try:
+        if tables := table_parts(tree):
+            return tables
+        arrays = array_parts(tree, pairings)
+    except ValueError as error:
+        if not has_folders:
+            raise
+        warn(f"{error} Only image files are read.")
+        return []
     image_files = sum(file.suffix in IMAGE_SUFFIXES for file in tree.all_files())
-    if sum(part.images.shape[0] for part in arrays) > image_files:
-        return list(arrays)
+    labelled = sum(part.images.shape[0] for part in arrays if part.candidates)
+    return [] if has_folders and image_files >= labelled else list(arrays)
+
+
+def _parts(source: Path, tree: Folder) -> list[Part]:
+    if parts := _packed_parts(tree, {}):
+        return parts
     if has_class_folders(tree):
         return folder_parts(tree)
-    files = [file.path for file in tree.all_files()]
-    if tables := [path for path in files if path.suffix.lower() == ".parquet"]:
-        raise refuse_table(tables[0])
-    is_packed = any(path.suffix.lower() in ARCHIVE_SUFFIXES for path in files)
-    advice = " Unpack archives first." if is_packed else ""
+    files = list(tree.all_files())
+    advice = " Unpack archives first." if {f.suffix for f in files} & ARCHIVE_SUFFIXES else ""
     raise ValueError(
-        f"{source} holds no data set, but {some(path.name for path in files) or 'nothing'}. "
-        "Expected a folder of images for each class, Parquet files, .npz or .npy arrays of labels "
-        f"and of (N, H, W, C) images, or torchvision's CIFAR.{advice}"
+        f"{source} holds no data set, but {some(file.path.name for file in files) or 'nothing'}. "
+        "Expected a folder of images for each class; Parquet files with the bytes of each image, "
+        "and not its path, in a column img or image; .npz or .npy arrays of labels and of "
+        f"(N, H, W, C) images; or torchvision's CIFAR.{advice}"
     )
 
 
@@ -134,38 +151,50 @@ def _parsed(splits: Splits) -> dict[str, list[str]]:
 
 
 def _as_named(source: Path, splits: dict[str, list[str]]) -> dict[str, list[Part]]:
-    """What is named for one split is taken out of a folder that is named for another."""
+    """A path that is named for one split is taken out of a folder that is named for another."""
     taken = {source / name for names in splits.values() for name in names}
-    return {
-        split: [part for name in names for part in _named(source, name, split, taken)]
-        for split, names in splits.items()
-    }
+    pairings: Pairings = {}
+    chosen: dict[str, list[Part]] = {split: [] for split in splits}
+    for split, names in splits.items():
+        last: list[Part] = []
+        for name in names:
+            if source.is_file() and Path(name).parts[:1] == (source.name,):  # as messages name it
+                name = Path(*Path(name).parts[1:]).as_posix()
+            if not _take_as_labels(name, last):
+                last = _named(source, name, split, taken, pairings)
+                chosen[split] += last
+    return chosen
 
 
-def _named(source: Path, name: str, split: str, taken: set[Path]) -> list[Part]:
-    """All that lies under a path, a pattern, or an array's name in an .npz."""
+def _take_as_labels(name: str, parts: list[Part]) -> bool:
+    """A flat array that is listed after arrays of images is their labels."""
+    pairs = [part for part in parts if isinstance(part, ArrayPair)]
+    wanted = Path(name).name.removesuffix(".npy")
+    found = [(pair, array) for pair in pairs for array in pair.candidates if array.name == wanted]
+    for pair, array in found:
+        pair.labels = array
+    return bool(found)
+
+
+def _named(source: Path, name: str, split: str, taken: set[Path], pairings: Pairings) -> list[Part]:
+    """The parts under a path or a pattern. FILE/NAME is an array, or a table's marked rows."""
     path = source / name
-    if source.is_file() and Path(name).parts[:1] == (source.name,):  # as the messages name it
-        path = source.parent / name
-    if path.parent.is_file():
-        arrays = array_parts(list_tree(path.parent))
-        for part in arrays:
-            if Path(part.name).name == path.name:
-                return [part]
-        raise ValueError(unknown("array", path.name, [Path(part.name).name for part in arrays]))
-    matches = [path] if path.exists() else sorted(glob.glob(name, root_dir=source))  # noqa: PTH207
+    if path.parent.suffix.lower() in (".npz", ".parquet") and not path.parent.is_dir():
+        parts = _named(source, str(Path(name).parent), split, taken, pairings)
+        members = [Path(part.name).name for part in parts]
+        if path.name not in members:
+            raise ValueError(unknown("array or split", path.name, members))
+        return [part for part in parts if Path(part.name).name == path.name]
+    matches = [name] if path.exists() else sorted(glob.glob(name, root_dir=source))  # noqa: PTH207
     if not matches:
         there = some(sorted(child.name for child in source.glob("[!.]*")), 8)
         raise ValueError(f"There is no {name} in {source}, but {there}.")
-    paths = [path] if path.exists() else [source / match for match in matches]
+    paths = [source / match for match in matches]
     files = [list_tree(path).files[0] for path in paths if path.is_file()]
     trees = [list_tree(path).without(taken) for path in paths if path.is_dir()]
     if files:
         trees.append(Folder(Path(os.path.commonpath([file.path.parent for file in files])), files))
-    parts: list[Part] = []
+    parts = []
     for tree in trees:
-        found = parquet_parts(tree, chosen=bool(files))
-        if not found and has_class_folders(tree):
-            found = [whole_folder(tree, name, split)]
-        parts += found or array_parts(tree)
+        parts += _packed_parts(tree, pairings) or [whole_folder(tree, name, split)]
     return parts

@@ -1,16 +1,9 @@
 """Sizes past which a data set is refused, before its memory is taken."""
 
-from numbers import Integral
-
 MAX_PIXELS = 64_000_000  # of one stored image; ImageNet's largest has about 61 million
 MAX_IMAGES = 20_000_000  # ImageNet-21k has 14 million
 MAX_CLASSES = 100_000
 MAX_BYTES = 32 * 2**30  # held in memory; ImageNet at 64 px takes 15 GiB
-
-
-def require_count(name: str, value: object, largest: int) -> None:
-    if not isinstance(value, Integral) or not 1 <= int(value) <= largest:
-        raise ValueError(f"{name} must be a whole number from 1 to {largest:,}, not {value!r}.")
 
 
 def require_room(what: object, images: int, size_in_bytes: int = 0) -> None:

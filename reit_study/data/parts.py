@@ -1,4 +1,4 @@
-"""A part is a folder, a file's shards or an array. Its name says which split it is."""
+"""What the readers of all formats share. Each divides a data set into parts of one split."""
 
 import re
 import warnings
@@ -26,8 +26,8 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    # It is about the data, so it shows no line of code, and comes again on every load.
-    warnings.warn_explicit(message, DataWarning, "load_data", 0, module=__name__)
+    # The warning is about the data, so it shows no line of code, and is repeated on every load.
+    warnings.warn_explicit(printable(message), DataWarning, "load_data", 0, module=__name__)
 
 
 @dataclass
@@ -39,9 +39,24 @@ class Rows:
     declared: list[str] = field(default_factory=list)  # the classes in order, if a file lists them
     numbered: bool = False  # whether the labels were stored as numbers, and not as text
 
+    def named(self, declared: list[str]) -> list[str | None]:
+        """`names`, with class numbers replaced by the names in its own list or else `declared`."""
+        # Beside a list of names that are numbers, a bare number is one of those names.
+        borrows = self.numbered and not any(map(str.isdecimal, declared))
+        declared = self.declared or (declared if borrows else [])
+        if not declared:
+            return self.names
+        name_of = {name: name for name in declared} | {None: None, "-1": None}
+        name_of |= {str(number): name for number, name in enumerate(declared)}
+        if strays := set(self.names) - name_of.keys():
+            raise ValueError(f"The label {some(strays)} is not among {some(declared)}.")
+        return [name_of[label] for label in self.names]
+
 
 @dataclass
 class Part(ABC):
+    """A folder of images, a table or an array."""
+
     name: str  # its path under the given folder
     split: str | None
     files: list[File]
@@ -51,8 +66,12 @@ class Part(ABC):
         """Read `files`. `known` are the classes that have been met so far."""
 
     def identity(self, file: File) -> str:
-        """Equal for two ways to the same images."""
+        """A key that is equal for two paths or links to the same images."""
         return file.real
+
+    def size(self) -> tuple[int, int]:
+        """The number of images, and the bytes of memory that reading them takes."""
+        return len(self.files), 0
 
     def companions(self) -> list[File]:
         """Files that hold its labels."""
@@ -83,9 +102,14 @@ def label_names(values: list[Any]) -> list[str | None]:
             return None
         if isinstance(value, float) and value.is_integer():  # pandas' integers, beside a NaN
             return str(int(value))
-        return value.decode() if isinstance(value, bytes) else str(value)
+        return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
     return [name(value) for value in values]
+
+
+def printable(text: str) -> str:
+    """Show the bytes of a file name that is not UTF-8 as escapes."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""From a folder or file to splits and classes. Every image is used once, or the user is told."""
+"""Read the splits of a folder or file, and number their classes."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,22 @@ import torchvision
 from torch import Tensor
 
 from reit_study.data import classes as class_names
-from reit_study.data.folders import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from reit_study.data.images import Source
 from reit_study.data.layout import Splits, choose_parts, report_left_out
-from reit_study.data.parquet import parquet_parts
-from reit_study.data.parts import HOW_TO_NAME_SPLITS, SPLIT_WORDS, Part, Rows, counted, some, warn
+from reit_study.data.limits import require_room
+from reit_study.data.parts import (
+    HOW_TO_NAME_SPLITS,
+    SPLIT_WORDS,
+    Part,
+    Rows,
+    counted,
+    some,
+    split_named,
+    warn,
+)
+from reit_study.data.shards import require_all_shards
 from reit_study.data.tree import File, Folder, list_tree
 
-TEST_NAMES = (*SPLIT_WORDS["test"], *SPLIT_WORDS["validation"])
 TORCHVISION_FOLDERS = {
     "cifar-10-batches-py": torchvision.datasets.CIFAR10,
     "cifar-100-python": torchvision.datasets.CIFAR100,
@@ -47,10 +55,7 @@ def find_images(
         report_left_out(tree, {})
         return labelled(cifar, classes)
     chosen, unnamed = choose_parts(folder, tree, splits)
-    if splits is None:
-        rows = _with_test(_read(chosen, classes or (), for_testing))
-    else:
-        rows = _read_as_named(chosen, classes or (), for_testing)
+    rows = read_splits(chosen, classes or (), for_testing, is_named=splits is not None)
     if unnamed and not ("train" in chosen and "test" in rows):
         found = some([part.name for parts in chosen.values() for part in parts] + unnamed, 8)
         which = f"the name of {some(unnamed)}" if chosen else "their naming"
@@ -67,24 +72,16 @@ def find_images(
     return labelled(rows, classes)
 
 
-def read_parquet(files: list[Path]) -> Found:
-    """Files in the Hugging Face layout, whose names or folders begin with their split."""
-    return labelled(parquet_rows(files), None)
-
-
-def parquet_rows(files: list[Path]) -> dict[str, Rows]:
-    tree = Folder(files[0].parent.parent, [list_tree(file).files[0] for file in files])
-    chosen: dict[str, list[Part]] = {}
-    for part in parquet_parts(tree):
-        chosen.setdefault(part.split or "train", []).append(part)
-    return _with_test(_read(chosen, (), for_testing=False))
-
-
 def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
     """Number the classes: as given, or as the files list them, or by their names."""
     first = rows.get("train") or rows.get("test") or rows["validation"]
     names = {name for split in rows.values() for name in split.names if name is not None}
     if given is None:
+        if len({split_named(name) for name in names}) > 1 and all(map(split_named, names)):
+            raise ValueError(
+                f"The labels are {some(sorted(names))}, which name splits and not classes. Export "
+                "the data with its real labels, or if these are meant, list them in classes=."
+            )
         classes = class_names.corrected(first.declared) or _own_classes(first, "train" in rows)
         label_of = class_names.match(names, classes)
     else:
@@ -124,54 +121,37 @@ def _own_classes(rows: Rows, is_training: bool) -> list[str]:
     return classes
 
 
-def _read(
-    chosen: Mapping[str, list[Part]], classes: Collection[str], for_testing: bool
+def read_splits(
+    chosen: Mapping[str, list[Part]], classes: Collection[str], for_testing: bool, is_named: bool
 ) -> dict[str, Rows]:
-    """The labelled images of each split that has any."""
+    """The labelled images of each split that has any. One that the user named must have some."""
     seen: set[str] = set()
-    order = [split for split in SPLIT_WORDS if split in chosen]
-    for split in order:
-        for part in chosen[split]:
+    for split in SPLIT_WORDS:
+        for part in chosen.get(split, []):
             _drop_repeats(part, seen)
+    order = list(SPLIT_WORDS)
     if for_testing:
-        order = [split for split in ("test", "validation", "train") if split in chosen]
+        order = ["test", "train"] if is_named else ["test", "validation", "train"]
     known = set(classes)
     found: dict[str, Rows] = {}
-    for split in order:
-        rows = Rows()
-        for part in chosen[split]:
-            if part.files:
-                _add_labelled(rows, part, known)
+    for split in filter(chosen.__contains__, order):
+        parts = [part for part in chosen[split] if part.files]
+        require_all_shards(parts, is_named)
+        rows = read_parts(parts, known, found["train"].declared if "train" in found else [])
         if rows.images:
             found[split] = rows
             known.update(name for name in rows.names if name is not None)
+        elif is_named:
+            raise ValueError(f"What is named as {split} has no labelled images of its own.")
         if found and for_testing:
             break
+    if "test" not in found and "validation" in found and not is_named:  # as in ImageNet
+        found["test"] = found.pop("validation")
     return found
 
 
-def _with_test(rows: dict[str, Rows]) -> dict[str, Rows]:
-    """Where there is no test split, as in ImageNet, the validation split is it."""
-    if "test" not in rows and "validation" in rows:
-        rows["test"] = rows.pop("validation")
-    return rows
-
-
-def _read_as_named(
-    chosen: dict[str, list[Part]], classes: Collection[str], for_testing: bool
-) -> dict[str, Rows]:
-    """No split stands in for another here, and none may be empty."""
-    if for_testing:
-        chosen = {split: parts for split, parts in chosen.items() if split != "validation"}
-    rows = _read(chosen, classes, for_testing)
-    for split in chosen:
-        if split not in rows and (split == "test" or not for_testing):
-            raise ValueError(f"What is named as {split} has no labelled images of its own.")
-    return rows
-
-
 def _drop_repeats(part: Part, seen: set[str]) -> None:
-    """Keep one way to each file, and the direct one if the part has it."""
+    """Keep one path to each file, and prefer one without links."""
     files: list[File] = []
     repeats: list[File] = []
     for file in sorted(part.files, key=lambda file: file.linked):
@@ -186,15 +166,19 @@ def _drop_repeats(part: Part, seen: set[str]) -> None:
     part.files = files
 
 
-def _add_labelled(rows: Rows, part: Part, known: Collection[str]) -> None:
-    new = part.read(known)
-    if missing := new.names.count(None):
-        place = "" if part.name == "." else f" in {part.name}"
-        warn(f"Left out {missing:,} of the {len(new.names):,} images{place}: no label.")
-    rows.images += [i for i, name in zip(new.images, new.names, strict=True) if name is not None]
-    rows.names += [name for name in new.names if name is not None]
-    rows.declared = rows.declared or new.declared
-    rows.numbered |= new.numbered
+def read_parts(parts: list[Part], known: Collection[str], declared: list[str]) -> Rows:
+    """The labelled images of one split. One file's list of classes serves files that have none."""
+    place, sizes = some(part.name for part in parts), [part.size() for part in parts]
+    require_room(f"The split in {place}", sum(n for n, _ in sizes), sum(size for _, size in sizes))
+    read = [part.read(known) for part in parts]
+    declared = next((rows.declared for rows in read if rows.declared), declared)
+    pairs = [pair for rows in read for pair in zip(rows.images, rows.named(declared), strict=True)]
+    kept = [(image, name) for image, name in pairs if name is not None]
+    if len(kept) < len(pairs):
+        place = "" if place == "." else f" in {place}"
+        warn(f"Left out {len(pairs) - len(kept):,} of the {len(pairs):,} images{place}: no label.")
+    numbered = any(rows.numbered for rows in read)
+    return Rows([image for image, _ in kept], [name for _, name in kept], declared, numbered)
 
 
 def _torchvision(tree: Folder) -> dict[str, Rows] | None:

@@ -89,7 +89,7 @@ def _hash(pixels: np.ndarray) -> str:
 
 
 def _index(sources: list[Source], size: int) -> list[str]:
-    """Hashes of streamed images, remembered for as long as no file's size or date changes."""
+    """The hashes of streamed images. They are cached until a file's size or date changes."""
     stamps = hashlib.sha256(str(size).encode())
     for source in sources:
         stamps.update(_stamp(source))
@@ -117,7 +117,18 @@ def _stamp(source: Source) -> bytes:
     return source.content
 
 
+def hold_out(images: Split, count: int, every_class: bool) -> tuple[Split, Split]:
+    """Training images, and for validation the first `count`, and perhaps each class's first."""
+    is_held = torch.arange(len(images)) < count
+    if every_class:
+        _, first_rows, sizes = np.unique(images.labels, return_index=True, return_counts=True)
+        is_held[first_rows[sizes > 1]] = True
+    train, held = (side.nonzero().flatten().tolist() for side in (~is_held, is_held))
+    return images.take(train), images.take(held)
+
+
 def split_off(images: Split) -> tuple[Split, Split]:
+    """Training images, and every fifth image of each class for testing."""
     seen: Counter[int] = Counter()
     is_test: dict[str, bool] = {}  # by hash, so that copies of one image stay on one side
     for image_hash, label in zip(images.hashes, images.labels.tolist(), strict=True):

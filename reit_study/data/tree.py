@@ -1,4 +1,4 @@
-"""Everything under a folder, listed once. Hidden files, and links that loop, are not in it."""
+"""List everything under a folder once, but for hidden files and links that loop."""
 
 import os
 import unicodedata
@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from reit_study.data.limits import require_room
 
+# Systems and tools leave these behind, with copies or thumbnails of the images.
+LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", ".ipynb_checkpoints")
+
 
 class File(NamedTuple):
     path: Path
     real: str  # where its links lead
-    linked: bool  # whether the way to it has a link
+    linked: bool  # whether its path passes through a link
 
     @property
     def suffix(self) -> str:
@@ -25,6 +28,14 @@ class Folder:
     path: Path
     files: list[File] = field(default_factory=list)
     folders: dict[str, "Folder"] = field(default_factory=dict)
+    hidden: list[Path] = field(default_factory=list)  # folders that are not listed
+
+    def add(self, name: str, folder: "Folder") -> None:
+        """Add a subfolder. If one has this name already, as another spelling, the two merge."""
+        if (present := self.folders.setdefault(name, folder)) is not folder:
+            present.files += folder.files
+            for inner_name, inner in folder.folders.items():
+                present.add(inner_name, inner)
 
     def walk(self) -> Iterator["Folder"]:
         yield self
@@ -32,7 +43,7 @@ class Folder:
             yield from folder.walk()
 
     def without(self, paths: Collection[Path]) -> "Folder":
-        """Less these paths, and less the folders that held nothing else."""
+        """A copy without these paths, and without the folders that held nothing else."""
         rest = Folder(self.path, [file for file in self.files if file.path not in paths])
         for name, folder in self.folders.items():
             smaller = folder.without(paths)
@@ -56,24 +67,23 @@ def list_tree(source: Path) -> Folder:
         nonlocal count
         folder = Folder(path)
         with os.scandir(path) as scan:
-            entries = sorted(filter(_visible, scan), key=lambda entry: entry.name)
+            entries = sorted(
+                (e for e in scan if e.name not in LITTER), key=lambda entry: entry.name
+            )
         count += len(entries)
         require_room(source, count)
         for entry in entries:
             child, is_link = path / entry.name, entry.is_symlink()
             real = Path(os.path.realpath(child)) if is_link else way[-1] / entry.name
             is_folder = os.path.isdir(real) if is_link else entry.is_dir()  # noqa: PTH112
-            if not is_folder:
+            if entry.name.startswith("."):
+                folder.hidden += [child] if is_folder else []
+            elif not is_folder:
                 folder.files.append(File(child, str(real), linked or is_link))
             elif not any(above.is_relative_to(real) for above in way):
                 # macOS stores accents decomposed, and Linux as typed.
                 name = unicodedata.normalize("NFC", entry.name)
-                folder.folders[name] = listed(child, [*way, real], linked or is_link)
+                folder.add(name, listed(child, [*way, real], linked or is_link))
         return folder
 
     return listed(source, [source.resolve()], False)
-
-
-def _visible(entry: os.DirEntry[str]) -> bool:
-    litter = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN")
-    return not entry.name.startswith(".") and entry.name not in litter

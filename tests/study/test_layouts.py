@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
 import shutil
+import sys
+import unicodedata
 import warnings
 
 import numpy as np
@@ -12,7 +15,9 @@ import pytest
 from PIL import Image
 
 from reit_study import load_data
+from reit_study.data import arrays as array_reader
 from reit_study.data import limits
+from reit_study.data.classes import given_classes
 from reit_study.data.parts import DataWarning
 
 pytestmark = pytest.mark.filterwarnings("error::reit_study.data.parts.DataWarning")
@@ -41,14 +46,17 @@ def png(pixels):
     return content.getvalue()
 
 
-def parquet(path, split, rows=slice(None), labels=None, names=None):
+def parquet(path, split, rows=slice(None), labels=None, names=None, kind=None):
     images = [{"bytes": png(pixels), "path": None} for pixels in PIXELS[split][rows]]
+    if kind:
+        images = pa.array([image["bytes"] for image in images], kind)
     table = pa.table({"image": images, "label": LABELS[split][rows] if labels is None else labels})
     if names:
         features = {"info": {"features": {"label": {"names": names}}}}
         table = table.replace_schema_metadata({"huggingface": json.dumps(features)})
     path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(table, path)
+    with path.open("wb") as file:
+        pq.write_table(table, file)
 
 
 def rows_of(*splits):
@@ -84,10 +92,10 @@ def two_folders(train, test):
     return write
 
 
-def two_tables(train, test):
+def two_tables(train, test, **options):
     def write(root):
-        parquet(root / train, "train")
-        parquet(root / test, "test")
+        parquet(root / train, "train", **options)
+        parquet(root / test, "test", **options)
 
     return write
 
@@ -148,7 +156,69 @@ def unnamed_arrays(root):
         np.savez(root / split, PIXELS[split], LABELS[split])
 
 
+def npy(root, **content):
+    for name, values in content.items():
+        np.save(root / name, values)
+
+
+def array_shards(root, numbers=(0, 1, 2), archive=False):
+    """Every shard has the same length, and its own order of labels."""
+    npy(root, x_test=PIXELS["test"], y_test=LABELS["test"])
+    for first, number in zip((0, 10, 20), numbers, strict=True):
+        x, y = PIXELS["train"][first : first + 10], LABELS["train"][first : first + 10]
+        if archive:
+            np.savez(root / f"train-{number}", images=x, labels=y)
+        else:
+            npy(root, **{f"x_train_{number}": x, f"y_train_{number}": y})
+
+
+def with_predictions(root):
+    arrays(archive=False)(root)
+    npy(root, y_test_pred=2 - LABELS["test"], train_ids=np.arange(30))
+
+
+def marked_table(name, column, **marks):
+    def write(root):
+        images = [png(pixels) for split in marks for pixels in PIXELS[split]]
+        labels = np.concatenate([LABELS[split] for split in marks])
+        values = [mark for split, mark in marks.items() for _ in LABELS[split]]
+        table = pa.table({"image": images, "label": labels, column: values})
+        pq.write_table(table[:20], root / f"{name}-0.parquet")  # a shard with one mark alone
+        pq.write_table(table[20:], root / f"{name}-1.parquet")
+
+    return write
+
+
+def names_in_one_shard(root):
+    parquet(root / "train-0.parquet", "train", slice(10))
+    parquet(root / "train-1.parquet", "train", slice(10, None), names=["c", "b", "a"])
+    parquet(root / "test.parquet", "test")
+
+
+def one_name_in_two_encodings(root):
+    two_folders("train", "test")(root)
+    for split in ("train", "test"):
+        (root / split / "2").rename(root / split / "é")
+    decomposed = root / "train" / unicodedata.normalize("NFD", "é")
+    decomposed.mkdir(exist_ok=True)  # on macOS the two are one folder
+    (root / "train" / "é" / "2.png").rename(decomposed / "2.png")
+
+
+def split_folders_in_two_cases(root):
+    splits_inside_classes(root)
+    (root / "1" / "test").rename(root / "1" / "Test")
+
+
 LAYOUTS = {
+    "shards of .npy": array_shards,
+    "shards of .npz": lambda root: array_shards(root, (1, 2, 3), archive=True),
+    "a split column": marked_table("all", "Split", train="train", test="test"),
+    "a split column in the hub's train": marked_table("train", "set", train="train", test="val"),
+    "a flag for test rows": marked_table("all", "is_test", train=False, test=True),
+    "class names in one shard": names_in_one_shard,
+    "binary views": two_tables("train.parquet", "test.parquet", kind=pa.binary_view()),
+    "one name in two encodings": one_name_in_two_encodings,
+    "split folders in two cases": split_folders_in_two_cases,
     "testing": two_folders("training", "testing"),
     "suffixes": two_folders("train_set", "test_set"),
     "camel case": two_folders("TrainSet", "ValSet"),
@@ -194,6 +264,18 @@ def also(root_layout, change):
 
 PLAIN, TABLES = two_folders("train", "test"), two_tables("train.parquet", "test.parquet")
 LEFT_OUT = {
+    "predictions beside labels": (with_predictions, "y_test_pred"),
+    "a mean image": (also(PLAIN, lambda r: npy(r, mean=np.zeros((64, 64, 3)))), r"mean\.npy"),
+    "a git-lfs pointer": (also(PLAIN, lambda r: (r / "meta.parquet").write_text("oid")), "git-lfs"),
+    "a hidden class": (also(PLAIN, lambda r: flat(r / "train" / ".22", "other")), r"\.22"),
+    "rows of another split": (
+        marked_table("all", "split", train="train", test="test", other="spare"),
+        "parquet/spare",
+    ),
+    "a shard without labels": (
+        also(array_shards, lambda r: npy(r, x_train_3=255 - PIXELS["train"][:10])),
+        "10 of the 40",
+    ),
     "another folder": (also(PLAIN, lambda r: folders(r / "extra", "other")), r"6 files.*extra/"),
     "a second test set": (also(PLAIN, lambda r: folders(r / "test_hard", "other")), "test_hard/"),
     "a loose image": (also(PLAIN, lambda r: flat(r / "train", "other")), "6 of the 36.*no label"),
@@ -254,7 +336,31 @@ def table_of_paths(root):
     pq.write_table(pa.table({"image": ["a.png"], "label": [0]}), root / "train.parquet")
 
 
+def labels_that_are_splits(root):
+    parquet(root / "train.parquet", "train", labels=[1] * 30, names=["test", "train"])
+    parquet(root / "test.parquet", "test", labels=[0] * 12, names=["test", "train"])
+
+
+def one_array_of_labels(root):
+    npy(root, x_train=PIXELS["train"], labels=LABELS["train"], x_test=PIXELS["train"][::-1])
+
+
 REFUSED = {
+    "only predictions": (arrays(names=("x_{}", "y_{}_pred")), "could be y_train_pred.*splits="),
+    "labels for either split": (one_array_of_labels, "could be labels"),
+    "sizes that are no shards": (lambda r: array_shards(r, (4, 8, 16)), "could each be train"),
+    "labels that are splits": (labels_that_are_splits, "name splits and not classes"),
+    "rows of an unknown split": (
+        marked_table("all", "split", train="train", test="holdout"),
+        "holdout does not say which split",
+    ),
+    "test rows and a test file": (
+        also(
+            marked_table("train", "split", train="train", other="test"),
+            lambda root: parquet(root / "test.parquet", "test"),
+        ),
+        "could each be test",
+    ),
     "an unknown name": (two_folders("train", "holdout"), "holdout does not say which split"),
     "two of a kind": (two_folders("train_1", "train_2"), "train_1, train_2 could each be train"),
     "two data sets": (lambda r: (PLAIN(r / "a"), PLAIN(r / "b")), "a, b share the subfolders"),
@@ -296,6 +402,14 @@ def test_what_is_ambiguous_or_partial_is_refused(case, tmp_path):
         (two_folders("test", "train"), "train=test test=train"),
         (two_tables("a/train.parquet", "b/train.parquet"), {"train": "a", "test": ["b/*.parquet"]}),
         (arrays(), {"train": "set.npz/x_train", "test": "set.npz/x_test"}),
+        (
+            arrays(names=("x_{}", "digit_{}"), archive=False),
+            "train=x_train.npy,train=digit_train.npy,test=x_test.npy,test=digit_test.npy",
+        ),
+        (
+            marked_table("all", "split", train="train", test="holdout"),
+            {"train": "*.parquet/train", "test": "all-1.parquet/holdout"},
+        ),
     ],
 )
 def test_the_user_names_the_splits(write, splits, tmp_path):
@@ -343,7 +457,7 @@ def test_three_splits_are_all_used_and_one_line_says_so(tmp_path, capsys):
     assert capsys.readouterr() == (
         "",
         "pets: images at 8 px, 30 training, 6 validation, 12 test; 3 classes (ant, bee, cat); "
-        "models normalise by mean 0.485 0.456 0.406 and deviation 0.229 0.224 0.225.\n",
+        "models normalise by mean 0.485 0.456 0.406 and deviation 0.229 0.224 0.225 by default.\n",
     )
     assert "4 validation (of 6)" in load(root, validation_images=4).summary
 
@@ -378,6 +492,76 @@ def test_corruptions_that_share_one_file_of_labels(tmp_path):
     with pytest.raises(ValueError, match=r"fog\.npy, snow\.npy"):
         load(tmp_path)
     assert rows_of(load(tmp_path / "fog.npy", splits="test=.").test) == rows_in("test")
+
+
+def test_one_array_of_a_file_and_its_labels_by_name(tmp_path):
+    np.savez(tmp_path / "a.npz", x_adv=PIXELS["test"], guess=2 - LABELS["test"], gt=LABELS["test"])
+    for splits in ({"test": ["x_adv", "gt"]}, {"test": ["a.npz/x_adv", "a.npz/gt"]}):
+        assert rows_of(load(tmp_path / "a.npz", splits=splits).test) == rows_in("test")
+
+
+@pytest.mark.parametrize("named", ["by their count", "by a pattern", "one by one"])
+def test_the_work_grows_in_step_with_the_number_of_shards(named, tmp_path, monkeypatch):
+    calls = []
+
+    def counted(function):
+        return lambda *arguments: calls.append(function) or function(*arguments)
+
+    monkeypatch.setattr(array_reader, "_headers", counted(array_reader._headers))
+    monkeypatch.setattr(
+        array_reader.Array, "is_labels_of", counted(array_reader.Array.is_labels_of)
+    )
+
+    def work(shards):
+        for n in range(shards):
+            npy(tmp_path, **{f"x_{n}": PIXELS["other"] + n, f"y_{n}": LABELS["other"]})
+        names = {"by a pattern": "x_*.npy", "one by one": [f"x_{n}.npy" for n in range(shards)]}
+        calls.clear()
+        data = load(tmp_path, splits={"train": names[named]} if named in names else None)
+        assert len(data.train) + len(data.validation) + len(data.test) == 6 * shards
+        return len(calls)
+
+    few = work(4)
+    assert 0 < work(12) <= 3 * few
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_latin_1_names_load_and_can_be_printed(tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    two_tables(f"{name} train.parquet", "test.parquet")(tmp_path / name)
+    assert_whole(data := load(tmp_path / name))
+    assert data.name == r"caf\xe9"
+    folders(tmp_path / "drinks", "train", [name, "milk", "tea"])
+    assert r"(caf\xe9, milk, tea)" in load(tmp_path / "drinks").summary
+
+
+def test_no_image_turns_black_in_silence(tmp_path):
+    arrays(lambda x: np.uint8(x > 127))(tmp_path)
+    assert load(tmp_path).test.images.unique().tolist() == [0, 255]
+    arrays(lambda x: x // 16)(tmp_path)
+    with pytest.warns(DataWarning, match="nearly black"):
+        load(tmp_path)
+    PLAIN(root := tmp_path / "files")
+    Image.fromarray(np.int32(PIXELS["other"][0, ..., 0])).save(root / "train" / "0" / "deep.tif")
+    with pytest.raises(ValueError, match=r"deep\.tif has 32-bit pixels"):
+        load(root)
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".gif"])
+def test_further_pages_are_counted(suffix, tmp_path):
+    PLAIN(tmp_path)
+    first, *others = map(Image.fromarray, PIXELS["other"])
+    first.save(tmp_path / "train" / "0" / f"stack{suffix}", save_all=True, append_images=others)
+    with pytest.warns(DataWarning, match="first page or frame of 1 file"):
+        load(tmp_path)
+
+
+def test_validation_can_hold_every_class(tmp_path):
+    np.savez(tmp_path / "small.npz", x=PIXELS["train"][:18], y=LABELS["train"][:18])
+    usual, full = load(tmp_path), load(tmp_path, validate_every_class=True)
+    assert len(usual.validation) == 1
+    assert sorted(full.validation.labels.tolist()) == [0, 1, 2]
+    assert rows_of(full.train, full.validation) == rows_of(usual.train, usual.validation)
 
 
 def test_grey_arrays_are_grey_files_and_large_ones_stream(tmp_path):
@@ -415,6 +599,7 @@ def test_numbers_sort_as_numbers_in_every_format(tmp_path):
         ["cat", "ant", "dog", "bee"],
         "Cat, ant,dog,BEE",
         "cat ant dog bee",
+        "(cat, ant, dog, bee)",
         {"ant": 1, "bee": 3, "cat": 0, "dog": 2},
         {3: "bee", 2: "dog", 1: "ant", 0: "cat"},
     ],
@@ -425,6 +610,10 @@ def test_classes_in_any_order(classes, tmp_path):
     assert rows_of(load(tmp_path, classes=classes).test) == expected
     with pytest.raises(ValueError, match="the data has bee"):
         load(tmp_path, classes=["cat", "ant"])
+
+
+def test_brackets_inside_class_names_stay():
+    assert given_classes("cat (young),cat (old)") == ["cat (young)", "cat (old)"]
 
 
 def test_two_spellings_of_a_class_are_pointed_out(tmp_path):
@@ -453,7 +642,7 @@ def test_the_hubs_misspelt_and_repeated_names(tmp_path):
 
 @pytest.mark.parametrize("size", [0, -1, 100_000, 32.5])
 def test_the_image_size_is_checked_before_anything_is_read(size):
-    with pytest.raises(ValueError, match="image_size must be a whole number from 1 to 2,048"):
+    with pytest.raises(ValueError, match="Cannot use image_size="):
         load_data("nowhere", image_size=size)
 
 
