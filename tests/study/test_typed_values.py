@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 import torch
 
 from reit_core.runtime.settings import Count, Natural, read_value
@@ -105,3 +106,8 @@ def test_an_argument_is_read_as_a_setting_is():
     assert read_value("images", "none", Count | None) is None
     with pytest.raises(ValueError, match=r"images=-5.*greater"):
         read_value("images", -5, Count | None)
+
+
+def test_the_reference_has_each_settings_default_and_meaning():
+    page = reference.REFERENCE.read_text("utf-8")
+    assert page == reference.updated(page), "run `python tools/reference.py`"
