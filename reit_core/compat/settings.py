@@ -17,6 +17,10 @@ NAMES: dict[str, dict[str, str]] = {
         "Filled": "reit_study.settings.types:Filled",
         "Text": "reit_study.settings.types:Text",
     },
+    "reit_study.command.cli": {"EXAMPLES": "reit_study.command.arguments:EXAMPLES"},
+    "reit_study.command.runner": {
+        "SECONDS_BETWEEN_LOG_LINES": "reit_study.command.kernel:SECONDS_BETWEEN_LOG_LINES",
+    },
     "reit_study.command": {
         "evaluate_command": "reit_study.command.evaluate:evaluate_command",
         "fetch_command": "reit_study.command.fetch:fetch_command",

@@ -135,6 +135,8 @@ class StrictSettings(BaseModel):
 
 def _refusal(name: str, value: Any, error: ValidationError) -> ValueError:
     shown = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+    if isinstance(value, tuple):  # perhaps a decimal comma, which JSON would show as a list
+        shown = repr(value)
     return ValueError(f"Cannot use {name}={shown}: {_cause(error)}")
 
 

@@ -11,13 +11,11 @@ from typing import Any
 
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_core.runtime.settings import python_value
-from reit_study.command.arguments import EXAMPLES, parser
+from reit_study.command.arguments import parser
 from reit_study.resources import notebook_file
 from reit_study.settings.fields import Settings, method_name
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings
 from reit_study.settings.run import Run, results_folder, usable_cores
-
-__all__ = ["EXAMPLES", "main"]
 
 FAILED, OUT_OF_TIME, INTERRUPTED = 1, 75, 130  # 75 is the usual status for "try again"
 MOST_JOBS = 3  # by default; each kernel takes over a gigabyte

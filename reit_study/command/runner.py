@@ -12,13 +12,10 @@ from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
 from reit_core.runtime.progress import notice
 from reit_core.runtime.signals import stop_requests
-from reit_study.command.kernel import SECONDS_BETWEEN_LOG_LINES, Launch, execute, read_notebook, say
+from reit_study.command.kernel import Launch, execute, read_notebook, say
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.resources import notebook_file
 from reit_study.settings.run import STARTED_VARIABLE, usable_cores
-
-__all__ = ["SECONDS_BETWEEN_LOG_LINES", "STARTED_VARIABLE", "dry_run", "reproduce"]
-
 
 TIMED = "cost"  # the notebook that needs the machine to itself
 LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")

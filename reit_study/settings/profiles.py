@@ -132,7 +132,7 @@ _AT_MOST = {
 
 def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
     """A profile, adjusted to its data set, with the user's values on top."""
-    if profile not in PROFILES:
+    if str(profile) not in PROFILES:
         raise ValueError(unknown("profile", str(profile), PROFILES))
     values = PROFILES[profile] | {"profile": profile}
     dataset = str(overrides.get("dataset", values.get("dataset", "cifar10")))

@@ -36,9 +36,11 @@ class Memory:
 def forget_settings(namespace: dict[str, Any]) -> None:
     """Delete the variables that are named as settings. Call it above the parameters."""
     refused = namespace.get(MEMORY, Memory()).refused
-    for name in _variables(namespace):
-        if name in PARAMETERS or name in refused:
-            del namespace[name]
+    forgotten = [name for name in _variables(namespace) if name in PARAMETERS or name in refused]
+    if forgotten and MEMORY not in namespace:  # the notebook's first run, so they are not stale
+        notice(f"Warning: set above forget_settings, and so not used: {', '.join(forgotten)}.")
+    for name in forgotten:
+        del namespace[name]
     namespace[MEMORY] = Memory(earlier=_variables(namespace))
 
 

@@ -109,6 +109,11 @@ def test_cells_run_out_of_turn_name_what_they_read(shell, cell, opening, capsys)
     assert "backbone as the kernel holds them" in capsys.readouterr().err
 
 
+def test_a_setting_above_the_line_that_forgets_is_named(shell, capsys):
+    assert run(shell, "std = 0.5", CELL, OPEN).settings.std == 0.1
+    assert "not used: std" in capsys.readouterr().err
+
+
 def test_none_means_none_except_in_the_blanks_of_a_released_notebook(shell):
     settings = run(shell, CELL + "images = retrained_stds = lr = None", OPEN).settings
     assert (settings.images, settings.retrained_stds, settings.lr) == (None, (), 0.01)
