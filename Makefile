@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: setup reproduce test lab redraw lock
+.PHONY: setup reproduce test test-fast lab redraw lock
 
 setup: $(READY)
 
@@ -25,6 +25,11 @@ test: $(READY)
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder \
 		--nbval tests notebooks/tutorials
+
+# For use while editing: no kernel, no other process and no compiler.
+test-fast: $(READY)
+	$(BIN)/ruff check .
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 lab: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(ARGS)

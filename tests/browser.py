@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 import pytest
 from playwright.sync_api import sync_playwright
 
-WIDE, NARROW = {"width": 1200, "height": 900}, {"width": 640, "height": 900}
+WIDE, NARROW = {"width": 1200, "height": 900}, {"width": 390, "height": 900}
 # Elements that hold more than they show.
 CLIPPED = """selector => [...document.querySelectorAll(selector)]
     .filter(element => element.scrollWidth > element.clientWidth + 1)

@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 
 import pytest
@@ -6,6 +7,8 @@ from helpers import DIGITS_RECIPE, digits_model
 
 from reit_core import train
 from reit_study import load_data
+
+gc.set_threshold(100_000)  # with torch loaded, the default spends seconds on needless collections
 
 
 def pytest_collection_modifyitems(items):

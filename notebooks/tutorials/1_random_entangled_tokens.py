@@ -24,18 +24,23 @@
 # $$R(X, r)[n] = (q(x_n) \cdot k(r)) \, v(r)$$
 #
 # to its output. There is no softmax in $R$, and no new parameter. Here it is for one head.
+#
+# The paper's $\sigma$ is 0.1. Change it and run the notebook again: every picture follows it.
+
+# %%
+std = 0.1
 
 # %%
 import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_study.report.plots import COLOURS, panels
+from reit_study import load_data, plots
 
 torch.manual_seed(0)
 qkv = torch.nn.Linear(16, 3 * 16).requires_grad_(False)
 x = torch.randn(8, 16)  # 8 tokens of width 16
-r = 0.1 * torch.randn(16)
+r = std * torch.randn(16)
 
 q, k, v = qkv(x).chunk(3, dim=-1)
 _, k_r, v_r = qkv(r).chunk(3)
@@ -52,10 +57,11 @@ print(f"The library's R differs from it by {(R - from_the_library).norm():.4f}."
 
 # %%
 attended = (q @ k.T / 16**0.5).softmax(-1) @ v
-figure, axes = panels(3, height=1.7)
-pictures = {"softmax attention": attended, "R": R, "their sum": attended + R}
+figure, axes = plots.panels(3, height=1.7)
+pictures = {"softmax attention": attended, f"R at σ = {std:g}": R, "their sum": attended + R}
+largest = (attended + R).abs().max()
 for panel, (title, values) in zip(axes, pictures.items(), strict=True):
-    image = panel.imshow(values, cmap="RdBu_r", vmin=-0.8, vmax=0.8)
+    image = panel.imshow(values, cmap="RdBu_r", vmin=-largest, vmax=largest)
     panel.set(title=title, xlabel="channel", ylabel="token", xticks=[], yticks=[])
 figure.colorbar(image, ax=axes, shrink=0.8)
 plt.show()
@@ -67,7 +73,7 @@ plt.show()
 # digits first, so that its logits mean something.
 
 # %%
-digits = reit_core.load_data("digits")
+digits = load_data("digits")
 model = reit_core.build_classifier("vit_micro", 10, image_size=8, statistics=digits.statistics)
 recipe = {"trainer": "natural", "optimizer": "muon", "lr": 0.01, "crop_padding": 0, "flip": False}
 run = reit_core.train(model, digits.train, epochs=10, device="cpu", progress=False, **recipe)
@@ -76,24 +82,24 @@ image, label = digits.test[0]
 copies = image.expand(500, 1, 8, 8)
 
 # %% tags=["nbval-ignore-output"]
-for std in (0, 0.1):
-    reit_core.entangle(model, std=std, seed=0)
+for size in (0, std):
+    reit_core.entangle(model, std=size, seed=0)
     difference = (model(copies) - model(copies)).abs().mean()
-    print(f"σ = {std}: the logits of two passes differ by {difference:.3f} on average")
-    assert (difference > 0) == (std > 0)
+    print(f"σ = {size:g}: the logits of two passes differ by {difference:.3f} on average")
+    assert (difference > 0) == (size > 0), "the model should be random exactly if σ is above 0"
 
 # %% [markdown]
 # Every pass draws new tokens, so one image has a *distribution* of logits. Its width grows quickly
 # with $\sigma$, because $R$ is a product of two functions of $r$.
 
 # %%
-figure, axes = panels(3, height=2.2, sharex=True, sharey=True)
-for panel, std in zip(axes, (0.1, 0.5, 1.0), strict=True):
+figure, axes = plots.panels(3, height=2.2, sharex=True, sharey=True)
+for panel, size in zip(axes, (std, 5 * std, 10 * std), strict=True):
     with torch.no_grad():
-        logits = reit_core.entangle(model, std=std, seed=0)(copies)
-    colours = [COLOURS[digit == label] for digit in range(10)]
+        logits = reit_core.entangle(model, std=size, seed=0)(copies)
+    colours = [plots.COLOURS[digit == label] for digit in range(10)]
     panel.scatter(torch.arange(10).repeat(500), logits.flatten(), 6, colours * 500, alpha=0.15)
-    panel.set(title=f"σ = {std}", xlabel="class (the true one in orange)", xticks=range(10))
+    panel.set(title=f"σ = {size:g}", xlabel="class (the true one in orange)", xticks=range(10))
 axes[0].set(ylabel="logit, over 500 draws")
 plt.show()
 

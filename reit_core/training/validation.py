@@ -1,5 +1,6 @@
 """Accuracy on the validation split after each epoch, and warnings about a run that goes wrong."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -34,19 +35,24 @@ def validate(
 
 
 def training_warnings(
-    history: list[dict[str, float]], classes: int, settings: TrainSettings
+    history: list[dict[str, float]],
+    classes: int,
+    settings: TrainSettings,
+    images: float = math.inf,
 ) -> list[str]:
-    """What a person watching the curves would point out."""
+    """What a person watching the curves would point out, if `images` validation images show it."""
     if "clean" not in history[-1]:
         return []
-    warnings = []
+    warnings, chance = [], 1 / classes
     clean, robust = ([epoch[key] for epoch in history] for key in ("clean", "robust"))
-    if max(clean) <= 1 / classes + min(0.05, 0.5 / classes):
+    luck = images**-0.5  # two standard errors of an accuracy, at most
+    near_chance = max(clean) <= chance + min(0.05, chance / 2)
+    if near_chance and max(clean) + luck < chance + (1 - chance) / 4:
         warnings.append(
             "Validation accuracy stays at chance. Lower lr or eps, set eps_ramp, or train longer."
         )
-    collapsed = max(robust) > 1 / classes + 0.05 and robust[-1] < max(robust) / 2
-    if collapsed and settings.trainer != "natural":
+    halved = max(robust) > chance + 0.05 and robust[-1] < max(robust) / 2
+    if halved and robust[-1] + luck < max(robust) - luck and settings.trainer != "natural":
         warnings.append(
             "Robust accuracy fell to under half of its best, as in catastrophic overfitting. "
             "The best epoch is kept; trainer=pgd or a lower lr usually prevents it."

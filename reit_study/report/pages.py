@@ -48,6 +48,11 @@ img { max-width: 100% }
 #claims td { vertical-align: top; padding: 0.4rem 0.6rem; border-top: 1px solid #e4e4e4 }
 #claims td:nth-child(3) { width: 15rem }
 #claims tbody th { border: none; padding-top: 1.2rem }
+@media (max-width: 40rem) {  /* a claim's three cells stand one above the other */
+  #claims thead { display: none }
+  #claims td { display: block; width: auto !important; padding: 0.15rem 0.6rem }
+  #claims td + td { border: none }
+}
 </style>
 <h1>ReiT: results</h1>
 <p>ReiT adds a random token to each attention layer of an adversarially trained vision transformer.
@@ -111,7 +116,7 @@ def write_index(out: Path) -> Path:
 
 
 def _page(out: Path, name: str) -> Page:
-    """A page of release 0.1.0, or one that is missing, has `blocks` alone."""
+    """Every key but `blocks` is optional."""
     try:
         return read_json(out / "pages" / f"{name}.json", "page")
     except FileNotFoundError:

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from reit_core.runtime.files import write_atomically, write_json
 from reit_core.runtime.progress import STATUS_VARIABLE, notice
+from reit_study.data.parts import printable
 from reit_study.report.markup import files_line, summary_box, verdict_line
 from reit_study.report.tables import Table
 
@@ -61,12 +62,18 @@ class Report:
         self.blocks.append(files_line(f"tables/{name}", "csv", "tex", "md"))
 
     def figure(self, name: str, figure: Figure, caption: str, **context: str) -> None:
-        about = _sentence(self._context(context))
+        context = self._context(context)
+        # Figures get copied out of their pages, so each says at its top what it is of.
+        heading = " · ".join(context.pop(key) for key in ("data", "model") if key in context)
+        figure.text(0.005, 1, heading, va="bottom", weight="bold", fontsize=10, parse_math=False)
+        about = _sentence(context)
         figure.supxlabel(textwrap.fill(about, 140), fontsize=7, color="0.35", parse_math=False)
 
         def rendered(kind: str, dpi: int, stamp: str) -> bytes:
             buffer = io.BytesIO()
-            figure.savefig(buffer, format=kind, dpi=dpi, metadata={stamp: None})
+            figure.savefig(
+                buffer, format=kind, dpi=dpi, metadata={stamp: None}, bbox_inches="tight"
+            )
             return buffer.getvalue()
 
         picture = rendered("png", 160, "Software")
@@ -90,7 +97,7 @@ class Report:
         self.changed = "; ".join(values.values())
         both = [f"{values[key]} (for {_shown(usual)})" for key, (_, usual) in departures.items()]
         how = f"with {'; '.join(both)}" if both else "unchanged"
-        self.note(f"Settings: the {profile} profile, {how}.")
+        self.note(printable(f"Settings: the {profile} profile, {how}."))
 
     def note(self, text: str) -> None:
         self._add(f'<p class="note"><em>{html.escape(text)}</em></p>')
@@ -113,7 +120,7 @@ class Report:
         # A notebook that names all three needs no data set loaded.
         context = {} if {"profile", "data", "model"} <= given.keys() else self.describe()
         context = context | given | {"changed": given.get("changed", self.changed)}
-        return {key: value for key, value in context.items() if value}
+        return {key: printable(value) for key, value in context.items() if value}
 
     def _add(self, block: str) -> None:
         self.blocks.append(block)

@@ -3,7 +3,6 @@
 import re
 import shutil
 import statistics
-import subprocess
 import threading
 from contextlib import nullcontext
 
@@ -20,6 +19,7 @@ from studies import TINY, run_notebook
 from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
 from reit_study.command import runner
+from reit_study.command.cli import main
 from reit_study.report import pages
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, Settings
@@ -85,6 +85,17 @@ class TestQuickProfile:
         assert rows["measured"]["vanilla", "Square"] < rows["measured"]["vanilla", "clean"] - 10
         assert rows["reported"]["ReiT", "Square"] == 79.69
         assert (rows["measured_low"] < rows["measured"]).all()
+
+    def test_table_s1_has_the_released_codes_rows_and_squares_curve(self, out):
+        rows = table(out, "table_s1_released", "method", "attack")["measured"]
+        full = table(out, "table_s1", "method", "attack")["measured"]
+        assert rows["ReiT", "clean"] == full["ReiT", "clean"]
+        assert rows["vanilla", "Square"] > full["vanilla", "Square"]
+        token = rows["ReiT, adding the token itself"]
+        assert token["clean"] > 85 > token["EoT PGD-20"]
+        assert not token.equals(rows["ReiT"])
+        curve = table(out, "table_s1_queries", "queries")["vanilla"]
+        assert curve[10] > curve[100] > curve[400]
 
     def test_table_s2_equals_the_papers(self, out):
         rows = table(out, "table_s2")
@@ -160,31 +171,30 @@ class TestQuickProfile:
     def test_a_reader_can_use_the_report_in_a_browser(self, out):
         check_report(out)
 
-    def test_copied_records_draw_the_same_tables_with_no_store(self, out, tmp_path):
-        shutil.copytree(out / "results", tmp_path / "copy")
-        run(reit("reproduce", "table_s1", "--records", "copy", "--out", "drawn"), cwd=tmp_path)
+    def test_copied_records_draw_the_same_tables_with_no_store(self, out, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        shutil.copytree(out / "results", "copy")
+        assert main(["reproduce", "table_s1", "--records", "copy", "--out", "drawn"]) == 0
         for name in ("table_s1.csv", "table_s1_gains.md"):
-            assert (tmp_path / "drawn/tables" / name).read_bytes() == (
-                out / "tables" / name
-            ).read_bytes()
+            drawn, computed = (folder / "tables" / name for folder in (tmp_path / "drawn", out))
+            assert drawn.read_bytes() == computed.read_bytes()
         assert "from the copied records" in (tmp_path / "drawn" / "index.html").read_text("utf-8")
         assert not list(tmp_path.rglob("store"))
 
-    def test_a_failed_notebook_says_where_and_leaves_its_output(self, tmp_path):
-        command = reit(
-            "reproduce", "backbones", "--out", tmp_path, "--set", "backbones=vit_micro,x"
-        )
-        done = subprocess.run(command, capture_output=True, encoding="utf-8")
-        cause, place = done.stderr.splitlines()[-2:]
-        assert done.returncode == 1
+    def test_a_failed_notebook_says_where_and_leaves_its_output(self, tmp_path, capsys):
+        changes = ["--set", "backbones=vit_micro,x"]
+        assert main(["reproduce", "backbones", "--out", str(tmp_path), *changes]) == 1
+        cause, place = capsys.readouterr().err.splitlines()[-2:]
         assert "Unknown backbone 'x'" in cause
         assert place.startswith("In backbones, code cell")
         assert "Unknown backbone" in (tmp_path / "notebooks" / "backbones.html").read_text("utf-8")
         assert not (tmp_path / "store").exists()
 
-    def test_a_dry_run_estimates_and_keeps_nothing(self, tmp_path):
-        command = reit("reproduce", "audit", "--dry-run", "--set", "epochs=100000", "seeds=0")
-        assert re.search(r"Expected total: [\d,.]+ h", run(command, cwd=tmp_path).stdout)
+    def test_a_dry_run_estimates_and_keeps_nothing(self, tmp_path, monkeypatch, capsys):
+        monkeypatch.chdir(tmp_path)
+        changes = ["--set", "epochs=100000", "seeds=0", "eval_batch_size=32"]
+        assert main(["reproduce", "audit", "--dry-run", *changes]) == 0
+        assert re.search(r"Expected total: [\d,.]+ h", capsys.readouterr().out)
         assert not list(tmp_path.iterdir())
 
 
