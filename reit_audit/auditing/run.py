@@ -1,0 +1,218 @@
+"""`audit`: the same attackers on a defence, on its baseline, and on pixel noise of equal cost."""
+
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+from torch import Tensor, nn
+
+from reit_audit.auditing.duration import announce, pace_of
+from reit_audit.auditing.queries import query_curve
+from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport
+from reit_audit.callables import as_module
+from reit_audit.combining import worst_case
+from reit_audit.defences import PixelNoise, disagreement, error_rate, match_strength
+from reit_audit.evaluation import EvaluationWarning, evaluate
+from reit_audit.images import Images
+from reit_audit.results import Result, paired_difference
+from reit_core.runtime.deadline import set_time_limit
+from reit_core.runtime.settings import Count, Number, StrictSettings
+
+QUERY_ATTACKS = ("square", "query_adaptive")
+MATCHING_IMAGES = 256  # at most, to set the pixel noise
+
+
+class _Effort(StrictSettings):
+    queries: Count
+    steps: Count
+    gradient_draws: Count
+    time_limit: Number | None
+
+    def stages(self) -> dict[int, dict[str, Any]]:
+        """The arguments of `evaluate` for each budget of queries. The last has every attack."""
+        stages = {}
+        for budget in (max(tenths * self.queries // 10, 1) for tenths in (1, 3, 10)):
+            queries = {"n_queries": budget}
+            settings = {
+                **dict.fromkeys(QUERY_ATTACKS, queries),
+                "eot_apgd": {"steps": self.steps, "draws": self.gradient_draws},
+                "mean_field": {"steps": self.steps} | queries,
+            }
+            attacks = ("clean", *QUERY_ATTACKS, "adaptive")
+            stages[budget] = {
+                "attacks": attacks if budget == self.queries else QUERY_ATTACKS,
+                "settings": settings,
+            }
+        return stages
+
+
+def audit(
+    defended: Any,
+    images: Any,
+    labels: Any = None,
+    *,
+    baseline: Any = None,
+    eps: float = 8 / 255,
+    norm: str = "Linf",
+    queries: int = 1000,
+    steps: int = 50,
+    gradient_draws: int = 8,
+    validation: Any = None,
+    stand_in: Any = None,
+    seed: int = 0,
+    draws: int = 20,
+    batch_size: int = 256,
+    compile: bool | None = None,
+    out: str | os.PathLike[str] | None = None,
+    time_limit: float | None = None,
+    progress: bool = True,
+    title: str = "Does this defence help?",
+) -> AuditReport:
+    """Find out whether a defence helps, against which attacker, and at what cost.
+
+    `defended` and `baseline`, the model without the defence, are classifiers of pixels in [0, 1].
+    Each meets stock Square and `query_adaptive` with `queries` for an image, and `adaptive`, whose
+    APGD takes `steps` steps on `gradient_draws` draws each. So does the baseline under pixel noise
+    that costs as much on clean images as the defence. That noise is set on `validation`, a Dataset
+    or a pair (images, labels), and otherwise on the clean `images`.
+
+    With `out`, the same call resumes from that folder. After `time_limit` seconds it raises
+    `OutOfTime`, as soon as the work in hand is saved. `title` heads the page. The other arguments
+    are `evaluate`'s, and `stand_in` is for the defended model alone.
+    """
+    started = time.monotonic()
+    effort = _Effort.read(
+        {
+            "queries": queries,
+            "steps": steps,
+            "gradient_draws": gradient_draws,
+            "time_limit": time_limit,
+        }
+    )
+    if effort.time_limit is not None and out is None:
+        raise ValueError("With time_limit, give a folder as `out`, where the work is kept.")
+    source, stages = Images(images, labels), effort.stages()
+    matching = (source if validation is None else _images(validation)).read(0, MATCHING_IMAGES)
+    models = {DEFENDED: as_module(defended, "defended model")}
+    if baseline is not None:
+        models = {BASELINE: as_module(baseline, "baseline")} | models
+    options = {"seed": seed, "draws": draws, "batch_size": batch_size, "compile": compile}
+
+    def run(name: str, **given: Any) -> dict[str, Result]:
+        given |= {"stand_in": stand_in if name == DEFENDED else None, "sanity": name != NOISE}
+        with warnings.catch_warnings(action="ignore", category=EvaluationWarning):  # in the report
+            return evaluate(models[name], source, eps=eps, norm=norm, out=out, **options, **given)
+
+    # This finds what is wrong with the models or the data, before the long work.
+    clean = {name: run(name, attacks="clean", progress=False)["clean"] for name in models}
+    sample = source.read(0, batch_size)[0]
+    paces = {name: pace_of(model, sample) for name, model in models.items()}
+    classes = paces[DEFENDED].classes
+    if baseline is not None and paces[BASELINE].classes != classes:
+        raise ValueError(
+            f"The defended model has {classes} classes, and the baseline {paces[BASELINE].classes}."
+        )
+    if matching[0].shape[1:] != sample.shape[1:]:
+        raise ValueError(
+            f"Validation images must have the others' shape, {tuple(sample[0].shape)}."
+        )
+    if baseline is not None:
+        paces[NOISE] = paces[BASELINE]._replace(random=True, has_mean_field=False)
+    if progress:
+        announce(paces.values(), stages.values(), source.count, batch_size, draws, out is not None)
+
+    with ExitStack() as stack:
+        if effort.time_limit is not None:
+            set_time_limit(effort.time_limit - (time.monotonic() - started))
+            stack.callback(set_time_limit, None)
+        noise = None
+        if baseline is not None:
+            noise = _noise_of_equal_cost(models, clean, *matching, batch_size)
+            models[NOISE] = PixelNoise(models[BASELINE], noise)
+        runs: dict[str, dict[int, dict[str, Result]]] = {name: {} for name in models}
+        for number, (budget, name) in enumerate(product(stages, models), 1):
+            heading = f"{number} of {len(stages) * len(models)}: {name}, {budget:,} queries"
+            runs[name][budget] = run(name, **stages[budget], progress=progress and heading)
+
+    results = {name: _strongest(by_budget) for name, by_budget in runs.items()}
+    curve = query_curve(runs)
+    method = _method(results[DEFENDED]["adaptive"], effort)
+    if noise is not None:
+        where = "the clean images of this audit" if validation is None else "other images"
+        method.append(
+            f"Pixel noise is the baseline with Gaussian noise of deviation {255 * noise:.3g}/255 "
+            f"on its input. That size was set on {where}, so that two draws disagree as often as "
+            "the defence's do, and so that it gives up any clean accuracy that the defence "
+            "clearly loses."
+        )
+    curve = curve[curve["attack"].isin(QUERY_ATTACKS)].reset_index(drop=True)
+    return AuditReport(results, curve, noise, classes, title, method)
+
+
+def _images(data: Any) -> Images:
+    is_pair = isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape")
+    return Images(*data) if is_pair else Images(data, None)
+
+
+def _noise_of_equal_cost(
+    models: Mapping[str, nn.Module],
+    clean: Mapping[str, Result],
+    images: Tensor,
+    labels: Tensor,
+    batch_size: int,
+) -> float:
+    """The deviation of pixel noise that costs the baseline what the defence costs.
+
+    Disagreement between draws is the steadier measure, since two trainings differ in accuracy by
+    chance. It misses what a defence loses on every draw, so a clear loss is matched as well.
+    """
+    costs = [partial(disagreement, images=images, batch_size=batch_size)]
+    if paired_difference(clean[BASELINE], clean[DEFENDED]).low > 0:
+        costs.append(partial(error_rate, images=images, labels=labels, batch_size=batch_size))
+    noisy = partial(PixelNoise, models[BASELINE])
+    return max(match_strength(noisy, cost, cost(models[DEFENDED])) for cost in costs)
+
+
+def _strongest(by_budget: Mapping[int, dict[str, Result]]) -> dict[str, Result]:
+    """The results at the full budget, with the smaller budgets' images in `adaptive` too."""
+    *smaller, full = by_budget.values()
+    others = [results[attack] for results in smaller for attack in QUERY_ATTACKS]
+    worst = worst_case([full["adaptive"], *others])
+    return full | {"adaptive": replace(worst, settings=full["adaptive"].settings)}
+
+
+def _method(adaptive: Result, effort: _Effort) -> list[str]:
+    bound = f"each pixel by {255 * adaptive.eps:.3g}/255"
+    if adaptive.norm == "L2":
+        bound = f"an image by {adaptive.eps:.3g} in L2"
+    sentences = [
+        f"There are {len(adaptive.correct):,} images, and an attacker may change {bound}.",
+        "Stock Square (`square`) is the attack as published. It repaints random squares, keeps "
+        f"those that lower the right class's score, and has {effort.queries:,} queries an image.",
+        "The adaptive query attack (`query_adaptive`) takes, for each image, the worst of "
+        f"several searches that see only the scores. Each has {effort.queries:,} queries, and may "
+        "ask about images outside the bound, but hands in one inside it.",
+        "The attacker with the weights (`adaptive`) also follows gradients, for "
+        f"{effort.steps} steps, and takes the worst of everything that was run.",
+        "An accuracy is an upper bound: it says what these attackers failed to do. The intervals "
+        "count the choice of images, and not how another training of the models would differ.",
+    ]
+    if adaptive.draws > 1:
+        sentences.append(
+            f"The defended model is random, so each image is scored on {adaptive.draws} fresh "
+            "draws. Against an attacker with the weights who may send an image that many times, "
+            f"{adaptive.persistent_accuracy:.1%} of the images stay right."
+        )
+    if adaptive.checks:
+        passed = sum(check["passed"] for check in adaptive.checks)
+        sentences.append(
+            f"On the defended model, {passed} of {len(adaptive.checks)} checks of the attacks "
+            "passed. One of them, for example, is that twice as many steps change little."
+        )
+    return sentences
