@@ -15,35 +15,127 @@
 # ---
 
 # %% [markdown]
-# # 5. Auditing any random defence
+# # 5. Auditing your own defence
 #
-# Noise can make an attack fail without making the model robust. To see the difference we need a
-# model whose true worst case is known. Take a linear score with Gaussian noise. An image with
-# margin $m$ is classified rightly with probability $\Phi(m / s)$, and the best attack lowers the
-# margin by exactly $\varepsilon \|w\|_1$:
+# Noise can make an attack fail without making the model robust. `reit_audit.audit` tells the two
+# apart for any classifier, with or without ReiT. This tutorial goes from a model of your own to a
+# page that says whether its defence helps.
 #
-# $$\text{true robust accuracy} = E \, \Phi((m - \varepsilon \|w\|_1) / s).$$
+# ## Your model, with and without the defence
+#
+# A model takes a batch of pixels in $[0, 1]$, of shape (N, C, H, W), and returns logits. It does
+# any normalising itself. Here is a small one for scikit-learn's digits.
 
 # %%
 import warnings
 
 import matplotlib.pyplot as plt
 import torch
+from sklearn.datasets import load_digits
+from torch import nn
 
-import reit_core
-from reit_audit.attacks.catalog import ATTACKS
-from reit_audit.evaluation import EvaluationWarning
-from reit_study.report.plots import curve, dots, legend, panels
-from reit_study.report.verdicts import accuracy, percent
+import reit_audit
+from reit_study import plots, verdicts
 
+torch.manual_seed(0)
+digits = load_digits()
+order = torch.randperm(len(digits.images))
+x, y = torch.tensor(digits.images).float()[order, None] / 16, torch.tensor(digits.target)[order]
+test, validation, train = slice(100), slice(100, 300), slice(300, None)
+
+plain = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+optimizer = torch.optim.Adam(plain.parameters(), lr=0.02)
+for _ in range(100):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(plain(x[train]), y[train]).backward()
+    optimizer.step()
+
+# %% [markdown]
+# The defence is any module or function round it. Ours adds noise to the hidden layer. The audit
+# runs models in eval mode, so the noise must not depend on `self.training`. Five published defences
+# are ready to use in `reit_audit.defences`.
+
+
+# %%
+class NoisyHidden(nn.Module):
+    def __init__(self, model, std):
+        super().__init__()
+        self.body, self.head, self.std = model[:-1], model[-1], std
+
+    def forward(self, x):
+        hidden = self.body(x)
+        return self.head(hidden + self.std * torch.randn_like(hidden))
+
+
+defended = NoisyHidden(plain, std=0.4)
+
+# %% [markdown]
+# ## The audit
+#
+# Three attackers may each move every pixel by `eps`:
+#
+# | attacker | has | does |
+# |---|---|---|
+# | stock Square | the outputs | a standard random search, written for models without noise |
+# | adaptive, with queries | the outputs | several searches that allow for noise |
+# | adaptive, with the weights | everything | also follows gradients, averaged over the noise |
+#
+# They attack the defended model, the plain one, and the plain one with noise on its pixels. That
+# last control is the cheapest random defence. Its size is set on the validation images, so that it
+# costs as much on clean images as your defence does.
+
+# %% tags=["nbval-ignore-output"]
+report = reit_audit.audit(
+    defended,
+    x[test],
+    y[test],
+    baseline=plain,
+    validation=(x[validation], y[validation]),
+    eps=0.08,
+    queries=300,  # small budgets, for small images: the defaults are 1,000, 50 and 8
+    steps=10,
+    gradient_draws=2,
+    title="Noise in a hidden layer, on scikit-learn's digits",
+)
+report  # noqa: B018
+
+# %% [markdown]
+# Read the gains from top to bottom. Robustness shows as a gain that stays as the attacker gets
+# stronger, and a gain under stock Square alone is the attack's confusion.
+#
+# `report.answer` is the text, `report.table` a data frame, and `report.results` has the outcome of
+# each image. `save` writes the page as one file that opens without a network.
+
+# %%
+print(report.save("runs/tutorial_5/audit.html").as_posix())
+
+# %% [markdown]
+# For a large model, add `out="runs/my_audit"`: an interrupted audit then resumes. The same audit
+# runs from a terminal, if `mine.py` defines the two models:
+#
+# ```
+# reit audit mine.py:defended --baseline mine.py:plain --data photos/ --time-limit 30m
+# ```
+#
+# ## Why trust the adaptive attackers?
+#
+# Try them on a model whose true worst case is known: a linear score with Gaussian noise of size
+# $s$. An image with margin $m$ is classified rightly with probability $\Phi(m / s)$, and the best
+# attack lowers the margin by exactly $\varepsilon \|w\|_1$:
+#
+# $$\text{true robust accuracy} = E \, \Phi((m - \varepsilon \|w\|_1) / s).$$
+#
+# To make it harder, the model first rounds its pixels to 8 bits. The worst case hardly moves, but
+# the gradient is zero, so a gradient attack such as PGD has nothing to follow.
+
+# %%
 torch.manual_seed(0)
 w, s, eps = torch.linspace(-1.5, 1.5, 48), 1.0, 0.02
 
 
-class NoisyLinear(torch.nn.Module):
-    def forward(self, x):
-        score = (x.flatten(1) - 0.5) @ w + s * torch.randn(len(x))
-        return torch.stack([torch.zeros_like(score), score], dim=1)
+def noisy_linear(x):
+    score = ((255 * x).round().flatten(1) / 255 - 0.5) @ w + s * torch.randn(len(x))
+    return torch.stack([torch.zeros_like(score), score], dim=1)
 
 
 images = 0.2 + 0.6 * torch.rand(1000, 3, 4, 4)
@@ -52,98 +144,61 @@ labels = (scores > 0).long()
 truth = torch.special.ndtr((scores.abs() - eps * w.abs().sum()) / s).mean().item()
 
 # %% [markdown]
-# `evaluate` takes any classifier of pixels in $[0, 1]$. It notices that this one is random, scores
-# each attack on fresh draws, and warns about the stock attacks that noise is known to mislead.
-
-# %%
-warnings.simplefilter("ignore", EvaluationWarning)  # they are in the results too
-budgets = {
-    "square": {"n_queries": 500},
-    "query_adaptive": {"n_queries": 500},
-    "eot_apgd": {"steps": 20, "draws": 5},
-    "estimated_gradient": {"n_queries": 500},
-}
-options = {"eps": eps, "settings": budgets, "batch_size": 1000, "progress": False}
-attacks = ["clean", "square", "autoattack", "adaptive", "query_adaptive"]
-results = reit_core.evaluate(NoisyLinear(), images, labels, attacks=attacks, **options)
-print(results["square"].warnings[0])
-
-
-# %% tags=["nbval-ignore-output"]
-def beside_the_truth(results, *names):
-    """Print each attack's accuracy, and return how many points too many it leaves."""
-    excess = {name: 100 * (results[name].accuracy - truth) for name in names}
-    for name in names:
-        print(f"{name:<20}{results[name].accuracy:6.1%}, {excess[name]:+5.1f} from the truth")
-    return excess
-
-
-excess = beside_the_truth(results, "square", "autoattack", "adaptive")
-assert abs(excess["adaptive"]) < 1.5 < min(excess["square"], excess["autoattack"])
-
-# %%
-figure, panel = panels(height=3.0)
-weakest_first = sorted(results.values(), key=lambda result: -result.accuracy)
-labelled = {ATTACKS[result.attack].label: accuracy(result) for result in weakest_first}
-dots(panel, list(labelled), {"measured": list(labelled.values())})
-panel.axvline(100 * truth, color="0.2", linestyle="--", label="true worst case")
-panel.set(xlabel="accuracy (%), with 95% intervals over 1,000 images")
-legend(figure)
-plt.show()
-
-# %% [markdown]
-# Stock Square makes the model look untouched. It stops at the first draw that happens to be wrong,
-# and the next draw is right again. `adaptive` keeps, for each image, the worst of several attacks
-# that average over draws. `query_adaptive` sees logits alone. Its Squares drown in the noise, but
-# its wide probes change the image by enough to rise above it, and so estimate the gradient.
-# `adaptive` also checks itself.
-
-# %%
-for check in results["adaptive"].checks:
-    print("passed:" if check["passed"] else "FAILED:", check["check"])
-
-# %% [markdown]
-# ## A gradient that lies
-#
-# Now round the pixels to 8 bits first. The worst case hardly moves, but the gradient is zero, so
-# PGD has nothing to follow. `adaptive` notices, and estimates the gradient from logits.
-#
-# If you know what hides the gradient, write the attack yourself. It is checked against the bound,
-# scored on fresh draws, and joins the worst case.
+# `evaluate` is the function under `audit`. It runs the attacks that you name on one model, and
+# scores each on fresh draws of the noise. If you know a defence's weak point, write the attack
+# yourself. It is checked against the bound, and joins the worst case.
 
 
 # %%
-def rounded(x):
-    return NoisyLinear()((255 * x).round() / 255)
-
-
 def knows_w(model, images, labels, eps):
     away_from_the_label = (1 - 2 * labels).view(-1, 1, 1, 1)
     return images + eps * away_from_the_label * w.sign().view(3, 4, 4)
 
 
-attacks = ["pgd", "adaptive", knows_w]
-hidden = reit_core.evaluate(rounded, images, labels, attacks=attacks, sanity=False, **options)
-print(hidden["adaptive"].warnings[0])
-
-# %% tags=["nbval-ignore-output"]
-excess = beside_the_truth(hidden, "pgd", "estimated_gradient", "knows_w", "adaptive")
-assert excess.pop("pgd") > 1.5 > max(map(abs, excess.values()))
-
-# %% [markdown]
-# ## An attacker who may try again
-#
-# Noise has a price that expected accuracy hides. If one wrong answer is enough, the attacker sends
-# the same image $K$ times, and an image that is right with probability $p$ survives with $p^K$.
-# Report `persistent_accuracy` beside `accuracy`.
+warnings.simplefilter("ignore", reit_audit.EvaluationWarning)  # they are in the results too
+budgets = {
+    "square": {"n_queries": 500},
+    "estimated_gradient": {"n_queries": 500},
+    "averaged_square": {"n_queries": 50},
+    "eot_apgd": {"steps": 2, "draws": 1},  # there is no gradient for it to follow
+}
+results = reit_audit.evaluate(
+    noisy_linear,
+    images,
+    labels,
+    attacks=["clean", "pgd", "square", "adaptive", knows_w],
+    eps=eps,
+    settings=budgets,
+    batch_size=1000,
+    sanity=False,
+    progress=False,
+)
+print(results["adaptive"].warnings[0])
 
 # %%
-figure, panel = panels(height=2.4)
-tries = range(1, 21)
-for series, name in enumerate(("clean", "adaptive")):
-    curve(
-        panel, tries, [percent(results[name].after_resubmissions(k)) for k in tries], name, series
-    )
-panel.set(xlabel="submissions, K", ylabel="right on all K (%)", xticks=[1, 5, 10, 15, 20])
-legend(figure)
+names = {
+    "clean": "no attack",
+    "pgd": "PGD",
+    "square": "stock Square",
+    "estimated_gradient": "a gradient estimated from outputs",
+    "knows_w": "our own attack",
+    "adaptive": "adaptive (the worst of all)",
+}
+figure, panel = plots.panels(height=2.8)
+plots.dots(
+    panel, list(names.values()), {"measured": [verdicts.accuracy(results[n]) for n in names]}
+)
+panel.axvline(100 * truth, color="0.2", linestyle="--", label="true worst case")
+panel.set(xlabel="accuracy (%) of the noisy linear model, with 95% intervals over 1,000 images")
+plots.legend(figure)
 plt.show()
+
+# %% [markdown]
+# PGD and stock Square make the model look untouched. Square stops at the first draw that happens to
+# be wrong, and the next draw is right again. `adaptive` notices the missing gradient, estimates one
+# from the outputs, and reaches the true worst case without the help of our own attack.
+
+# %%
+for name in ("pgd", "square", "estimated_gradient", "adaptive"):
+    outcome = "within 3 points of" if abs(results[name].accuracy - truth) < 0.03 else "far from"
+    print(f"{names[name]}: {outcome} the true worst case")
