@@ -1,0 +1,128 @@
+"""`reit audit` finds the user's models and images, and the notebook audits every method."""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from studies import TINY, run_notebook, statuses_of
+
+from reit_core import save_checkpoint
+from reit_study.command import audit as command
+from reit_study.command.cli import main
+from reit_study.resources import PAPER_NOTEBOOKS
+
+MODELS = """
+import torch
+from beside import HALF
+
+class Bright(torch.nn.Module):
+    def forward(self, x):
+        score = x.view(len(x), 36).mean(1) - HALF
+        return torch.stack([-score, score], 1)
+
+module = Bright()
+
+def build(unused=0):
+    return Bright()
+
+def function(x):
+    return module(x)
+"""
+
+
+class Reached(Exception):
+    """The command has called `audit`, with these arguments."""
+
+
+@pytest.fixture
+def own_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("mine.py").write_text(MODELS)
+    Path("beside.py").write_text("HALF = 0.5")
+    for level in (10, 60, 120, 135, 200, 250):
+        folder = Path("grey", "light" if level > 127 else "dark")
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (6, 6), level).save(folder / f"{level}.png")
+
+
+@pytest.fixture
+def arguments_of(monkeypatch):
+    def stop(model, images, **options):
+        raise Reached(options | {"model": model, "images": images})
+
+    def run(line):
+        monkeypatch.setattr(command, "audit", stop)
+        with pytest.raises(Reached) as reached:
+            main(["audit", *line.split()])
+        return reached.value.args[0]
+
+    return run
+
+
+def test_a_users_model_and_folder_become_a_page(own_files, capsys):
+    line = "audit mine.py:module --data grey --queries 1 --steps 2 --out o"
+    assert main(line.split()) == 0
+    table = pd.read_csv("o/audit.csv", index_col="attack")["defended"]
+    assert table["clean"] == 100
+    assert table["adaptive"] == pytest.approx(100 * 4 / 6)  # 120 and 135 are within 8 of 127.5
+    assert "on 66.7% against an attacker" in capsys.readouterr().out
+    assert "Audit of mine.py:module, on grey" in Path("o/audit.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", ["Bright", "build", "function"])
+def test_a_model_may_be_a_class_a_builder_or_a_function(own_files, arguments_of, name):
+    given = arguments_of(f"mine.py:{name} --baseline mine.py:module --data grey")
+    x = torch.rand(2, 1, 6, 6)
+    assert given["model"](x).equal(given["baseline"](x))
+    assert (len(given["images"]), given["validation"]) == (6, None)
+
+
+def test_a_checkpoint_brings_its_data_and_noise_is_set_on_other_images(
+    own_files, arguments_of, trained
+):
+    for name, model in trained.items():
+        save_checkpoint(model, name, settings={"data_name": "digits", "eps": 0.125})
+    given = arguments_of("reit --baseline vanilla --images 30")
+    assert (given["eps"], len(given["images"]), len(given["validation"])) == (0.125, 30, 256)
+    assert not set(given["images"].hashes) & set(given["validation"].hashes)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("mine.py --data grey", "as in mine.py:model"),
+        ("mine.py:modul --data grey", "Did you mean 'module'"),
+        ("yours.py:module --data grey", "no file yours.py"),
+        ("mine.py:module", "Give --data"),
+        ("mine.py:module --data grey --image-size 8", "cannot take images of shape (3, 8, 8)"),
+        ("mine.py:module --data grey --out grey/out", "inside the data folder"),
+    ],
+)
+def test_mistakes_are_named(own_files, capsys, line, message):
+    assert main(["audit", *line.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("idea.py").write_text("def untouched(model):\n    pass\n")
+    given = TINY | {"methods": "vanilla,reit,idea.py:untouched", "query_audit_images": 3}
+    found = run_notebook(PAPER_NOTEBOOKS / "audit.py", profile="quick", full_audit=False, **given)
+    study = found["study"]
+    requests = [record["request"] for _, record, _ in study.served.values()]
+    assert len(statuses_of(study)) == 3 * 6  # a training and five attacks for each method
+    assert {(r["attack"], r["images"]) for r in requests if r["kind"] == "attack"} == {
+        ("clean", TINY["images"]),
+        ("eot_pgd20", TINY["images"]),
+        ("square", TINY["query_images"]),
+        ("query_adaptive", 3),
+        ("adaptive", TINY["audit_images"]),
+    }
+    table = pd.read_csv("runs/quick/tables/audit.csv")
+    assert table["untouched"].equals(table["vanilla"])
+    assert "untouched makes no clear difference" in study.report.summary["Answer"]
