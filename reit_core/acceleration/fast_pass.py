@@ -27,7 +27,7 @@ def wants_compile(choice: bool | None, device: torch.device) -> bool:
 
 
 def wants_float16(search_precision: str, device: torch.device) -> bool:
-    """Only on request, on any device: float16 measurably weakens Square (docs/gpu.md)."""
+    """Only on request, on any device: float16 can weaken Square (docs/gpu.md)."""
     return search_precision == "float16"
 
 

@@ -39,6 +39,9 @@ NAMES: dict[str, dict[str, str]] = {
         "_draw_tokens": f"{_METHOD}.hooks:before_attention",
         "_enter_block": f"{_METHOD}.replay:note_input",
     },
+    "reit_core.training.acceleration": {
+        "compiled_blocks": "reit_core.compat.compiled_blocks:compiled_blocks",
+    },
     "reit_core.method.modes": {
         "SAMPLES": f"{_METHOD}.modes:MEAN_FIELD_SAMPLES",
         "mean_term": f"{_METHOD}.tokens:mean_term",

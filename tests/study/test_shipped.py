@@ -1,9 +1,7 @@
 """The committed evidence: records, tables, notebooks, weights and README all say the same."""
 
 import hashlib
-import os
 import re
-import subprocess
 import sys
 
 import nbformat
@@ -13,6 +11,7 @@ import pytest
 from claims import README, claims
 from helpers import outputs_of, run
 from PIL import Image
+from reit_study.settings.parameters import open_study
 from ship import WITH_WEIGHTS, model_name
 from studies import run_notebook
 
@@ -22,10 +21,8 @@ from reit_core.runtime.seeds import digest
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.report.markup import summary_box
 from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
-from reit_study.settings.parameters import open_study
 from reit_study.settings.profiles import ALL_NOTEBOOKS
 
-OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
 ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
 DRAWN_LIVE = ("table_s1_images", "audit_margins")  # another processor may take another path
 
@@ -63,20 +60,23 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
 
 @pytest.mark.slow
 def test_any_other_parameter_computes_through_plain_papermill(tmp_path):
-    environment = OFFLINE | {"HF_HOME": str(tmp_path)}
-    for parameter, message in (("eps", "Cannot download"), ("esp", "Did you mean 'eps'")):
-        command = papermill("table_s1", "-p", parameter, "4/255")
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode != 0
-        assert message in done.stderr
-    parameters = ("-p", "profile", "quick", "-p", "epochs", "1", "-p", "out", "2024.10")
+    parameters = ("-p", "profile", "quick", "-p", "epochs", "1", "-p", "out", "my run")
     run(papermill("derivation", *parameters), cwd=tmp_path)
-    assert (tmp_path / "2024.10" / "tables" / "derivation.csv").exists()
+    assert (tmp_path / "my run" / "tables" / "derivation.csv").exists()
     shown = "".join(outputs_of(nbformat.read(tmp_path / "out.ipynb", 4)))
     assert "2 computed" in shown
     assert "shipped" not in shown
+
+
+@pytest.mark.parametrize(
+    ("parameter", "message"), [("eps", "Cannot download"), ("esp", "Did you mean 'eps'")]
+)
+def test_a_changed_or_misspelt_parameter_is_not_served(parameter, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((OSError, ValueError), match=message):
+        run_notebook(PAPER_NOTEBOOKS / "table_s1.py", **{parameter: "4/255"})
 
 
 @pytest.mark.parametrize(
