@@ -41,7 +41,7 @@ def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> Non
 
 
 def _follows_scores(session: Session, name: str) -> bool:
-    """Whether the attack has only scores to go by. Without a sound gradient, `adaptive` has."""
+    """Whether the attack relies on scores alone, as `adaptive` does if the gradient is masked."""
     attack, finding = session.attacks[name], session.gradient
     masked = finding is not None and finding.word in FAULTS
     return attack.sees == "logits" or (masked and name in ("adaptive", "estimated_gradient"))
@@ -49,7 +49,7 @@ def _follows_scores(session: Session, name: str) -> bool:
 
 @torch.no_grad()
 def _flatness(target: Target, x: Tensor, ball: Ball) -> str | None:
-    """Why the outputs often stay exactly as they were under a query's small change, if they do."""
+    """If a query's small change often leaves the scores exactly as they were, name the cause."""
     with seeded("flatness"):
         pattern = (torch.rand_like(x) < QUERIED_SHARE) * (2 * torch.randint_like(x, 2) - 1)
     moved, leads = (x + ball.per_pixel(x) * pattern).clamp(0, 1), []

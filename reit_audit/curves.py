@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit.attacks.own import read_attacks
+from reit_audit.attacks.catalog import read_attacks
 from reit_audit.comparison import percent
 from reit_audit.evaluation import evaluate, read_bound
 from reit_audit.images import Images

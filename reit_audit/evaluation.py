@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import resolve_settings
-from reit_audit.attacks.own import check_call, read_attacks
+from reit_audit.attacks.catalog import check_call, read_attacks, resolve_settings
 from reit_audit.callables import as_module
 from reit_audit.cautions import add_cautions
 from reit_audit.gradients import examine_gradient
@@ -33,7 +32,7 @@ from reit_audit.target import Target
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import explaining_memory, frozen, repeatable, true_float32
 from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import Count, Natural, Number, Radius, StrictSettings
+from reit_core.runtime.settings import Count, Natural, Number, Radius, StrictSettings, read_value
 
 PROBE_IMAGES = 8  # enough to find out what kind of model it is
 SAMPLE_IMAGES = 64  # enough to examine its gradient and its outputs
@@ -60,14 +59,6 @@ class _Options(StrictSettings):
     batch_size: Count
     compile: bool | None
     search_precision: Literal["auto", "float32", "tf32", "float16"]
-
-
-class _PixelRadius(StrictSettings):
-    eps: Radius
-
-
-class _Length(StrictSettings):
-    eps: Number
 
 
 def evaluate(
@@ -188,8 +179,8 @@ def read_bound(eps: Any, norm: Any) -> Ball:
         raise ValueError(f'Cannot use norm={norm!r}: choose "Linf" or "L2".')
     if isinstance(eps, list | tuple | range) or getattr(eps, "ndim", 0) > 0:
         raise ValueError("`evaluate` takes one eps. For several, use reit_audit.accuracy_curve.")
-    kind = _PixelRadius if _NORMS[spelling] == "Linf" else _Length
-    return Ball(kind.read({"eps": eps}).eps, _NORMS[spelling])
+    kind = Radius if _NORMS[spelling] == "Linf" else Number
+    return Ball(read_value("eps", eps, kind), _NORMS[spelling])
 
 
 def _as_modules(surrogates: Any) -> list[nn.Module]:

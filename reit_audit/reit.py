@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reit_core.acceleration.fast_pass import FastPass, wants_compile, wants_float16
+from reit_core.acceleration.fast_pass import FastPass, wants_compile, wants_float16, wants_tf32
 from reit_core.method.sampler import entangled_layers, expectations, mean_mode, token_mode
 
 Pass = Callable[[Tensor], Tensor]  # from images to logits
@@ -52,4 +52,6 @@ def search_passes(
     exact = FastPass(model, batch_size)
     if wants_float16(precision, device):
         return SearchPasses(exact, FastPass(model, batch_size, autocast=torch.float16), "float16")
+    if wants_tf32(precision, device):
+        return SearchPasses(exact, FastPass(model, batch_size, tf32=True), "tf32")
     return SearchPasses(exact)

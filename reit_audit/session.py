@@ -22,6 +22,7 @@ from reit_audit.target import Target
 from reit_core.runtime import ranks
 from reit_core.runtime.progress import Gauge, progress_bar
 from reit_core.runtime.seeds import digest, seeded
+from reit_core.runtime.witness import revisions
 
 # Square drops each image that it breaks. Starting with more keeps the batches full.
 SQUARE_BATCHES = 4
@@ -216,31 +217,32 @@ class Session:
     def _worst_case(self, run: _Run, name: str, block: Chunk, candidates: list[Tensors]) -> Tensors:
         """Each image takes the outcome of the candidate that does worst on selection draws.
 
-        The scoring draws play no part in the choice. The lowest of several noisy scores would
-        understate the accuracy.
+        The scoring draws play no part in the choice, because the lowest of several noisy scores
+        would understate the accuracy.
         """
         size = self.target.batch_size
-        stacked = {
-            key: torch.stack([candidate[key] for candidate in candidates])
+        pieces = zip(block.split(size), *(c["images"].split(size) for c in candidates), strict=True)
+        choice = torch.cat([self._choice(run, name, chunk, images) for chunk, *images in pieces])
+        chosen = {
+            key: torch.stack(
+                [candidates[best][key][row] for row, best in enumerate(choice.tolist())]
+            )
             for key in ("images", "correct", "distance")
         }
-        pieces = zip(block.split(size), stacked["images"].split(size, dim=1), strict=True)
-        choice = torch.cat([self._choice(run, name, chunk, images) for chunk, images in pieces])
-        chosen = {key: value[choice, torch.arange(len(choice))] for key, value in stacked.items()}
         queries, gradients, _, _ = torch.cat([c["spent"] for c in candidates]).sum(0).tolist()
         scoring = len(choice) * self.draws
         spent = [queries, gradients, len(candidates) * scoring, scoring]
         return chosen | {"spent": torch.tensor([spent])}
 
-    def _choice(self, run: _Run, name: str, chunk: Chunk, candidates: Tensor) -> Tensor:
+    def _choice(self, run: _Run, name: str, chunk: Chunk, candidates: list[Tensor]) -> Tensor:
         def compute() -> Tensors:
-            images, y = candidates.to(self.target.device), chunk.y.to(self.target.device)
+            y, *images = (tensor.to(self.target.device) for tensor in (chunk.y, *candidates))
             with seeded(self.seed, "selection", name, chunk.start):
-                return {"choice": self.target.worst_index(images.unbind(), y, self.draws).cpu()}
+                return {"choice": self.target.worst_index(images, y, self.draws).cpu()}
 
         if not run.folders:
             return compute()["choice"]
-        path = self._path(run, name, chunk, candidates)
+        path = self._path(run, name, chunk, [candidates, revisions("worst case")])
         return stored(path, compute, self.target, keep=False)["choice"]
 
     def _result(self, run: _Run, name: str, whole: Tensors) -> Result:

@@ -14,6 +14,7 @@ from reit_audit.target import Target
 from reit_core.runtime.seeds import seeded
 
 MOST_CHANNELS = 4
+LARGEST_TRIAL = 1024  # images
 MIXING_IMAGES, MIXING_PASSES = 8, 8
 # How far other images of the batch move an image's logits, as a share of the logits' spread.
 SLIGHT_MIXING, STRONG_MIXING = 1e-3, 0.05
@@ -43,7 +44,7 @@ def explaining_failures(model: nn.Module, sample: Tensor) -> Iterator[None]:
 def try_batch_sizes(target: Target, sample: Tensor) -> None:
     """An exported model may take some batch sizes only, and attacks use every size."""
     if _is_exported(target):
-        for size in (2, target.batch_size):
+        for size in (2, min(target.batch_size, LARGEST_TRIAL)):
             with seeded("probe", model=target):
                 target(sample[:1].repeat(size, 1, 1, 1))
 

@@ -16,12 +16,11 @@ from reit_audit.target import Target, like_weights
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import frozen, true_float32
 from reit_core.runtime.seeds import digest, seeded
-from reit_core.runtime.sources import function_digest
+from reit_core.runtime.sources import function_digest, model_digest
 from reit_core.runtime.witness import Witness, sketch
 
 WITNESS_IMAGES = 4
 WITNESS_CALLS = 128  # a user's attack is cut off once it has called the model this often
-_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "reit_core")
 
 
 class _CutOff(BaseException):
@@ -62,13 +61,8 @@ def _logits_and_gradient(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def code_digest(model: nn.Module) -> str:
     """A digest of the `forward` methods and plain attributes of the modules that a user wrote."""
-    return digest(
-        [
-            function_digest(module.function if isinstance(module, Function) else module)
-            for module in model.modules()
-            if type(module).__module__.partition(".")[0] not in _LIBRARIES
-        ]
-    )
+    functions = [module.function for module in model.modules() if isinstance(module, Function)]
+    return digest(model_digest(model), [function_digest(function) for function in functions])
 
 
 def attack_witness(

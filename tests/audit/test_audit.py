@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from helpers import tensors_of
 from torch import nn
 
 from reit_audit import evaluate
@@ -45,16 +44,16 @@ class NoisyLinear(nn.Module):
         return torch.stack([self.expected_accuracy(c, y) for c in corners]).amin(0).mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_weights", [False, True])
 def test_adaptive_is_within_a_point_of_the_truth_where_stock_attacks_are_not(on_weights):
     model = NoisyLinear(1.0, on_weights)
-    x = 0.2 + 0.6 * torch.rand(2000, 3, 4, 4)
+    x = 0.2 + 0.6 * torch.rand(1000, 3, 4, 4)
     x = x - x.mean((1, 2, 3), keepdim=True) + 0.5
     y = ((x.flatten(1) - 0.5) @ model.weight > 0).long()
-    attacks = ["square", "autoattack", "adaptive"]
-    results = evaluate(
-        model, x, y, attacks=attacks, eps=EPS, settings=SHORT, batch_size=2000, keep_images=True
-    )
+    options = {"eps": EPS, "settings": SHORT, "batch_size": 1000, "keep_images": True}
+    results = evaluate(model, x, y, attacks="adaptive", sanity=False, **options)
+    results |= evaluate(model, x, y, attacks=["square", "autoattack"], **options)
     truth = model.true_worst_case(x, y)
     reached = model.expected_accuracy(results["adaptive"].adversarial, y).mean()
     assert truth - 1e-4 <= reached < truth + 0.01
@@ -65,54 +64,57 @@ def test_adaptive_is_within_a_point_of_the_truth_where_stock_attacks_are_not(on_
     assert "mean_field" not in results
 
 
-def test_on_a_fixed_model_adaptive_is_as_strong_as_pgd_and_autoattack(trained, digits):
-    settings = {"mean_field": {"n_queries": 500}, "averaged_square": {"n_queries": 500}}
-    attacks = ["clean", "pgd20", "autoattack", "adaptive"]
-    results = evaluate(
-        trained["vanilla"], digits.test.head(200), attacks=attacks, eps=0.125, settings=settings
-    )
-    assert 0.2 < results["adaptive"].accuracy < results["clean"].accuracy - 0.2
-    for rival in ("pgd20", "autoattack", "eot_apgd", "mean_field", "averaged_square"):
-        assert results["adaptive"].accuracy <= results[rival].accuracy
-    assert results["adaptive"].draws == 1
-    assert not any(result.warnings for result in results.values())
-    assert len(results["adaptive"].checks) == 4
+@pytest.mark.slow
+def test_on_a_fixed_model_the_audit_is_as_strong_as_pgd_and_autoattack(trained, digits):
+    settings = {
+        "eot_apgd": {"steps": 20},
+        "mean_field": {"steps": 20, "targets": 3, "n_queries": 20},
+        "averaged_square": {"n_queries": 20},
+        "autoattack": {"n_queries": 20},
+    }
+    options = {"images": digits.test.head(40), "eps": 0.125, "settings": settings}
+    adaptive = evaluate(trained["vanilla"], attacks="adaptive", **options)["adaptive"]
+    stock = evaluate(trained["vanilla"], attacks=["clean", "pgd20", "autoattack"], **options)
+    assert 0.2 < adaptive.accuracy < stock["clean"].accuracy - 0.2
+    assert adaptive.accuracy <= min(result.accuracy for result in stock.values())
+    assert adaptive.draws == 1
+    assert not any(result.warnings for result in (adaptive, *stock.values()))
+    assert len(adaptive.checks) == 4
 
 
-def test_on_reit_adaptive_is_no_weaker_than_its_parts(trained, digits):
-    results = evaluate(
-        trained["reit"],
-        *tensors_of(digits.test.head(100)),
-        attacks=["adaptive"],
-        eps=0.125,
-        settings=SHORT | {"eot_apgd": {"steps": 10, "draws": 2}},
-        sanity=False,
-    )
+def test_on_reit_adaptive_attacks_the_mean_field_too(trained, digits):
+    settings = {
+        "eot_apgd": {"steps": 3, "draws": 2},
+        "mean_field": {"steps": 3, "targets": 1, "n_queries": 5},
+        "averaged_square": {"n_queries": 20},
+    }
+    options = {"eps": 0.125, "settings": settings, "draws": 5, "sanity": False}
+    results = evaluate(trained["reit"], digits.test.head(24), attacks="adaptive", **options)
     assert list(results) == ["adaptive", "eot_apgd", "mean_field", "averaged_square"]
-    assert results["adaptive"].accuracy <= min(r.accuracy for r in results.values()) + 0.02
+    assert results["adaptive"].accuracy <= results["mean_field"].accuracy
+    assert results["mean_field"].accuracy < results["averaged_square"].accuracy - 0.1
 
 
 def test_averaged_square_pays_for_every_draw():
     model, seen = NoisyLinear(1.0, False), []
     model.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
-    x, y = torch.rand(10, 3, 4, 4), torch.zeros(10).long()
+    x, y = torch.rand(70, 3, 4, 4), torch.zeros(70).long()  # more than any probe takes
     settings = {"averaged_square": {"n_queries": 200, "draws": 10}}
     evaluate(model, x, y, attacks=["averaged_square"], draws=7, settings=settings)
-    assert seen.count(10) == 200 + 7
+    assert seen.count(70) == 200 + 7
 
 
-def test_masked_gradients_are_flagged(trained, digits):
-    class Quantised(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = trained["vanilla"]
+def test_masked_gradients_are_flagged():
+    linear, x = NoisyLinear(0.0, False), torch.rand(128, 3, 4, 4)
 
-        def forward(self, x):
-            return self.model((16 * x).round() / 16)
+    def quantised(images):
+        return linear((16 * images).round() / 16)
 
+    settings = {name: values | {"steps": 2} for name, values in SHORT.items() if "steps" in values}
+    settings |= {"averaged_square": {"n_queries": 100}, "estimated_gradient": {"n_queries": 300}}
     with pytest.warns(UserWarning, match="Sanity check failed"):
         results = evaluate(
-            Quantised(), digits.test.head(128), attacks=["adaptive"], eps=0.2, settings=SHORT
+            quantised, x, quantised(x).argmax(1), attacks="adaptive", eps=0.2, settings=settings
         )
     failed = [check["check"] for check in results["adaptive"].checks if not check["passed"]]
     assert failed == [

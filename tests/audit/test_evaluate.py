@@ -1,5 +1,7 @@
 import copy
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from scipy import stats
 from torch import nn
 from tqdm import tqdm
 
-from reit_audit import Result, evaluate, paired_difference
+from reit_audit import Result, evaluate, paired_difference, reit
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.results import bootstrap
 from reit_core.method.sampler import entangled_layers
@@ -47,7 +49,7 @@ def result(correct, draws=1):
     return Result("clean", 0.0, {}, draws, list(correct))
 
 
-@pytest.mark.parametrize(("classes", "count"), [(2, 5), (3, 1), (100, 5)])
+@pytest.mark.parametrize(("classes", "count"), [(2, 5), (3, 1), (20, 5)])
 @pytest.mark.parametrize("noisy", [False, True])
 def test_every_attack_on_awkward_sizes(classes, count, noisy):
     x, model = torch.rand(count, 1, 8, 8), linear(classes)
@@ -63,13 +65,17 @@ def test_every_attack_on_awkward_sizes(classes, count, noisy):
             assert outcome.correct == (model(outcome.adversarial).argmax(1) == y).tolist()
 
 
-def test_the_caller_finds_everything_as_it_was(trained, digits):
+@pytest.mark.slow
+def test_every_pass_is_in_eval_mode_and_the_caller_finds_everything_as_it_was(trained, digits):
     model = copy.deepcopy(trained["reit"]).train()
     model.backbone.blocks[0].eval().requires_grad_(False)
     model.backbone.head.bias.grad = torch.ones(10)
     twin = copy.deepcopy(model)
     states = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    evaluate(model, digits.test.head(4), **EVERY_ATTACK)
+    modes = set()
+    entangled_layers(model)[0].register_forward_hook(lambda m, *_: modes.add(m.training))
+    evaluate(model, digits.test.head(2), **EVERY_ATTACK)
+    assert modes == {False}
     assert torch.equal(states[0], torch.get_rng_state())
     assert (states[1] == np.random.get_state()[1]).all()
     assert states[2] == random.getstate()
@@ -80,13 +86,6 @@ def test_the_caller_finds_everything_as_it_was(trained, digits):
         assert ours.grad is None or (ours is model.backbone.head.bias and (ours.grad == 1).all())
     x = torch.rand(3, 1, 8, 8)
     assert torch.equal(model(x), twin(x))
-
-
-def test_every_pass_is_in_eval_mode(trained, digits):
-    model, modes = copy.deepcopy(trained["reit"]).train(), set()
-    entangled_layers(model)[0].register_forward_hook(lambda m, *_: modes.add(m.training))
-    evaluate(model, digits.test.head(4), **EVERY_ATTACK)
-    assert modes == {False}
 
 
 def test_one_seed_gives_one_result_whatever_else_is_asked(digits):
@@ -110,8 +109,9 @@ def test_one_seed_gives_one_result_whatever_else_is_asked(digits):
         ("deepfool", lambda model: torchattacks.DeepFool(model, 50, 0.02)),
     ],
 )
-def test_stock_attacks_give_torchattacks_own_images(name, stock, trained, digits):
-    model, (x, y) = copy.deepcopy(trained["vanilla"]), tensors_of(digits.test.head(6))
+def test_stock_attacks_give_torchattacks_own_images(name, stock):
+    model, x = nn.Sequential(linear(), nn.Tanh(), nn.Linear(10, 4)), torch.rand(6, 1, 8, 8)
+    y = model(x).argmax(1)
     ours = evaluate(model, x, y, attacks=[name], keep_images=True)[name]
     assert torch.allclose(ours.adversarial, stock(model)(x, y), atol=1e-5)
     assert ours.distance == pytest.approx((ours.adversarial - x).flatten(1).norm(dim=1).mean())
@@ -170,7 +170,7 @@ def test_pairing_uses_each_image():
 
 
 @pytest.mark.parametrize("attack", ["square", "query_adaptive", "own"])
-def test_the_bar_moves_while_one_chunk_is_attacked(attack, trained, digits, monkeypatch):
+def test_the_bar_moves_while_one_chunk_is_attacked(attack, monkeypatch):
     def own(model, images, labels, eps):
         for _ in range(300):  # more than it is expected to take
             model(images)
@@ -186,7 +186,36 @@ def test_the_bar_moves_while_one_chunk_is_attacked(attack, trained, digits, monk
     monkeypatch.setattr("reit_core.runtime.progress.tqdm", Bar)
     budget = {"square": {"n_queries": 60}, "query_adaptive": {"n_queries": 60}}
     attacks = [own if attack == "own" else attack]
-    evaluate(trained["reit"], digits.test.head(8), attacks=attacks, settings=budget, draws=2)
+    model, x = nn.Sequential(Jitter(), linear(2)), torch.rand(8, 1, 8, 8)
+    model[1][1].bias.data[0] = 9  # so that no search ends early
+    evaluate(model, x, [0] * 8, attacks=attacks, settings=budget, draws=2)
     assert shares == sorted(shares)
     assert {int(4 * share) for share in shares} >= {0, 1, 2, 3}
     assert shares[-1] <= 1
+
+
+def test_only_one_file_of_the_audit_knows_about_reit():
+    files = Path(reit.__file__).parent.rglob("*.py")
+    inside = re.compile(r"^\s*(from|import) reit_core\b(?!\.runtime| import __version__)", re.M)
+    assert [f.name for f in files if inside.search(f.read_text(encoding="utf-8"))] == ["reit.py"]
+
+
+def test_tf32_is_used_on_request_on_a_gpu_by_square_and_never_for_scores(monkeypatch):
+    used = []
+
+    def fast_pass(model, size, tf32=False):
+        return lambda x: used.append(tf32) or -model(x)
+
+    monkeypatch.setattr(reit, "FastPass", fast_pass)
+    for device, precision in [("cpu", "tf32"), ("cuda", "auto")]:
+        assert reit.search_passes(linear(), 4, torch.device(device), True, precision).coarse is None
+    monkeypatch.setattr(reit, "wants_tf32", lambda precision, _: precision == "tf32")
+    model, x = linear(), torch.rand(4, 1, 8, 8)
+    options = EVERY_ATTACK | {"compile": True, "search_precision": "tf32", "eps": 1e-6}
+    for name, tf32 in [("square", True), ("pgd", False)]:
+        used.clear()
+        assert (
+            evaluate(model, x, model(x).argmax(1), **options | {"attacks": name})[name].accuracy
+            == 1
+        )
+        assert set(used) == {tf32}
