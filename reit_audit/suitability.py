@@ -91,6 +91,9 @@ def check_batch_independence(target: Target, sample: Tensor) -> list[str]:
                 logits.append(target.exact_pass(torch.cat([x, neighbours]))[: len(x)].double())
         return torch.stack(logits)
 
+    if torch.equal(answers(x, [0]), answers(noise, [0])):
+        return []
+    # Repeats under one seed show the noise that no seed controls, which is no sign of mixing.
     seeds = [0] * (MIXING_PASSES if target.random else 1)
     usual, other = answers(x, seeds), answers(noise, seeds)
     change = (usual.mean(0) - other.mean(0)).norm()

@@ -68,7 +68,7 @@ def test_adaptive_is_within_a_point_of_the_truth_where_stock_attacks_are_not(on_
 def test_on_a_fixed_model_the_audit_is_as_strong_as_pgd_and_autoattack(trained, digits):
     settings = {
         "eot_apgd": {"steps": 20},
-        "mean_field": {"steps": 20, "targets": 3, "n_queries": 20},
+        "mean_field": {"steps": 30, "n_queries": 20},
         "averaged_square": {"n_queries": 20},
         "autoattack": {"n_queries": 20},
     }
