@@ -1,7 +1,6 @@
 """The notebooks and data that travel with the package, and where a result came from."""
 
 import ast
-import hashlib
 import json
 import platform
 import subprocess
@@ -20,6 +19,7 @@ HARNESS = Path(__file__).parent
 # A wheel carries copies inside the package. A checkout has the originals beside it.
 ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
+FIRST_AUDIT = ROOT / "data" / "released" / "audit.py"
 SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
 DIGITS_CHECKPOINTS = ROOT / "data" / "checkpoints" / "quick"
@@ -30,8 +30,20 @@ def shipped_results(profile: str) -> Path:
     return SHIPPED_RESULTS if profile == "cpu" else SHIPPED_RESULTS / profile
 
 
-def notebook_file(name: str) -> Path:
-    """One of the paper's notebooks by its name, or the user's own by its path."""
+def shipped_checkpoints(profile: str) -> Path:
+    return SHIPPED_CHECKPOINTS.parent / profile
+
+
+def notebook_file(name: str, records: Path | None = None) -> Path:
+    """One of the paper's notebooks by its name, or the user's own by its path.
+
+    `records` is the results folder that it is to draw, if any.
+    """
+    if name == "audit" and records is not None:
+        from reit_study.experiments.migrations import holds_the_first_audit  # it loads torch
+
+        if holds_the_first_audit(records):
+            return FIRST_AUDIT
     if name in ALL_NOTEBOOKS:
         return PAPER_NOTEBOOKS / f"{name}.ipynb"
     path = Path(name).expanduser()
@@ -49,47 +61,12 @@ def reported(table: str) -> dict[str, Any]:
 
 def bare_code(source: str) -> str:
     """Code without its comments, docstrings and layout, none of which change a result."""
-    return ast.unparse(_bare_tree(source))
-
-
-def code_of(*patterns: str) -> list[str]:
-    """The bare code of the library's files that match."""
-    files = (file for pattern in patterns for file in sorted(PACKAGE.glob(pattern)))
-    return [bare_code(file.read_text(encoding="utf-8")) for file in files]
-
-
-@cache
-def source_digest(folder: str) -> str:
-    """A digest of the source in one folder of the library, the same under every Python.
-
-    It only tells a reader that code has changed. Keys use fingerprints of the loaded code.
-    """
-    outlines = []
-    for file in sorted(
-        (PACKAGE.parent / "reit_audit" if folder == "evaluation" else PACKAGE / folder).rglob(
-            "*.py"
-        )
-    ):
-        with suppress(SyntaxError):  # a file that is half edited must not stop a run
-            outlines.append(_outline(_bare_tree(file.read_text(encoding="utf-8"))))
-    return hashlib.sha256(json.dumps(outlines).encode()).hexdigest()[:16]
-
-
-def _bare_tree(source: str) -> ast.Module:
     tree = ast.parse(source)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
+        may_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if may_have_one and ast.get_docstring(node):
             del node.body[0]
-    return tree
-
-
-def _outline(node: Any) -> Any:
-    if isinstance(node, ast.AST):  # newer Pythons add fields, which are empty in our code
-        fields = [_outline(value) for _, value in ast.iter_fields(node) if value != []]
-        return [type(node).__name__, *fields]
-    return [_outline(item) for item in node] if isinstance(node, list) else ascii(node)
+    return ast.unparse(tree)
 
 
 @cache

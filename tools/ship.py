@@ -1,7 +1,10 @@
-"""Make a finished run the shipped one: python tools/ship.py runs/cpu; make redraw
+"""Move results between a run's folder and the files that ship in data/.
+
+python tools/ship.py runs/deit          ship what has finished, even if no notebook has
+python tools/ship.py runs/deit --fill   put what is shipped into the run's store, to go on from it
 
 profile      records   weights
-cpu          yes       all but those of `backbones`, so that any record can be checked or added to
+cpu, deit    yes       those trained by the profile's own recipe, so not those of `backbones`
 pretrained   yes       none, as they are too large
 quick        no        the first seed's, for the pictures of digits
 """
@@ -12,53 +15,61 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.files import read_json
-from reit_study.resources import DIGITS_CHECKPOINTS, SHIPPED_CHECKPOINTS, shipped_results
-from reit_study.settings.profiles import ALL_NOTEBOOKS, profile_settings, recorded_settings
+from reit_core.runtime.files import read_json, read_tensors
+from reit_core.runtime.seeds import digest
+from reit_core.training.checkpoints import checkpoint_settings
+from reit_study.experiments.methods import BUILT_IN
+from reit_study.experiments.migrations import read_entry, recorded_settings
+from reit_study.experiments.requests import Record, request_id, training_request
+from reit_study.experiments.store import CHECKPOINT, RECORD
+from reit_study.resources import shipped_checkpoints, shipped_results
+from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES, profile_settings
 
-WITH_RECORDS = ("cpu", "pretrained")
-WITH_WEIGHTS = {"cpu": ("table_s1", "audit", "ablations"), "quick": ("table_s1",)}
-
-
-def ship(out: Path) -> None:
-    for path in sorted((out / "results").glob("*.json")):
-        index = read_json(path, "study")
-        profile = index["settings"]["profile"]
-        is_the_profile = recorded_settings(index["settings"]) == profile_settings(profile)
-        has_its_data = index["data"] in ("CIFAR-10", "digits", None)
-        if path.stem not in ALL_NOTEBOOKS or not is_the_profile or not has_its_data:
-            print(f"Left out {path.stem}: it is not a paper notebook under an unchanged profile.")
-            continue
-        if profile in WITH_RECORDS:
-            ship_records(path, index, shipped_results(profile))
-        if path.stem in WITH_WEIGHTS.get(profile, ()):
-            ship_weights(out, index)
+WITH_RECORDS = ("cpu", "deit", "pretrained")
+WITH_WEIGHTS = ("cpu", "deit", "quick")
+DATA_NAMES = ("CIFAR-10", "digits", None)
 
 
-def ship_records(path: Path, index: dict[str, Any], folder: Path) -> None:
+def ship(out: Path, profile: str) -> None:
+    """Ship the finished notebooks, and every result on a model of the profile's own recipe."""
+    stored = sorted((out / "store").glob(f"*/{RECORD}"), key=lambda path: path.stat().st_mtime)
+    newest = {request_id(record["request"]): record for record in map(read_entry, stored)}
+    trainings = [r for r in newest.values() if _is_a_training_of(profile, r, out / "store")]
+    if profile in WITH_WEIGHTS:
+        _ship_weights(trainings, out / "store", profile)
+    if profile not in WITH_RECORDS:
+        return
+    folder = shipped_results(profile)
     (folder / "records").mkdir(parents=True, exist_ok=True)
-    shutil.copy(path, folder)
-    for key in index["records"].values():
-        shutil.copy(path.parent / "records" / f"{key}.json", folder / "records")
-    drop_unused_records(folder)
+    for path, index in _finished_notebooks(out, profile):
+        shutil.copy(path, folder)
+        for key in index["records"].values():
+            shutil.copy(path.parent / "records" / f"{key}.json", folder / "records")
+    weights = {record["result"]["weights"] for record in trainings}
+    on_those = [r for r in newest.values() if r["inputs"].get("the weights", [None])[0] in weights]
+    for key in (record["key"] for record in (*trainings, *on_those)):
+        shutil.copy(out / "store" / key / RECORD, folder / "records" / f"{key}.json")
+    _drop_replaced_records(folder, newest)
+    print(f"{folder} has {len(list(folder.glob('records/*.json')))} records.")
 
 
-def ship_weights(out: Path, index: dict[str, Any]) -> None:
-    settings = index["settings"]
-    folder = SHIPPED_CHECKPOINTS if settings["profile"] == "cpu" else DIGITS_CHECKPOINTS
-    folder.mkdir(exist_ok=True)
-    for key in index["records"].values():
-        request = read_json(out / "results" / "records" / f"{key}.json", "record")["request"]
-        if request["kind"] != "train":
+def fill(out: Path, profile: str) -> None:
+    """Add the shipped records that the store lacks. A training needs its shipped weights."""
+    paths = shipped_checkpoints(profile).glob("*.safetensors")
+    checkpoints = {digest(read_tensors(path, "checkpoint")[0]): path for path in paths}
+    added = 0
+    for path in shipped_results(profile).glob("records/*.json"):
+        record, entry = read_entry(path), out / "store" / path.stem
+        is_training = record["request"]["kind"] == "train"
+        weights = checkpoints.get(record["result"]["weights"]) if is_training else None
+        if (entry / RECORD).exists() or (is_training and weights is None):
             continue
-        if folder == SHIPPED_CHECKPOINTS or request["seed"] == settings["seeds"][0]:
-            weights = folder / f"{model_name(request, settings)}.safetensors"
-            shutil.copyfile(out / "store" / key / "model.safetensors", weights)
-    sums = (
-        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
-        for path in sorted(folder.glob("*.safetensors"))
-    )
-    (folder / "SHA256SUMS").write_text("".join(sums), encoding="utf-8")
+        entry.mkdir(parents=True, exist_ok=True)
+        if weights is not None:
+            shutil.copyfile(weights, entry / CHECKPOINT)
+        shutil.copyfile(path, entry / RECORD)
+        added += 1
+    print(f"Added {added} results to {out / 'store'}.")
 
 
 def model_name(request: dict[str, Any], settings: dict[str, Any]) -> str:
@@ -71,11 +82,51 @@ def model_name(request: dict[str, Any], settings: dict[str, Any]) -> str:
     return name
 
 
-def drop_unused_records(folder: Path) -> None:
+def _is_a_training_of(profile: str, record: Record, store: Path) -> bool:
+    """Whether it has the profile's data and settings, but for the seed and σ."""
+    request = record["request"]
+    if request["kind"] != "train" or request["method"] not in BUILT_IN:
+        return False
+    changes = {"std": request["tokens"]["std"]} if request["tokens"] else {}
+    settings = profile_settings(profile, **changes)
+    own = training_request(request["method"], request["seed"], settings)
+    data_name = checkpoint_settings(store / record["key"] / CHECKPOINT)["data_name"]
+    return request_id(own) == request_id(request) and data_name in DATA_NAMES
+
+
+def _finished_notebooks(out: Path, profile: str) -> list[tuple[Path, dict[str, Any]]]:
+    found = []
+    for path in sorted((out / "results").glob("*.json")):
+        index = read_json(path, "study")
+        is_the_profile = recorded_settings(index["settings"]) == profile_settings(profile)
+        if path.stem in ALL_NOTEBOOKS and is_the_profile and index["data"] in DATA_NAMES:
+            found.append((path, index))
+        else:
+            print(f"Left out {path.stem}: it is not a paper notebook under an unchanged {profile}.")
+    return found
+
+
+def _ship_weights(trainings: list[Record], store: Path, profile: str) -> None:
+    folder, settings = shipped_checkpoints(profile), profile_settings(profile).portable()
+    folder.mkdir(parents=True, exist_ok=True)
+    for record in trainings:
+        name = model_name(record["request"], settings)
+        if profile in WITH_RECORDS or name == record["request"]["method"]:
+            shutil.copyfile(store / record["key"] / CHECKPOINT, folder / f"{name}.safetensors")
+    sums = (
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n"
+        for path in sorted(folder.glob("*.safetensors"))
+    )
+    (folder / "SHA256SUMS").write_text("".join(sums), encoding="utf-8")
+
+
+def _drop_replaced_records(folder: Path, newest: dict[str, Record]) -> None:
+    """Those that no notebook uses, and for whose request the run has another record."""
     indexes = (read_json(path, "study") for path in folder.glob("*.json"))
     used = {key for index in indexes for key in index["records"].values()}
-    for path in (folder / "records").iterdir():
-        if path.stem not in used:
+    for path in folder.glob("records/*.json"):
+        other = newest.get(request_id(read_entry(path)["request"]))
+        if path.stem not in used and other is not None and other["key"] != path.stem:
             path.unlink()
 
 
@@ -83,5 +134,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("out", type=Path)
-    ship(parser.parse_args().out)
+    parser.add_argument("out", type=Path, help="the run's folder")
+    parser.add_argument("--profile", choices=PROFILES, help="by default, the folder's name")
+    parser.add_argument("--fill", action="store_true", help="copy from data/ into the run's store")
+    arguments = parser.parse_args()
+    if (name := arguments.profile or arguments.out.resolve().name) not in PROFILES:
+        parser.error(f"{name} is not the name of a profile, so give --profile")
+    (fill if arguments.fill else ship)(arguments.out, name)

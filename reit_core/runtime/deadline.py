@@ -1,4 +1,4 @@
-"""A time limit, which a job looks at only just after saving, so that every run gets further."""
+"""A time limit. A job checks it only just after saving, so that every run makes progress."""
 
 import os
 import time
@@ -15,7 +15,7 @@ class OutOfTime(KeyboardInterrupt):
 
 
 def set_time_limit(seconds: float | None) -> None:
-    """From now, for this process and those that it starts. None lifts the limit."""
+    """Set the limit, counted from now, for this process and its children. None lifts it."""
     if seconds is None:
         os.environ.pop(DEADLINE_VARIABLE, None)
     else:

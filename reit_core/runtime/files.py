@@ -22,8 +22,8 @@ FORMAT_VERSIONS = {
     "training state": 1,
     "attack state": 1,
     "starting weights": 1,
-    "record": 1,
-    "begun result": 1,
+    "record": 2,  # these two are migrated in reit_study/experiments/migrations.py
+    "begun result": 2,
     "study": 1,
     "page": 1,
     "image index": 1,
@@ -124,7 +124,7 @@ def _checked(path: Path, kind: str, content: Any, tensors: dict[str, Tensor]) ->
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold a folder against other runs. The system frees the lock of a process that dies."""
+    """Lock a folder against other runs. The system frees the lock of a process that dies."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:

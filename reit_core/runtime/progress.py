@@ -86,4 +86,5 @@ def notice(message: str) -> None:
     if STATUS_VARIABLE in os.environ:
         _StatusFile(NOTICE).write(message)
     else:
-        tqdm.write(message, file=sys.stderr)
+        in_jupyter = type(sys.stderr).__module__.startswith("ipykernel")  # it shows stderr in red
+        tqdm.write(message, file=sys.stdout if in_jupyter else sys.stderr)

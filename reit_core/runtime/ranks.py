@@ -1,4 +1,4 @@
-"""Several processes under torchrun. With one process, each function does the obvious thing."""
+"""Coordinate the processes (ranks) of a torchrun job. Each function also works with just one."""
 
 import atexit
 import os
@@ -74,7 +74,7 @@ def on_first_rank(action: Callable[[], T]) -> T:
 
 @contextmanager
 def holding(folder: Path | None) -> Iterator[None]:
-    """Hold a folder for all ranks of this run."""
+    """Lock a folder against other runs, on behalf of all ranks of this one."""
     with ExitStack() as stack:
         if folder is not None:
             on_first_rank(lambda: stack.enter_context(locked(folder)))

@@ -22,14 +22,14 @@ class Stream(ABC):
 
     @abstractmethod
     def get_state(self) -> Any:
-        """A state that stays as it is once `reseed` has been called."""
+        """The present state, which a later call of `reseed` must not alter."""
 
     @abstractmethod
     def set_state(self, state: Any) -> None: ...
 
 
 def digest(*parts: Any) -> str:
-    """16 hex digits that stand for JSON values and tensors."""
+    """A hash, of 16 hex digits, of JSON values and tensors."""
     text = json.dumps(parts, sort_keys=True, default=_tensor_digest)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

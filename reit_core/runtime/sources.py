@@ -83,7 +83,7 @@ def _bare_source(code: CodeType, file: str) -> tuple[str, list[str]]:
         if found := [node for node in ast.walk(tree) if _defines(node, code)]:
             source, outside = _without_local_names(_Bare().visit(ast.Module(found, [])))
             return source, sorted({*outside, *code.co_freevars})
-    return _compiled(code), [*code.co_names, *code.co_freevars]  # typed at a prompt
+    return compiled_digest(code), [*code.co_names, *code.co_freevars]  # typed at a prompt
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
@@ -94,8 +94,11 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
     return is_lambda and getattr(node, "lineno", None) == code.co_firstlineno
 
 
-def _compiled(code: CodeType) -> str:
-    constants = [_compiled(c) if isinstance(c, CodeType) else _plain(c) for c in code.co_consts]
+def compiled_digest(code: CodeType) -> str:
+    """A digest of the instructions, for a function whose source is in no file."""
+    constants = [
+        compiled_digest(c) if isinstance(c, CodeType) else _plain(c) for c in code.co_consts
+    ]
     return digest(code.co_code.hex(), code.co_names, constants)
 
 

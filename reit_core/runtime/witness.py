@@ -51,7 +51,14 @@ def weights_witness(weights: Mapping[str, Tensor]) -> Witness:
 def value_witness(name: str, value: Any) -> Witness:
     """Of a JSON value, whose floats may be rounded otherwise on another processor."""
     floats: list[float] = []
-    rest = json.loads(json.dumps(value), parse_float=lambda text: floats.append(float(text)))
+
+    def set_aside(text: str) -> int | None:
+        if float(text).is_integer():
+            return int(float(text))
+        floats.append(float(text))
+        return None
+
+    rest = json.loads(json.dumps(value), parse_float=set_aside)
     compressed = torch.tensor(floats, dtype=torch.float64).asinh()  # or a large one hides the rest
     return {name: digest(rest), f"the numbers in {name}": sketch(compressed)}
 

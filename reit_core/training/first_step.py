@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reit_core.method.sampler import token_mode
-from reit_core.method.saved import token_settings
+from reit_core.method.entangling import token_settings
+from reit_core.method.modes import token_mode
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import frozen, true_float32
 from reit_core.runtime.seeds import seeded

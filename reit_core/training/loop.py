@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from reit_core.acceleration.fast_pass import wants_compile
-from reit_core.method.sampler import token_mode
-from reit_core.method.saved import token_settings
+from reit_core.method.entangling import token_settings
+from reit_core.method.modes import token_mode
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import out_of_time, stop_if_out_of_time
 from reit_core.runtime.devices import choose_device, explaining_memory, repeatable

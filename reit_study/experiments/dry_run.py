@@ -7,7 +7,6 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from reit_audit.attacks.catalog import ATTACKS
-from reit_audit.attacks.catalog import UNBROKEN as UNBROKEN
 from reit_audit.results import Result
 from reit_audit.sanity import SANITY_IMAGES
 from reit_core.acceleration.fast_pass import wants_compile, wants_float16
@@ -18,8 +17,9 @@ from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
 from reit_study.experiments.models import Trained
-from reit_study.experiments.store import CHECKPOINT, Record
-from reit_study.experiments.study import Request, Study
+from reit_study.experiments.requests import Record, Request
+from reit_study.experiments.store import CHECKPOINT
+from reit_study.experiments.study import Study
 from reit_study.experiments.timing import PassTimes, now
 from reit_study.settings.profiles import Settings
 
@@ -85,7 +85,7 @@ class DryRun(Study):
 
     def _record(self, request: Request, seconds: float, result: Any) -> Record:
         record = {"key": digest(request), "request": request, "seconds": seconds, "result": result}
-        return record | {"hardware": self.store.hardware, "commit": None}
+        return record | {"inputs": {}, "hardware": self.store.hardware, "commit": None}
 
     def _times(self, model: nn.Module, batch: int) -> PassTimes:
         images = self.data.test[0][0].to(self.device).repeat(batch, 1, 1, 1)

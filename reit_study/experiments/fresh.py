@@ -1,4 +1,4 @@
-"""When a fresh run began. It outlives an interrupt, so that the same command goes on."""
+"""Record when a `--fresh` run started, so that it can resume after an interrupt."""
 
 import os
 import time
@@ -11,7 +11,7 @@ from reit_core.runtime.seeds import digest
 
 
 def begin_fresh_run(out: Path, name: str) -> float:
-    """The time before which stored results are ignored: now, or an unfinished run's beginning."""
+    """The time before which stored results are ignored: now, or when an unfinished run began."""
     marker = _marker(out, name)
     with suppress(FileNotFoundError, ValueError):
         since = float(marker.read_text(encoding="utf-8"))

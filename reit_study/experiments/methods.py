@@ -1,22 +1,27 @@
 """Methods by name. A method is a function that changes a new model before it is trained."""
 
+import copy
 import inspect
 import runpy
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import chdir, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import CellType, FunctionType
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from reit_core.method.calibration import calibrate
-from reit_core.method.layer import entangle
-from reit_core.runtime.fingerprints import fingerprint
+from reit_core.method.entangling import entangle
 from reit_core.runtime.settings import unknown
+from reit_core.runtime.sources import function_digest
 from reit_study.settings.fields import METHOD_LABELS, Settings
 
 Change = Callable[..., nn.Module | None]
+T = TypeVar("T")
 
 
 def vanilla(model: nn.Module) -> None:
@@ -63,17 +68,25 @@ class Method:
         if not isinstance(self.source, str):
             return self.source
         file, _, name = self.source.rpartition(":")
-        path = Path(file).expanduser()
-        if not path.is_file():
+        if not self._file.is_file():
             raise FileNotFoundError(f"There is no file {file} for the method {name!r}.")
-        functions = {k: v for k, v in runpy.run_path(str(path)).items() if callable(v)}
+        if str(self._file.parent) not in sys.path:  # as `python FILE.py` has it
+            sys.path.insert(0, str(self._file.parent))
+        defined = self._beside_its_file(lambda: runpy.run_path(str(self._file)))
+        functions = {key: value for key, value in defined.items() if callable(value)}
         if name not in functions:
             raise ValueError(f"{file}: {unknown('function', name, functions)}")
         return functions[name]
 
     def own_code(self) -> str | None:
-        """A digest of a user's function, and of all that it calls or reads."""
-        return None if self.built_in else fingerprint(self.change).own
+        """A digest of a user's function: its source, and the plain values that it reads."""
+        return None if self.built_in else function_digest(self.change)
+
+    def with_variables_fixed(self) -> "Method":
+        """The same method, which no longer sees a later change of a loop's variable."""
+        if self.built_in or not isinstance(self.source, FunctionType):
+            return self
+        return replace(self, source=_with_copied_variables(self.source))
 
     def settings_read(self, settings: Settings) -> dict[str, Any] | None:
         """The settings that a user's function can see. A built-in one's are in its request."""
@@ -86,6 +99,11 @@ class Method:
     def apply(self, model: nn.Module, **offers: Callable[[], Any]) -> nn.Module:
         """The changed model. The function gets those of `offers` that it names as parameters."""
         arguments = {key: offers[key]() for key in self._parameters() if key in offers}
+        if isinstance(self.source, str):  # it may be called twice, so it gets a copy
+            return self._beside_its_file(lambda: self._changed(copy.deepcopy(model), arguments))
+        return self._changed(model, arguments)
+
+    def _changed(self, model: nn.Module, arguments: dict[str, Any]) -> nn.Module:
         changed = self.change(model, **arguments)
         if changed is not None and not isinstance(changed, nn.Module):
             raise ValueError(
@@ -96,3 +114,36 @@ class Method:
 
     def _parameters(self) -> list[str]:
         return list(inspect.signature(self.change).parameters)[1:]
+
+    @cached_property
+    def _file(self) -> Path:
+        return Path(str(self.source).rpartition(":")[0]).expanduser().absolute()
+
+    def _beside_its_file(self, action: Callable[[], T]) -> T:
+        """A relative path is looked for beside the file first, and then in the working folder."""
+        with suppress(FileNotFoundError), chdir(self._file.parent):
+            return action()
+        return action()
+
+
+def _with_copied_variables(function: FunctionType) -> FunctionType:
+    """The function and its module's other functions, with their own copy of the variables."""
+    variables = dict(function.__globals__)
+
+    def copied(original: FunctionType) -> FunctionType:
+        cells = tuple(map(_copied_cell, original.__closure__ or ()))
+        new = FunctionType(original.__code__, variables, None, original.__defaults__, cells)
+        new.__kwdefaults__ = original.__kwdefaults__
+        vars(new).update(vars(original))
+        return new
+
+    for name, value in function.__globals__.items():
+        if isinstance(value, FunctionType) and value.__globals__ is function.__globals__:
+            variables[name] = copied(value)
+    return copied(function)
+
+
+def _copied_cell(cell: CellType) -> CellType:
+    with suppress(ValueError):  # not assigned yet
+        return CellType(cell.cell_contents)
+    return cell

@@ -1,4 +1,4 @@
-"""From settings to the data and models that they name."""
+"""Load the data and build the models that a study's settings describe."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.backbones import build_classifier
-from reit_core.method.layer import entangle
-from reit_core.method.sampler import entangled_layers, seed_tokens, token_mode
+from reit_core.method.entangling import entangle
+from reit_core.method.modes import token_mode
+from reit_core.method.sampler import entangled_layers, seed_tokens
 from reit_core.runtime.seeds import seeded
+from reit_core.runtime.settings import Natural, number, read_value
 from reit_core.training.checkpoints import load_checkpoint, token_settings
 from reit_study.data.datasets import Data, Split, load_data
 from reit_study.experiments.methods import Method
+from reit_study.experiments.requests import plain_values
 from reit_study.experiments.store import checked_weights
 from reit_study.settings.profiles import Settings
 
@@ -41,13 +44,15 @@ def initial_model(settings: Settings, data: Data, method: str | Method, seed: in
     """Every method of one seed starts from the same weights."""
     if isinstance(method, str):
         method = Method.named(method)
+    seed = read_value("seed", seed, Natural)
     with seeded("initial weights", seed):
         plain = build_classifier(
             settings.backbone,
             data.classes,
             image_size=settings.image_size,
-            statistics=data.statistics,
+            statistics="weights" if settings.statistics == "weights" else data.statistics,
             weights=settings.weights,
+            enlarge_to=settings.enlarge_to,
         )
     with seeded("method", seed):
         model = method.apply(
@@ -90,23 +95,23 @@ class Trained:
     def history(self) -> list[dict[str, float]]:
         return self.record["result"]["history"]
 
-    def own_method(self) -> list[Any] | None:
-        """For a key: what a user's method adds to the weights."""
-        if self.method.built_in:
-            return None
-        return [self.method.own_code(), self.record.get("inputs", {}).get("method's settings")]
+    def own_method(self) -> str | None:
+        """The digest of a user's method, as it was when the model was trained."""
+        return None if self.method.built_in else self.record["inputs"].get("the method's source")
 
     def at_inference(self, **changes: Any) -> "Trained":
         """The same weights, run another way.
 
         Takes the arguments of `entangle`; `mode`, as in `token_mode`; `gains`, a factor on each
-        layer's R; and `input_noise`, a deviation in pixels.
+        layer's R; and `input_noise`, a deviation in pixels. Calls may be chained, and where two
+        name the same argument, the later one holds.
         """
         tokens = self.record["request"]["tokens"] or {}
         if "calibration" in self.record["request"]:  # it has replaced these two
             tokens = {key: value for key, value in tokens.items() if key not in ("std", "bias")}
-        new = {key: value for key, value in changes.items() if tokens.get(key) != value}
-        return replace(self, changes=self.changes | new)
+        given = {key: _typed(key, value) for key, value in plain_values(changes).items()}
+        merged = self.changes | given
+        return replace(self, changes={k: v for k, v in merged.items() if tokens.get(k) != v})
 
     @contextmanager
     def opened(self, device: torch.device) -> Iterator[nn.Module]:
@@ -130,3 +135,9 @@ class Trained:
         model = self.rebuild()
         model.load_state_dict(weights)
         return model.eval()
+
+
+def _typed(name: str, value: Any) -> Any:
+    if name in ("seed", "steps") and isinstance(value, int | float | str):
+        return read_value(name, value, Natural)
+    return number(value) if isinstance(value, str) else value

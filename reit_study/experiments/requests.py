@@ -15,7 +15,16 @@ from reit_core.runtime.seeds import digest
 from reit_study.settings.profiles import Settings
 
 Request = dict[str, Any]
-STARTING_POINT = ("backbone", "weights", "image_size", "train_images", "validation_images")
+Record = dict[str, Any]  # a request with its result, and where that came from
+STARTING_POINT = (
+    "backbone",
+    "weights",
+    "statistics",
+    "enlarge_to",
+    "image_size",
+    "train_images",
+    "validation_images",
+)
 
 
 def training_request(method: str, seed: int, settings: Settings) -> Request:
@@ -66,7 +75,34 @@ def attack_request(
 
 def request_id(request: Request) -> str:
     """Equal for two requests exactly if they ask for the same result."""
-    return digest(_essence(json.loads(json.dumps(request))))
+    return digest(_essence(_as_json(request)))
+
+
+def stages_of(request: Request) -> tuple[str, ...]:
+    """The stages of our code that decide a result. Each has a revision number."""
+    if request["kind"] == "attack":
+        names = {request["attack"], *request.get("further", ())} - {*request.get("own", ())}
+        has_parts = any(ATTACKS[name].parts for name in names & ATTACKS.keys())
+        return ("layer", "attack", "worst case") if has_parts else ("layer", "attack")
+    return ("layer", "trainer") if request["kind"] == "train" else ("layer",)
+
+
+def plain_values(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's own."""
+    if isinstance(value, dict):
+        return {key: plain_values(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(plain_values, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_json(value: Any) -> Any:
+    """As it would be read from a record, and with 1.0 as 1."""
+
+    def read_float(text: str) -> float | int:
+        return int(float(text)) if float(text).is_integer() else float(text)
+
+    return json.loads(json.dumps(value), parse_float=read_float)
 
 
 def _without_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -91,16 +127,17 @@ def _essence(request: Request) -> Request:
             defaults = _attack_defaults(name)
             essence["settings"][name] = _without_defaults(request["settings"][name], defaults)
     else:
+        essence.pop("source", None)  # format 1 has it. Format 2 has it among the inputs.
         essence["models"] = [_essence(model) for model in request["models"]]
     return essence
 
 
 @cache
 def _training_defaults() -> Request:
-    return json.loads(json.dumps(training_request("reit", 0, Settings())))
+    return _as_json(training_request("reit", 0, Settings()))
 
 
 @cache
 def _attack_defaults(name: str) -> dict[str, Any]:
     defaults = resolve_settings([name], {})[name] if name in ATTACKS else {}
-    return json.loads(json.dumps(defaults))
+    return _as_json(defaults)

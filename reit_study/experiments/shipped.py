@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from reit_core.runtime.files import read_json
-from reit_study.experiments.requests import Request, request_id
-from reit_study.experiments.store import CODE, Record
-from reit_study.experiments.study import Study
-from reit_study.resources import SHIPPED_RESULTS, shipped_results, source_digest
-from reit_study.settings.profiles import Settings, recorded_settings
+from reit_core.runtime.sources import function_digest
+from reit_core.runtime.witness import differences, revisions
+from reit_study.experiments import migrations
+from reit_study.experiments.requests import Record, Request, request_id, stages_of
+from reit_study.experiments.study import Study, is_ours
+from reit_study.resources import SHIPPED_RESULTS, shipped_results
+from reit_study.settings.profiles import Settings
 
-_PARTS = {"method": "the method", "training": "training", "evaluation": "the attacks"}
+_PARTS = {
+    "layer": "the method",
+    "trainer": "training",
+    "attack": "the attacks",
+    "worst case": "the worst cases",
+}
 
 
 class ShippedStudy(Study):
@@ -47,7 +54,7 @@ class ShippedStudy(Study):
         if not (folder / f"{name}.json").exists():
             raise FileNotFoundError(f"{folder} holds no finished run of {name} ({name}.json).")
         index = read_json(folder / f"{name}.json", "study")
-        return cls(name, recorded_settings(index["settings"]), out, index, folder)
+        return cls(name, migrations.recorded_settings(index["settings"]), out, index, folder)
 
     @cached_property
     def records(self) -> dict[str, Record]:
@@ -55,7 +62,7 @@ class ShippedStudy(Study):
         paths = [self.folder / "records" / f"{key}.json" for key in self.index["records"].values()]
         if missing := [path for path in paths if not path.exists()]:
             raise FileNotFoundError(f"{missing[0]} is missing. Copy the whole results folder.")
-        records = [read_json(path, "record") for path in paths]
+        records = [migrations.read_entry(path) for path in paths]
         return {request_id(record["request"]): record for record in records}
 
     @property
@@ -64,17 +71,16 @@ class ShippedStudy(Study):
 
     @property
     def classes(self) -> int:
-        # An index of release 0.1.0 does not count them.
+        # The oldest indexes do not count them.
         return self.index.get("classes") or (100 if self.data_name == "cifar100" else 10)
 
     def caveat(self) -> str:
-        """A sentence on the code that has changed since the records were made, if any has."""
+        """A sentence on the stages whose revision has risen since the records were made."""
         changed, commits, outdated = set(), set(), 0
         for record in self.records.values():
-            source = record.get("source", {})
-            parts = CODE[record["request"]["kind"]]
-            if differing := {part for part in parts if source.get(part) != source_digest(part)}:
-                changed |= differing
+            stages = stages_of(record["request"])
+            if risen := {s for s in stages if differences(record["witness"], revisions(s))}:
+                changed |= risen
                 commits.add(record["commit"] or f"release {record['release']}")
                 outdated += 1
         if not changed:
@@ -93,6 +99,17 @@ class ShippedStudy(Study):
     def require_methods(self) -> None:
         pass
 
+    def _require_same_function(self, record: Record, function: Callable[..., Any]) -> None:
+        if "source" in record["request"] and "the function's source" not in record["inputs"]:
+            is_same = migrations.measured_by(record, function)
+        else:
+            is_same = record["inputs"]["the function's source"] == function_digest(function)
+        if not is_same and not is_ours(function):
+            raise ValueError(
+                f"The {self.origin} record of {function.__name__} was made by another version of "
+                "that function. To compute it, set recompute = True in the first cell."
+            )
+
     def _checkpoint(self, record: Record) -> Path | None:
         return None
 
@@ -101,9 +118,14 @@ class ShippedStudy(Study):
 
     def _serve(self, label: str, request: Request, get: Callable[[], Any]) -> Record:
         record = self.records.get(request_id(request))
+        record = record or migrations.averaged_square_of_the_first_audit(
+            request, self.records.values()
+        )
         if record is None:
-            raise ValueError(
-                f"No {self.origin} record answers for {label}. To compute it, set recompute = True "
-                "in the first cell."
-            )
+            advice = "To compute it, set recompute = True in the first cell."
+            if self.name == "audit" and migrations.holds_the_first_audit(self.folder):
+                advice = (
+                    f"Draw this older audit with `reit reproduce audit --records {self.folder}`."
+                )
+            raise ValueError(f"No {self.origin} record answers for {label}. {advice}")
         return super()._serve(label, request, lambda: (record, self.origin))

@@ -1,9 +1,11 @@
-"""Finished results, each in a folder named after everything that decided it.
+"""The store: finished and unfinished results, one folder each.
 
-A key is KIND-QUESTION-CODE. The question is the request with the digests of its data and weights.
-So entries that differ only in the code are siblings, and the user may say that one is to be kept.
+An entry holds a request (the settings), its inputs (the data, the weights and the user's own
+functions) and a witness of our code. It is reused only if all three agree with the present ones.
+The user may keep an entry whose witness differs, but never one whose inputs do.
 """
 
+import json
 import shutil
 import time
 from collections.abc import Callable
@@ -15,32 +17,17 @@ from typing import Any
 from reit_core import __version__
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import OutOfTime, out_of_time
-from reit_core.runtime.files import (
-    DamagedFileError,
-    read_json,
-    read_tensors,
-    write_atomically,
-    write_json,
-)
-from reit_core.runtime.fingerprints import changed_code
+from reit_core.runtime.files import DamagedFileError, read_tensors, write_json
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
+from reit_core.runtime.witness import Witness, differences
 from reit_core.training.state import STATE
-from reit_study.experiments import released
-from reit_study.experiments.requests import Request, request_id
-from reit_study.resources import commit, source_digest, versions
+from reit_study.experiments import migrations
+from reit_study.experiments.requests import Record, Request, request_id
+from reit_study.resources import commit, versions
 
 RECORD, CHECKPOINT, WORK, BEGUN = "record.json", "model.safetensors", "unfinished", "begun.json"
-
-# The folders of reit_core whose source a record notes, so that a page can say when it has changed.
-CODE = {
-    "train": ("method", "training"),
-    "attack": ("method", "evaluation"),
-    "measure": ("method",),
-}
-KEPT_KINDS = {None: (), "training": ("train",), "all": tuple(CODE)}
-RELEASED = "release 0.1.0"
-Record = dict[str, Any]
+KEPT_KINDS = {None: (), "training": ("train",), "all": ("train", "attack", "measure")}
 
 
 class Store:
@@ -48,41 +35,44 @@ class Store:
         self, root: Path, hardware: str, fresh_since: float | None = None, keep: str | None = None
     ) -> None:
         self.root, self.hardware, self.fresh_since, self.keep = root, hardware, fresh_since, keep
-        self.explained: set[str] = set()
+        self._request_ids: dict[str, str] = {}  # by key, so that a search reads each entry once
 
     def folder(self, key: str) -> Path:
         return self.root / key
 
-    def was_asked(self, request: Request, inputs: dict[str, Any]) -> bool:
-        """Whether it has an entry for this question, by any code and finished or not."""
-        return ranks.on_first_rank(lambda: any(self.root.glob(f"{_question(request, inputs)}-*")))
+    def entries(self, request: Request) -> list[Record]:
+        """The finished and unfinished entries of a request, the newest first."""
+        for folder in self.root.glob(f"{request['kind']}-*"):
+            if folder.name not in self._request_ids and (entry := self._entry(folder.name)):
+                self._request_ids[folder.name] = request_id(entry["request"])
+        wanted = request_id(request)
+        keys = [key for key, found in self._request_ids.items() if found == wanted]
+        entries = [entry for entry in map(self._entry, keys) if entry]
+        return sorted(entries, key=lambda entry: -self.folder(entry["key"]).stat().st_mtime)
 
     def get(
         self,
         request: Request,
-        inputs: dict[str, Any],
+        inputs: Witness,
         compute: Callable[[Path], Any],
-        code: dict[str, str] | None = None,
+        code: Witness | None = None,
     ) -> tuple[Record, str]:
         """The record, and whether it was "computed", "resumed", "reused" or "kept".
 
-        `request` holds settings, `inputs` the digests of data, weights and the user's own code,
-        and `code` a fingerprint's. `compute` gets the entry's folder, and keeps whatever lets it
-        resume in the subfolder WORK.
+        `code` is the witness of our code. `compute` gets the entry's folder, and saves whatever
+        lets it resume in the subfolder WORK.
         """
-        key = ranks.gather(f"{_question(request, inputs)}-{digest(code)[:8]}")[0]
-        entry = {"key": key, "request": request, "inputs": inputs, "code": code or {}}
-        folder = self.folder(key)
-        with ranks.holding(folder):
-            record = ranks.on_first_rank(lambda: self._finished(entry))
-            if record is not None:
-                return record, "kept" if record.get("kept") else "reused"
-            resumed, kept = ranks.on_first_rank(lambda: self._begin(entry))
-            source = {part: source_digest(part) for part in CODE[request["kind"]]}
+        inputs, witness = json.loads(json.dumps([inputs, code or {}]))
+        asked = {"request": request, "inputs": inputs, "witness": witness}
+        key = ranks.on_first_rank(lambda: self._choose(asked))
+        asked |= {"key": key, "inputs": migrations.without_format_1_inputs(inputs)}
+        with ranks.holding(self.folder(key)):
+            if record := ranks.on_first_rank(lambda: self._reuse(asked)):
+                return record, "kept" if record["kept"] else "reused"
+            resumed, kept = ranks.on_first_rank(lambda: self._begin(asked))
             start = time.monotonic()
-            result = compute(folder)
-            record = entry | {
-                "source": source,
+            result = compute(self.folder(key))
+            record = asked | {
                 "release": __version__,
                 "commit": commit(),
                 "versions": versions(),
@@ -94,91 +84,87 @@ class Store:
                 "kept": kept,
                 "result": result,
             }
-            ranks.on_first_rank(lambda: self._finish(folder, record))
+            ranks.on_first_rank(lambda: self._finish(record))
         if ranks.any_rank(out_of_time())[0]:
             raise OutOfTime
         return record, "resumed" if resumed else "computed"
 
-    def _finished(self, entry: Record) -> Record | None:
-        """The entry's record, or a sibling's that the user keeps."""
-        folder, kind = self.folder(entry["key"]), entry["request"]["kind"]
+    def _choose(self, asked: Record) -> str:
+        """The key of the best entry that may serve, or else a new one."""
+        request = asked["request"]
+        entries = self.entries(request)
+        if usable := [entry for entry in entries if self._may_serve(entry, asked)]:
+            return max(usable, key=lambda entry: self._progress(entry, asked))["key"]
+        if not self.fresh_since:
+            if begun := migrations.unfinished_format_1_training(self.root, asked):
+                write_json(self.folder(begun["key"]) / BEGUN, "begun result", begun)
+                return begun["key"]
+            if entries:
+                notice(_why_it_is_computed_again(entries, asked))
+            else:
+                migrations.explain_the_older_quick_profile(self, request)
+        variant = digest(asked["inputs"], asked["witness"])[:8]
+        return f"{request['kind']}-{request_id(request)}-{variant}"
+
+    def _may_serve(self, entry: Record, asked: Record) -> bool:
+        if differences(entry["inputs"], asked["inputs"]):
+            return False
+        keeps = asked["request"]["kind"] in KEPT_KINDS[self.keep]
+        return keeps or not differences(entry["witness"], asked["witness"])
+
+    def _progress(self, entry: Record, asked: Record) -> tuple[int, int, bool]:
+        """Finished entries come first, and then the training that has got furthest."""
+        steps = 0
+        if "result" not in entry:
+            with suppress(OSError, ValueError):
+                state = self.folder(entry["key"]) / WORK / STATE
+                steps = read_tensors(state, "training state")[1]["step"]
+        return "result" in entry, steps, not differences(entry["witness"], asked["witness"])
+
+    def _reuse(self, asked: Record) -> Record | None:
+        folder = self.folder(asked["key"])
         for partial in folder.rglob(".*.partial"):  # left by a run that was killed
             partial.unlink()
-        path = folder / RECORD
-        if self.fresh_since and not (path.exists() and path.stat().st_mtime >= self.fresh_since):
+        record = _read(folder / RECORD, "record")
+        if not record or not self._may_serve(record, asked):
             return None
-        if record := _whole_record(folder, entry["request"]):
-            return record
-        if kind not in KEPT_KINDS[self.keep]:
+        if (folder / RECORD).stat().st_mtime < (self.fresh_since or 0):
             return None
-        for sibling in self._siblings(entry):
-            if record := _whole_record(sibling, entry["request"]):
-                if kind == "train":
-                    write_atomically(folder / CHECKPOINT, (sibling / CHECKPOINT).read_bytes())
-                record |= {"key": entry["key"], "kept": _changes(record, entry)}
-                self._finish(folder, record)
-                return record
-        return None
+        if asked["request"]["kind"] == "train":
+            try:
+                checked_weights(folder / CHECKPOINT, record)
+            except (DamagedFileError, FileNotFoundError) as error:
+                notice(f"{error} Computing it again.")
+                return None
+        if (updated := _vouched_for(record, asked)) != record:
+            write_json(folder / RECORD, "record", updated)
+        return updated
 
-    def _begin(self, entry: Record) -> tuple[bool, list[str]]:
-        """Whether there is work to resume, and what has changed in the code since it was begun."""
-        folder = self.folder(entry["key"])
-        begun = _read(folder / BEGUN)
-        same = begun and request_id(begun["request"]) == request_id(entry["request"])
-        if not same or begun["time"] < (self.fresh_since or 0):
+    def _begin(self, asked: Record) -> tuple[bool, list[str]]:
+        """Whether there is work to resume, and the changes that the user has kept it through."""
+        folder = self.folder(asked["key"])
+        begun = _read(folder / BEGUN, "begun result")
+        if (
+            not begun
+            or not self._may_serve(begun, asked)
+            or begun["time"] < (self.fresh_since or 0)
+        ):
             shutil.rmtree(folder / WORK, ignore_errors=True)
-            begun = entry | {"time": time.time(), "kept": []}
-        siblings = [] if self.fresh_since else self._siblings(entry)
-        if siblings and entry["request"]["kind"] not in KEPT_KINDS[self.keep]:
-            self._explain(entry, siblings[0])
-        elif siblings:
-            furthest = max(siblings, key=_steps_done)
-            if _steps_done(furthest) > _steps_done(folder):
-                shutil.copytree(furthest / WORK, folder / WORK, dirs_exist_ok=True)
-                begun["kept"] = _changes(_read(furthest / BEGUN), entry)
-        if not self.fresh_since and self._take_over_released_run(entry):
-            begun["kept"] = [RELEASED]
+            begun = asked | {"time": time.time(), "kept": []}
+        begun = _vouched_for(begun, asked)
         write_json(folder / BEGUN, "begun result", begun)
         return any((folder / WORK).rglob("*.safetensors")), begun["kept"]
 
-    def _take_over_released_run(self, entry: Record) -> bool:
-        work = self.folder(entry["key"]) / WORK
-        if entry["request"]["kind"] != "train" or work.exists():
-            return False
-        for old in released.released_entries(self.root, "train"):
-            if released.is_unfinished_run_of(old / WORK, entry["request"], entry["inputs"]):
-                (old / WORK).rename(work)
-                notice(f"Going on with a training that {RELEASED} began.")
-                return True
-        return False
-
-    def _siblings(self, entry: Record) -> list[Path]:
-        """Entries for the same question by other code, the newest first."""
-        question = entry["key"].rpartition("-")[0]
-        found = [path for path in self.root.glob(f"{question}-*") if path.name != entry["key"]]
-        found = [path for path in found if (path / RECORD).exists() or _steps_done(path)]
-        for path in released.released_entries(self.root, entry["request"]["kind"]):
-            if released.answers(path / RECORD, entry["request"], entry["inputs"]):
-                found.append(path)
-        return sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)
-
-    def _explain(self, entry: Record, sibling: Path) -> None:
-        kind = entry["request"]["kind"]
-        if kind in self.explained:
-            return
-        self.explained.add(kind)
-        theirs = _read(sibling / RECORD, "record") or _read(sibling / BEGUN)
-        what, word = ("training", "training") if kind == "train" else ("result", "all")
-        notice(
-            f"The store has this {what} from other code ({', '.join(_changes(theirs, entry))}), "
-            "so it is computed again. If the change cannot matter, stop, and keep it with "
-            f'--keep {word} (in a notebook, keep = "{word}").'
-        )
-
-    def _finish(self, folder: Path, record: Record) -> None:
+    def _finish(self, record: Record) -> None:
+        folder = self.folder(record["key"])
         write_json(folder / RECORD, "record", record)
         shutil.rmtree(folder / WORK, ignore_errors=True)
         (folder / BEGUN).unlink(missing_ok=True)
+
+    def _entry(self, key: str) -> Record | None:
+        folder = self.folder(key)
+        entry = _read(folder / RECORD, "record") or _read(folder / BEGUN, "begun result")
+        return entry and entry | {"key": key}
 
 
 def checked_weights(path: Path, record: Record) -> dict[str, Any]:
@@ -189,37 +175,44 @@ def checked_weights(path: Path, record: Record) -> dict[str, Any]:
     return weights
 
 
-def _question(request: Request, inputs: dict[str, Any]) -> str:
-    return f"{request['kind']}-{digest(request_id(request), inputs)}"
-
-
-def _whole_record(folder: Path, request: Request) -> Record | None:
-    if not (folder / RECORD).exists():
-        return None
+def _read(path: Path, kind: str) -> Record | None:
     try:
-        record = read_json(folder / RECORD, "record")
-        if request["kind"] == "train":
-            checked_weights(folder / CHECKPOINT, record)
-    except (DamagedFileError, FileNotFoundError) as error:
-        notice(f"{error} Computing it again.")
+        return migrations.read_entry(path, kind)
+    except FileNotFoundError:
         return None
-    # Keys leave out defaults, and a default may have changed.
-    return record if request_id(record["request"]) == request_id(request) else None
+    except DamagedFileError as error:
+        notice(f"{error} It is set aside, and will be computed again when it is needed.")
+        with suppress(FileNotFoundError):  # another run may have been quicker
+            path.replace(path.with_suffix(".damaged"))
+        return None
 
 
-def _changes(theirs: Record, ours: Record) -> list[str]:
-    if "code" not in theirs:
-        return [RELEASED]
-    return changed_code(theirs["code"], ours["code"]) or theirs["kept"]
+def _vouched_for(entry: Record, asked: Record) -> Record:
+    """The entry with the parts that it lacks, and the present witness if the user keeps it."""
+    changed = differences(entry["witness"], asked["witness"])
+    return entry | {
+        "inputs": asked["inputs"] | migrations.without_format_1_inputs(entry["inputs"]),
+        "witness": asked["witness"] | ({} if changed else entry["witness"]),
+        "kept": sorted({*entry["kept"], *changed}),
+    }
 
 
-def _steps_done(folder: Path) -> int:
-    with suppress(OSError, ValueError):
-        return read_tensors(folder / WORK / STATE, "training state")[1]["step"]
-    return 0
-
-
-def _read(path: Path, kind: str = "begun result") -> Record:
-    with suppress(FileNotFoundError, DamagedFileError):
-        return read_json(path, kind)
-    return {}
+def _why_it_is_computed_again(entries: list[Record], asked: Record) -> str:
+    entry = min(entries, key=lambda entry: len(differences(entry["inputs"], asked["inputs"])))
+    request, changed = asked["request"], differences(entry["inputs"], asked["inputs"])
+    name = request.get("method") or request.get("attack") or request.get("function")
+    noun = {"train": "training", "attack": "attack", "measure": "measurement"}[request["kind"]]
+    origin = f" from release {entry['release']}" * (
+        entry.get("release", __version__) != __version__
+    )
+    causes = ", ".join(changed or differences(entry["witness"], asked["witness"]))
+    line = (
+        f"The store has the {noun} {name}{origin}, but it differs in {causes}. Computing it again."
+    )
+    if changed:
+        return line
+    word = "training" if request["kind"] == "train" else "all"
+    return (
+        f"{line} If that cannot matter, stop, and keep it with --keep {word} (in a notebook, "
+        f'keep = "{word}").'
+    )

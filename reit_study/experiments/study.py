@@ -1,53 +1,67 @@
-"""A study: what a notebook asks for, served from the store or computed."""
+"""A study trains, attacks and measures for a notebook, and reuses what its store already has."""
 
-import inspect
 import json
-import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from reit_audit.attacks.catalog import ATTACKS
-from reit_audit.attacks.own import read_attacks
+from reit_audit.attacks.catalog import ATTACKS, read_attacks
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
-from reit_core.acceleration.fast_pass import wants_compile, wants_float16
+from reit_audit.witnesses import WITNESS_IMAGES
+from reit_core.acceleration.fast_pass import wants_compile, wants_float16, wants_tf32
 from reit_core.method.calibration import term_sizes
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.devices import choose_device, describe, true_float32
 from reit_core.runtime.files import write_json
-from reit_core.runtime.fingerprints import fingerprint
 from reit_core.runtime.seeds import digest, seeded
-from reit_core.runtime.settings import unknown
+from reit_core.runtime.settings import Count, Natural, read_value, unknown
+from reit_core.runtime.sources import function_digest
+from reit_core.runtime.witness import Witness, differences, revisions
 from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
 from reit_study.data.datasets import Data
+from reit_study.experiments import migrations, witnesses
 from reit_study.experiments.fresh import end_fresh_run
 from reit_study.experiments.methods import BUILT_IN, Change, Method
 from reit_study.experiments.models import Trained, data_of, first_images, initial_model
-from reit_study.experiments.requests import Request, attack_request, request_id, training_request
-from reit_study.experiments.starts import adopt_stored_start
-from reit_study.experiments.store import CHECKPOINT, WORK, Record, Store
+from reit_study.experiments.requests import (
+    STARTING_POINT,
+    Record,
+    Request,
+    attack_request,
+    plain_values,
+    request_id,
+    stages_of,
+    training_request,
+)
+from reit_study.experiments.store import CHECKPOINT, WORK, Store
 from reit_study.report import wording
 from reit_study.report.report import Report
-from reit_study.resources import bare_code
 from reit_study.settings.fields import METHOD_LABELS, Settings
 from reit_study.settings.profiles import changed_settings
 
 METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those of the paper
+# What `train` does with a change of each setting.
+_WHOLE_STUDY = {"profile", "device", "dataset", "data", "splits", "classes", "image_size"}
+_IN_THE_RECIPE = {*TrainSettings.model_fields, *STARTING_POINT, "seeds"}
+_READ_BY_TRAINING = _IN_THE_RECIPE | {
+    *("std", "bias", "search_steps", "search_step_size", "search_optimizer"),
+    *("inference", "renormalize", "calibration_ratio", "calibration_images"),
+}
 
 
 class Study:
-    """Each method turns its arguments into a request, and returns what the record of it says."""
+    """`train`, `attack` and `measure` each make a request, and return its stored or new result."""
 
     def __init__(
         self,
@@ -63,9 +77,6 @@ class Study:
         self.report = Report(name, self.describe, out)
         self.catalog = ATTACKS  # with the user's own attacks of the latest request
         self._methods = {method.name: method for method in map(Method.named, settings.methods)}
-
-    def __fingerprint__(self) -> Settings:
-        return self.settings
 
     @cached_property
     def device(self) -> torch.device:
@@ -117,7 +128,7 @@ class Study:
         return "; ".join(sorted({record["hardware"] for _, record, _ in self.served.values()}))
 
     def describe(self) -> dict[str, str]:
-        """What every table and figure says about itself."""
+        """The profile, data and model, which every caption names."""
         origin = "pretrained" if self.settings.weights else "from scratch"
         model = f"{self.settings.backbone}, {origin}"
         return {"profile": self.settings.profile, "data": self.data_name, "model": model}
@@ -155,17 +166,17 @@ class Study:
     def train(self, method: str, seed: int | None = None, **changes: Any) -> Trained:
         """A model of the named method, under the study's settings but for `changes`."""
         settings, chosen = changed_settings(self.settings, **changes), self._method(method)
-        seed = settings.seeds[0] if seed is None else seed
+        seed = settings.seeds[0] if seed is None else read_value("seed", seed, Natural)
         request = training_request(chosen.name, seed, settings)
+        if others := self._other_changes(chosen, settings, changes):
+            request["changes"] = others
         details = [str(value) for key, value in changes.items() if key in ("backbone", "trainer")]
         label = " ".join([chosen.label, *details, f"seed {seed}"])
+        fixed = chosen.with_variables_fixed()
         record = self._serve(
             f"training {label}", request, lambda: self._train(request, settings, label)
         )
-
-        def rebuild() -> torch.nn.Module:
-            return initial_model(settings, self.data, chosen, seed)
-
+        rebuild = partial(self._rebuilt, fixed, settings, record)
         return Trained(label, record, self._checkpoint(record), method=chosen, rebuild=rebuild)
 
     def attack(self, model: Trained, name: Any, images: int | None, **given: Any) -> Result:
@@ -178,14 +189,15 @@ class Study:
     def audit(
         self, model: Trained, images: int | None, attack: Any = "adaptive", **given: Any
     ) -> dict[str, Result]:
-        """A worst case with its sanity checks, and each attack that it is the worst case of.
+        """The worst case of several attacks, with its sanity checks and each attack's own result.
 
         `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it.
         """
         names, self.catalog = read_attacks(attack)
         surrogates = list(given.pop("surrogates", ()))
+        images = read_value("images", images, Count | None)
         request = attack_request(
-            _model_request(model), names, self.catalog, images, self.settings, given
+            _model_request(model), names, self.catalog, images, self.settings, plain_values(given)
         )
         if surrogates:
             request["surrogates"] = [_model_request(surrogate) for surrogate in surrogates]
@@ -199,16 +211,18 @@ class Study:
         `images` are validation images on the device. Without models the call is
         `function(device, **arguments)`, and its value holds for this hardware only.
         """
-        source = bare_code(textwrap.dedent(inspect.getsource(function)))
+        arguments = plain_values(arguments)
+        if isinstance(arguments.get("seed"), float | str):
+            arguments["seed"] = read_value("seed", arguments["seed"], Natural)
         request = {
             "kind": "measure",
             "function": function.__name__,
-            "source": digest(source.split()),
             "models": [_model_request(model) for model in models],
             "arguments": arguments,
         }
         label = function.__name__.replace("_", " ")
         record = self._serve(label, request, lambda: self._measure(request, function, models))
+        self._require_same_function(record, function)
         return record["result"]
 
     def starting_sizes(self, method: str) -> list[float]:
@@ -228,7 +242,9 @@ class Study:
         records = [record for _, record, _ in self.served.values()]
         if kept := [record["kept"] for record in records if record.get("kept")]:
             changes = ", ".join(sorted({name for names in kept for name in names}))
-            self.report.note(f"{len(kept)} of these results come from other code ({changes}).")
+            self.report.note(
+                f"{len(kept)} of these results were kept although they differ in {changes}."
+            )
         rows = [
             {"result": label, "status": status, "seconds": record["seconds"]}
             | {key: record[key] for key in ("hardware", "commit")}
@@ -245,6 +261,9 @@ class Study:
             raise ValueError(unknown("method", str(name), {**BUILT_IN, **self._methods}))
         return Method.named(name)
 
+    def _require_same_function(self, record: Record, function: Callable[..., Any]) -> None:
+        """The store has checked that. A study that is drawn from records must do it here."""
+
     def _checkpoint(self, record: Record) -> Path | None:
         return self.store.folder(record["key"]) / CHECKPOINT
 
@@ -258,24 +277,59 @@ class Study:
             self.served[request_id(request)] = (label, record, status)
         return record
 
+    def _data_under(self, settings: Settings) -> Data:
+        """The study's data, of which one training may use another number of images."""
+        sizes = (settings.train_images, settings.validation_images)
+        if sizes == (self.settings.train_images, self.settings.validation_images):
+            return self.data
+        with warnings.catch_warnings(action="ignore"):  # the study's own data shows them
+            return data_of(settings)
+
+    def _other_changes(
+        self, method: Method, settings: Settings, changes: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The changes that only a user's method reads. One that nothing reads is refused."""
+        others = {}
+        for key in changes:
+            if getattr(settings, key) == getattr(self.settings, key):
+                continue
+            if key in _WHOLE_STUDY or (method.built_in and key not in _READ_BY_TRAINING):
+                raise ValueError(
+                    f"Cannot change {key} for one training. Open another study with it, as in "
+                    f"open_study(name, {key}=...)."
+                )
+            if not method.built_in and key not in _IN_THE_RECIPE:
+                others[key] = settings.portable()[key]
+        return others
+
+    def _rebuilt(self, method: Method, settings: Settings, record: Record) -> torch.nn.Module:
+        """A new model of a user's method, if the method still does what it did in training."""
+        data, seed = self._data_under(settings), record["request"]["seed"]
+
+        def build() -> tuple[torch.nn.Module, Witness]:
+            model = initial_model(settings, data, method, seed)
+            return model, witnesses.of_a_start(model, method, data, settings, self.device)[0]
+
+        model, inputs = build()
+        changed = differences(record["inputs"], inputs)
+        if changed and not differences(inputs, build()[1]):  # unseeded noise is no edit
+            raise ValueError(
+                f"The method {method.name!r} has changed since this model was trained (in "
+                f"{', '.join(changed)}). Train it again, or attack each model of a sweep before "
+                "the method's configuration changes."
+            )
+        return model
+
     def _train(self, request: Request, settings: Settings, label: str) -> tuple[Record, str]:
-        device, data, seed = self.device, self.data, request["seed"]
+        device, data, seed = self.device, self._data_under(settings), request["seed"]
         method = self._method(request["method"])
-        model = self.initial_model(settings, method.name, seed)
-        splits = [data.train.digest, data.validation.digest]
-        inputs = {
-            "data": digest(*splits, getattr(model, "spec", None)),
-            "splits": splits,
-            "weights": digest(model.state_dict()),
-            "bf16": uses_bf16(settings.precision, device),
-            "method": method.own_code(),
-            "method's settings": method.settings_read(settings),
+        model = initial_model(settings, data, method, seed)
+        inputs, witness = witnesses.of_a_start(model, method, data, settings, device)
+        inputs |= migrations.format_1_inputs(model, data) | {
+            "the training data": data.train.digest,
+            "the validation data": data.validation.digest,
+            "the use of bf16": uses_bf16(settings.precision, device),
         }
-        if not self.store.was_asked(request, inputs):
-            adopt_stored_start(model, self.store.folder("starts"))
-            inputs["weights"] = digest(model.state_dict())
-        found = fingerprint(train, method.change, model, weights=False)
-        code = found.code | {"the model's structure": found.own}
 
         def compute(folder: Path) -> dict[str, Any]:
             run = train(
@@ -297,24 +351,23 @@ class Study:
             )
             return vars(run) | {"weights": digest(model.state_dict())}
 
-        return self.store.get(request, inputs, compute, code)
+        return self.store.get(request, inputs, compute, witness)
 
     def _attack(self, request: Request, model: Trained, *surrogates: Trained) -> tuple[Record, str]:
         test = self.data.test.head(request["images"])
         own = {name: self.catalog[name] for name in request["own"]}
         attacks = [{n: own[n]} if n in own else n for n in (request["attack"], *request["further"])]
         compiles = wants_compile(self.settings.compile, self.device)
-        inputs = {
-            "data": test.digest,
-            "weights": model.record["result"]["weights"],
-            "method": model.own_method(),
-            "attacks": fingerprint(own).own if own else None,
-            "float16": compiles and wants_float16(self.settings.search_precision, self.device),
-        }
-        if surrogates:
-            inputs["surrogates"] = [
-                [other.record["result"]["weights"], other.own_method()] for other in surrogates
-            ]
+        images, precision = first_images(test, WITNESS_IMAGES), self.settings.search_precision
+        inputs, witness = witnesses.of_models(
+            [model, *surrogates], images, request["eps"], self.device
+        )
+        inputs["the test data"] = test.digest
+        inputs["the search's precision"] = _search_precision(precision, compiles, self.device)
+        if own:
+            with model.opened(self.device) as module:
+                inputs |= witnesses.of_own_attacks(own, request, module, images)
+            witness |= migrations.of_a_users_function()
 
         def compute(folder: Path) -> dict[str, Any]:
             # The warnings are in the results, and the notebooks show them.
@@ -335,45 +388,55 @@ class Study:
                     settings=request["settings"],
                     surrogates=others,
                     compile=compiles,
-                    search_precision=self.settings.search_precision,
+                    search_precision=precision,
                     out=folder / WORK,
                     progress=model.label,
                 )
             return {name: result.to_dict() for name, result in results.items()}
 
-        code = _code_that_runs([evaluate, own], model, *surrogates)
-        return self.store.get(request, inputs, compute, code)
+        return self.store.get(request, inputs, compute, witness | revisions(*stages_of(request)))
 
     def _measure(
         self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
     ) -> tuple[Record, str]:
-        inputs: dict[str, Any] = {"function": fingerprint(function).own}
+        inputs: Witness = {"the hardware": describe(self.device)}
+        witness: Witness = {}
         if models:
             sample = first_images(self.data.validation, self.settings.eval_batch_size)
-            inputs["data"] = digest(sample)
-            inputs["weights"] = [model.record["result"]["weights"] for model in models]
-            inputs["methods"] = [model.own_method() for model in models]
-        else:
-            inputs["hardware"] = describe(self.device)
+            inputs, witness = witnesses.of_models(models, sample, self.settings.eps, self.device)
+            inputs["the images"] = digest(sample)
+        inputs["the function's source"] = function_digest(function)
+
+        @contextmanager
+        def ready() -> Iterator[tuple[Callable[[], Any], list[torch.nn.Module]]]:
+            with ExitStack() as stack:
+                opened = [stack.enter_context(model.opened(self.device)) for model in models]
+                stack.enter_context(seeded("measure", model=torch.nn.ModuleList(opened)))
+                stack.enter_context(true_float32(self.device))
+                last = sample.to(self.device, copy=True) if models else self.device
+                yield partial(function, *opened, last, **request["arguments"]), opened
 
         def compute(_: Path) -> Any:
-            with ExitStack() as stack:
-                given: list[Any] = [stack.enter_context(m.opened(self.device)) for m in models]
-                stack.enter_context(seeded("measure", model=torch.nn.ModuleList(given)))
-                stack.enter_context(true_float32(self.device))
-                given.append(sample.to(self.device) if models else self.device)
-                value = function(*given, **request["arguments"])
-            return ranks.gather(json.loads(json.dumps(value)))[0]
+            with ready() as (run, _opened):
+                return ranks.gather(json.loads(json.dumps(run())))[0]
 
-        return self.store.get(request, inputs, compute, _code_that_runs(function, *models))
+        if not is_ours(function):
+            with ready() as (run, opened):
+                inputs |= witnesses.of_a_measurement(run, opened)
+            if models or "data" in vars(self):  # the function may read it from the study
+                inputs["the study's data"] = digest(self.data.train.digest, self.data.test.digest)
+        witness |= revisions("layer") | migrations.of_a_users_function()
+        return self.store.get(request, inputs, compute, witness)
 
     def _sizes(self, request: Request, method: str, seed: int) -> tuple[Record, str]:
         model = self.initial_model(self.settings, method, seed)
         sample = first_images(self.data.validation, self.settings.calibration_images)
-        found = fingerprint(term_sizes, model)
-        inputs = {"data": digest(sample), "model": found.own}
+        inputs, witness = witnesses.of_a_start(
+            model, self._method(method), self.data, self.settings, witnesses.CPU
+        )
+        inputs["the images"] = digest(sample)
         return self.store.get(
-            request, inputs, lambda _: list(term_sizes(model, sample).values()), found.code
+            request, inputs, lambda _: list(term_sizes(model, sample).values()), witness
         )
 
     def _export(self, folder: Path) -> None:
@@ -391,9 +454,15 @@ class Study:
         }
 
 
-def _code_that_runs(job: Any, *models: Trained) -> dict[str, str]:
-    changes = [model.method.change for model in models]
-    return fingerprint(job, Trained if models else None, changes).code
+def is_ours(function: Callable[..., Any]) -> bool:
+    """Whether it is a function of this package, for which the revision numbers vouch."""
+    return (function.__module__ or "").startswith("reit_study.")
+
+
+def _search_precision(asked: str, compiles: bool, device: torch.device) -> str:
+    if compiles and wants_float16(asked, device):
+        return "float16"
+    return "tf32" if wants_tf32(asked, device) else "float32"
 
 
 def _model_request(model: Trained) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """What release 0.1.0 wrote still opens and resumes, and its notebooks still run."""
 
+import re
 import runpy
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,15 +12,18 @@ from helpers import same_weights
 from studies import TINY, run_notebook, statuses_of
 
 from reit_core import load_checkpoint, token_mode, train
-from reit_core.method.saved import token_settings
+from reit_core.method.entangling import token_settings
 from reit_core.runtime.files import read_json, read_tensors, write_tensors
 from reit_core.runtime.seeds import digest
+from reit_study.experiments.migrations import recorded_settings
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
-from reit_study.settings.profiles import NOTEBOOKS, profile_settings, recorded_settings
+from reit_study.resources import FIRST_AUDIT, notebook_file
+from reit_study.settings.profiles import NOTEBOOKS, profile_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 RELEASE = Path(__file__).parents[1] / "data" / "release"
+SECOND_RELEASE = RELEASE.with_name("release_5e6a4a3")
 MADE = runpy.run_path(str(RELEASE / "make.py"))
 VALUES = read_json(RELEASE / "values.json", "record")
 
@@ -33,8 +38,6 @@ def out(tmp_path):
     assert sums == pytest.approx(VALUES["starting weights"], rel=1e-5)
     (state,) = out.rglob("state.safetensors")
     tensors, content = read_tensors(state, "training state")
-    for record in out.glob("store/train-*/record.json"):
-        record.write_text(record.read_text("utf-8").replace(content["start"], digest(start)))
     write_tensors(state, "training state", tensors, content | {"start": digest(start)})
     return out
 
@@ -74,7 +77,7 @@ def test_finished_results_in_a_store_are_kept_if_the_user_says_so(out, tmp_path,
     unasked = study_in(shutil.copytree(out, tmp_path / "copy"))
     unasked.train("vanilla")
     assert statuses_of(unasked) == ["computed"]
-    assert "from other code (release 0.1.0)" in capsys.readouterr().err
+    assert "from release 0.1.0, but it differs in the revision" in capsys.readouterr().err
 
     study = study_in(out, keep="all")
     model = study.train("vanilla")
@@ -82,6 +85,41 @@ def test_finished_results_in_a_store_are_kept_if_the_user_says_so(out, tmp_path,
     assert statuses_of(study) == ["kept", "kept"]
     (original,) = RELEASE.glob("study/store/*/model.safetensors")
     assert same_weights(load_checkpoint(model.path), load_checkpoint(original))
+
+
+def test_a_store_of_the_second_release_is_reused_and_gains_a_witness(tmp_path, monkeypatch):
+    out = shutil.copytree(SECOND_RELEASE / "study", tmp_path / "study")
+    assert not ShippedStudy.copied("finished", out / "results", None).caveat()
+    study = study_in(out)
+    study.attack(study.train("vanilla"), "fgsm", 20)
+    study.train("reit")
+    assert statuses_of(study) == ["reused", "reused", "resumed"]
+    monkeypatch.setattr("reit_core.training.objectives.ascend", lambda loss, x, *_: x)
+    study.train("vanilla")
+    assert statuses_of(study)[0] == "computed"
+
+
+def test_a_store_under_the_first_quick_profile_is_pointed_out(tmp_path, capsys, monkeypatch):
+    out = shutil.copytree(RELEASE / "quick", tmp_path / "quick")
+    small = {"backbone": "swin_micro", "train_images": 32, "device": "cpu"}
+    with monkeypatch.context() as stop, pytest.raises(KeyboardInterrupt):
+        stop.setattr("reit_study.experiments.study.train", Mock(side_effect=KeyboardInterrupt))
+        Study("test", profile_settings("quick", **small), out).train("vanilla")
+    advice = re.search(r"--set (.*) --keep all", capsys.readouterr().err)[1]
+    given = dict(word.split("=") for word in advice.split())
+    study = Study("test", profile_settings("quick", **small | given), out, keep="all")
+    (original,) = RELEASE.glob("quick/store/*/model.safetensors")
+    assert study.train("vanilla").path.read_bytes() == original.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["audit", "cost"])
+def test_the_first_releases_records_are_drawn(name, tmp_path):
+    records = RELEASE / "quick" / "results"
+    script = notebook_file(name, records).with_suffix(".py")
+    study = run_notebook(script, records=str(records), out=str(tmp_path))["study"]
+    assert len(study.served) == len(study.records)
+    assert (tmp_path / "figures" / f"{name}.png").exists()
 
 
 def test_records_are_drawn_and_say_that_the_code_has_changed():
@@ -107,9 +145,10 @@ def shared_out(tmp_path_factory):
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_a_released_notebook_runs(name, shared_out):
     parameters = {"out": str(shared_out)}
-    if name in ("derivation", "audit"):  # these reach into models, so they must compute
+    if name == "derivation":  # it reaches into a model, so it must compute
         parameters |= TINY | {"profile": "quick"}
-    study = run_notebook(RELEASE / "notebooks" / f"{name}.py.txt", **parameters)["study"]
+    script = FIRST_AUDIT if name == "audit" else RELEASE / "notebooks" / f"{name}.py.txt"
+    study = run_notebook(script, **parameters)["study"]
     page = "".join(read_json(shared_out / "pages" / f"{name}.json", "page")["blocks"])
     assert study.served
     assert 'class="verdict"' in page

@@ -1,27 +1,62 @@
-"""No stale result: what decides one is in its key, and what cannot decide one is not."""
+"""No stale result is reused, and an edit that cannot change a number computes nothing again."""
 
 import importlib
 import json
+import random
 import shutil
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import ship
 import torch
-from studies import photos, statuses_of, tiny_study
+from helpers import same_weights
+from studies import photos, statuses_of
+from studies import tiny_study as study_of
 from torch import nn
 
 from reit_core import entangle, load_checkpoint
 from reit_core.method import layer
+from reit_core.method.entangling import token_settings
+from reit_core.runtime import witness
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
-from reit_core.runtime.files import read_json, write_json
+from reit_core.runtime.files import read_json
+from reit_core.training import objectives
+from reit_study import resources
 from reit_study.experiments import models
 from reit_study.experiments.requests import request_id, training_request
 from reit_study.experiments.shipped import ShippedStudy
-from reit_study.settings.profiles import profile_settings
+from reit_study.experiments.study import Study
+from reit_study.settings.profiles import PROFILES, profile_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 COMPUTED, REUSED = ["computed"] * 2, ["reused"] * 2
+SMALL = {"train_images": 16, "batch_size": 8, "validation_images": 4, "optimizer": "adamw"}
+CPU = torch.device("cpu")
+_loaded = {}
+
+
+def tiny_study(out, *options, **changes):
+    study = study_of(out, *options, **SMALL | changes)
+    if not changes.keys() & {"data", "train_images", "validation_images"}:
+        _loaded["data"] = study.data = _loaded.get("data") or study.data
+    return study
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("first")
+    assert statuses(out) == COMPUTED
+    return out
+
+
+@pytest.fixture
+def out(first_run, tmp_path):
+    """A store that has trained and attacked ReiT."""
+    return shutil.copytree(first_run, tmp_path / "out")
 
 
 def statuses(out, *options, method="reit", seed=0, images=10, **changes):
@@ -33,19 +68,31 @@ def statuses(out, *options, method="reit", seed=0, images=10, **changes):
 
 
 def patch_the_layer(monkeypatch):
-    original = layer.with_draw
-    monkeypatch.setattr(layer, "with_draw", lambda *given: 2 * original(*given))
+    original = layer.add_term
+    monkeypatch.setattr(layer, "add_term", lambda *a, **k: 2 * original(*a, **k))
 
 
-def test_the_store_reuses_only_what_nothing_has_changed(tmp_path):
-    assert statuses(tmp_path) == COMPUTED
-    assert statuses(tmp_path, micro_batch=7, seeds=[5], calibration_ratio=1) == REUSED
-    assert statuses(tmp_path, images=11) == statuses(tmp_path, draws=3) == ["reused", "computed"]
-    for change in ({"std": [0.1, 0.2]}, {"bias": False}, {"lr": 0.02}, {"seed": 1}):
-        assert statuses(tmp_path, **change) == COMPUTED
+def test_the_store_reuses_only_what_nothing_has_changed(out):
+    assert statuses(out, micro_batch=7, seeds=[5], calibration_ratio=1, queries=7) == REUSED
+    assert statuses(out, images=11) == statuses(out, draws=3) == ["reused", "computed"]
+    for change in ({"std": [0.1, 0.2]}, {"lr": 0.02}, {"seed": 1}):
+        assert statuses(out, **change) == COMPUTED
     started = time.time()
-    assert statuses(tmp_path, started) == COMPUTED
-    assert statuses(tmp_path, started) == REUSED
+    assert statuses(out, started) == COMPUTED
+    assert statuses(out, started) == REUSED
+
+
+def test_every_way_to_type_a_number_makes_one_request(out):
+    def seed_of(device, seed, scale):
+        return seed * scale
+
+    study = tiny_study(out)
+    for zero, ten in ((0, 10), (0.0, 10.0), ("0", "10"), (np.int64(0), np.float32(10))):
+        model = study.train("reit", zero)
+        study.attack(model, "fgsm", ten)
+        study.attack(model.at_inference(seed=zero, std=ten), "clean", 2)
+        study.measure(seed_of, seed=zero, scale=ten if ten != "10" else 10)
+    assert statuses_of(study) == REUSED + COMPUTED
 
 
 def test_data_counts_by_content_and_not_by_path(tmp_path):
@@ -55,28 +102,35 @@ def test_data_counts_by_content_and_not_by_path(tmp_path):
     assert statuses(tmp_path, data=str(tmp_path / "second")) == COMPUTED
 
 
-def test_changed_code_computes_again_even_within_one_study(tmp_path, monkeypatch, capsys):
-    study = tiny_study(tmp_path)
-    before = study.train("reit").record["result"]["weights"]
-    study.train("vanilla")
+def test_changed_code_computes_again_even_within_one_study(out, monkeypatch, capsys):
+    study = tiny_study(out)
+    model = study.train("reit")
     with monkeypatch.context() as edit:
         patch_the_layer(edit)
-        assert study.train("reit").record["result"]["weights"] != before
-        message = capsys.readouterr().err
-        assert "reit_core.method.layer" in message
-        assert "--keep training" in message
-    assert study.train("reit").record["result"]["weights"] == before
+        study.attack(model, "fgsm", 10)
+        assert study.train("reit").record["result"]["weights"] != model.record["result"]["weights"]
+    attack, training = capsys.readouterr().err.splitlines()[-2:]
+    assert "the model's logits" in attack
+    assert "first gradient" in training
+    assert "--keep training" in training
+    assert study.train("reit").record == model.record
 
 
-def test_the_user_can_keep_results_and_the_page_says_so(tmp_path, monkeypatch):
-    statuses(tmp_path)
+def test_an_edit_of_our_objective_or_a_new_revision_computes_again(out, monkeypatch):
+    monkeypatch.setitem(witness.REVISIONS, "attack", 99)
+    assert statuses(out) == ["reused", "computed"]
+    monkeypatch.setattr(objectives, "ascend", lambda loss, x, *_: x)
+    assert statuses(out) == COMPUTED
+
+
+def test_the_user_can_keep_results_and_the_page_says_so(out, monkeypatch):
     patch_the_layer(monkeypatch)
-    assert statuses(tmp_path, None, "training") == ["kept", "computed"]
-    study = tiny_study(tmp_path)
+    assert statuses(out, None, "training") == ["kept", "computed"]
+    study = tiny_study(out)
     study.train("reit")
     study.finish()
     assert statuses_of(study) == ["kept"]
-    assert "come from other code" in "".join(study.report.blocks)
+    assert "were kept although" in "".join(study.report.blocks)
 
 
 def begin_training(out):
@@ -110,33 +164,146 @@ def scale_the_start(monkeypatch, factor):
 LAST_BIT = 1 + 2**-23
 
 
-def test_a_processor_that_rounds_the_start_otherwise_goes_on_from_the_store(tmp_path, monkeypatch):
-    unbroken = tiny_study(tmp_path / "finished").train("reit").record["result"]["weights"]
-    statuses(tmp_path / "finished")
+def test_a_processor_that_rounds_otherwise_goes_on_from_the_store(out, tmp_path, monkeypatch):
+    unbroken = tiny_study(out).train("reit").record["result"]["weights"]
     begin_training(tmp_path / "begun")
     scale_the_start(monkeypatch, LAST_BIT)
     assert tiny_study(tmp_path / "empty").train("reit").record["result"]["weights"] != unbroken
-    assert statuses(tmp_path / "finished") == REUSED
+    assert statuses(out) == REUSED
     study = tiny_study(tmp_path / "begun")
     assert study.train("reit").record["result"]["weights"] == unbroken
     assert statuses_of(study) == ["resumed"]
 
 
-def test_a_start_that_differs_by_more_than_rounding_is_trained(tmp_path, monkeypatch):
-    statuses(tmp_path)
-    scale_the_start(monkeypatch, 1.00001)
-    assert statuses(tmp_path) == COMPUTED
-    assert statuses(tmp_path) == REUSED
+def test_a_start_that_differs_by_more_than_rounding_is_never_kept(out, monkeypatch):
+    scale_the_start(monkeypatch, 1.001)
+    assert statuses(out, None, "all") == COMPUTED
 
 
-def test_a_damaged_start_orphans_no_result(tmp_path, monkeypatch):
-    statuses(tmp_path)
-    (start,) = tmp_path.glob("store/starts/*")
-    start.write_bytes(start.read_bytes()[:100])
-    with monkeypatch.context() as elsewhere:
-        scale_the_start(elsewhere, LAST_BIT)
-        assert statuses(tmp_path) == COMPUTED
-    assert statuses(tmp_path) == REUSED
+IDEA = """import reit_core, knobs
+def idea(model, settings):{comment}
+    reit_core.entangle(model.backbone.blocks[-1], std=knobs.std)
+    model.register_forward_hook(lambda module, x, logits: logits * {scale})
+def shift(model, images, labels, eps):
+    return (images + knobs.step * eps).clamp(0, 1)
+def spread(model, images):
+    return model(knobs.source.data.test.images[: knobs.count] / 255).std().item()
+"""
+EDITS = {
+    "comment": ["", "  # a remark"],
+    "scale": [1, 2],
+    "std": [0.3, 0.6],
+    "step": [1, -0.5],
+    "count": [3, 5],
+    "lr": [0.01, 0.02],
+    "queries": [10, 20],
+    "draws": [2, 3],
+}
+
+
+@pytest.mark.slow
+def test_after_any_edits_the_old_store_gives_what_an_empty_one_gives(tmp_path, monkeypatch):
+    def run(out, state):
+        (tmp_path / "idea.py").write_text(IDEA.format(**state))
+        knobs = SimpleNamespace(**state)
+        monkeypatch.setitem(sys.modules, "knobs", knobs)
+        mine = {}
+        exec(compile(IDEA.format(**state), str(tmp_path / "idea.py"), "exec"), mine)
+        knobs.source = study = tiny_study(out, **{k: state[k] for k in ("lr", "queries", "draws")})
+        study.add_method("idea", mine["idea"])
+        model = study.train("idea")
+        attacked = study.attack(model, mine["shift"], 4).to_dict()
+        found = model.record["result"]["weights"], attacked, study.measure(mine["spread"], model)
+        return found, statuses_of(study)
+
+    chance, state = random.Random(0), {name: values[0] for name, values in EDITS.items()}
+    before = run(tmp_path / "old", state)[0]
+    for number, name in enumerate(chance.sample(list(EDITS), len(EDITS))):
+        state[name] = EDITS[name][1]
+        found, done = run(tmp_path / "old", state)
+        if name in ("comment", "queries"):
+            assert (found, done) == (before, ["reused"] * 3)
+        else:
+            assert before != found == run(tmp_path / f"empty {number}", state)[0], name
+            assert (done[0] == "computed") == (name in ("scale", "std", "lr"))
+        before = found
+
+
+def test_a_long_measurement_is_witnessed_by_its_beginning(out):
+    passes, shown = [], SimpleNamespace(images=1)
+
+    def long(model, images):
+        for _ in range(60):
+            passes.append(model(images[: shown.images]).sum().item())
+        return len(passes)
+
+    def status():
+        passes.clear()
+        study = tiny_study(out)
+        study.measure(long, study.train("reit"))
+        return statuses_of(study)[1]
+
+    assert [status(), status()] == ["computed", "reused"]
+    assert 0 < len(passes) < 60
+    shown.images = 2
+    assert status() == "computed"
+
+
+def test_a_model_keeps_the_value_that_its_loop_had(tmp_path):
+    study, config, trained = tiny_study(tmp_path), SimpleNamespace(), []
+    for std in (0.01, 3.0):
+        config.std = std
+        study.add_method("variable", lambda model: entangle(model, std=std))  # noqa: B023
+        study.add_method("object", lambda model: entangle(model, std=config.std))
+        trained += [study.train("variable"), study.train("object")]
+    with trained[0].opened(CPU) as model:
+        assert token_settings(model)["std"] == 0.01
+    with pytest.raises(ValueError, match="has changed since this model was trained"):
+        study.attack(trained[1], "clean", 2)
+
+
+def test_chained_changes_at_inference_equal_one_call(out):
+    model = tiny_study(out).train("reit")
+    choices = {"std": [0.1, 3], "steps": [10, 1], "input_noise": [None, 1], "mode": [None, "mean"]}
+    chance = random.Random(0)
+    for _ in range(50):
+        chained, together = model, {}
+        for name in chance.choices(list(choices), k=4):
+            together[name] = chance.choice(choices[name])
+            chained = chained.at_inference(**{name: together[name]})
+        assert chained.changes == {k: v for k, v in together.items() if v != choices[k][0]}
+
+
+def test_a_change_for_one_training_is_honoured_or_refused(out, tmp_path):
+    study = tiny_study(out)
+    fewer = tiny_study(tmp_path, train_images=8).train("reit")
+    assert same_weights(
+        *(load_checkpoint(m.path) for m in (study.train("reit", train_images=8), fewer))
+    )
+    for change in ({"data": "other.npz"}, {"draws": 9}):
+        with pytest.raises(ValueError, match=f"Cannot change {next(iter(change))} for one"):
+            study.train("reit", **change)
+    assert load_checkpoint(study.train("vanilla", enlarge_to=16).path).enlarge_to == 16
+
+
+def test_a_methods_file_finds_what_lies_beside_it_or_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("lab").mkdir()
+    Path("lab/beside_the_idea.py").write_text("STD = 0.25")
+    Path("lab/steps.txt").write_text("3")
+    Path("size.txt").write_text("0.5")
+    Path("lab/idea.py").write_text(
+        "import pathlib, reit_core, beside_the_idea\n"
+        "SIZE = float(pathlib.Path('size.txt').read_text())\n"
+        "def idea(model):\n"
+        "    steps = int(pathlib.Path('steps.txt').read_text())\n"
+        "    reit_core.entangle(model, std=beside_the_idea.STD, steps=steps, step_size=SIZE)\n"
+    )
+    study = tiny_study(tmp_path, methods="lab/idea.py:idea")
+    found = token_settings(study.initial_model(study.settings, "idea", 0))
+    assert (found["std"], found["steps"], found["step_size"]) == (0.25, 3, 0.5)
+    assert Path.cwd() == tmp_path
 
 
 def test_code_counts_as_it_was_loaded_and_not_as_it_is_on_disk(tmp_path, monkeypatch):
@@ -145,8 +312,9 @@ def test_code_counts_as_it_was_loaded_and_not_as_it_is_on_disk(tmp_path, monkeyp
     text = "def scale(model):\n    model.register_forward_hook(lambda m, x, y: y * {})\n"
     (tmp_path / "idea.py").write_text(text.format(2))
     idea = importlib.import_module("idea")
-    (tmp_path / "idea.py").write_text(text.format(3))
     assert statuses(tmp_path, method=idea.scale) == COMPUTED
+    (tmp_path / "idea.py").write_text(text.format(3))
+    assert statuses(tmp_path, method=idea.scale) == REUSED
     # No word of the user's keeps the results of another function of their own.
     assert statuses(tmp_path, None, "all", method=importlib.reload(idea).scale) == COMPUTED
     (tmp_path / "idea.py").write_text("# as at first\n" + text.format(2))
@@ -154,18 +322,18 @@ def test_code_counts_as_it_was_loaded_and_not_as_it_is_on_disk(tmp_path, monkeyp
     del sys.modules["idea"]
 
 
-def test_a_users_method_is_attacked_as_it_was_trained(tmp_path, digits):
+def test_a_users_method_is_attacked_as_it_was_trained(tmp_path):
     def mine(model, images):
         assert images.shape[1:] == (1, 8, 8)
         return nn.Sequential(nn.Hardtanh(0, 0.5), entangle(model, std=0), nn.BatchNorm1d(10))
 
     assert statuses(tmp_path, method=mine) == COMPUTED
-    assert statuses(tmp_path, method=mine) == REUSED
     study = tiny_study(tmp_path)
     study.add_method("mine", mine)
     trained = study.train("mine")
+    assert statuses_of(study) == ["reused"]
     with trained.opened(study.device) as model:
-        assert model[2].num_batches_tracked > 0
+        assert model[2].num_batches_tracked == 2  # the witness's pass is not among them
         assert isinstance(model[0], nn.Hardtanh)
 
 
@@ -188,14 +356,20 @@ def test_calibration_is_trained_and_stored_with_its_own_sigmas(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:3], lambda b: b[:-4000] + bytes(4000)])
-def test_damaged_weights_are_trained_again(damage, tmp_path):
-    study = tiny_study(tmp_path)
+def test_damaged_weights_are_trained_again(damage, out):
+    study = tiny_study(out)
     model = study.train("reit")
-    study.attack(model, "fgsm", 10)
     model.path.write_bytes(damage(model.path.read_bytes()))
     with pytest.raises(ValueError, match=r"model\.safetensors"):
         study.attack(model, "clean", 10)
-    assert statuses(tmp_path) == ["computed", "reused"]
+    assert statuses(out) == ["computed", "reused"]
+
+
+def test_a_record_with_one_wrong_digit_is_computed_again(out, capsys):
+    (path,) = out.glob("store/attack-*/record.json")
+    path.write_text(path.read_text("utf-8").replace('"draws":2,"correct', '"draws":3,"correct'))
+    assert statuses(out) == ["reused", "computed"]
+    assert str(path) in capsys.readouterr().err
 
 
 def test_a_record_from_before_a_setting_answers_for_its_default_alone():
@@ -224,17 +398,51 @@ def test_a_hub_name_is_recorded_and_a_path_is_not(tmp_path):
         assert profile_settings("quick", weights=weights).portable()["weights"] == recorded
 
 
-def test_copied_records_say_when_the_methods_code_is_no_longer_theirs(tmp_path):
-    study = tiny_study(tmp_path)
-    key = study.train("reit").record["key"]
+def test_copied_records_say_when_a_stage_has_a_new_revision(out, monkeypatch):
+    study = tiny_study(out)
+    study.train("reit")
     study.finish()
-    assert not ShippedStudy.copied("test", tmp_path / "results", None).caveat()
-    path = tmp_path / "results" / "records" / f"{key}.json"
-    record = read_json(path, "record")
-    record["source"]["method"] = "other"
-    write_json(path, "record", record)
-    caveat = ShippedStudy.copied("test", tmp_path / "results", None).caveat()
+    monkeypatch.setitem(witness.REVISIONS, "attack", 99)
+    assert not ShippedStudy.copied("test", out / "results", None).caveat()
+    monkeypatch.setitem(witness.REVISIONS, "layer", 99)
+    caveat = ShippedStudy.copied("test", out / "results", None).caveat()
     assert "code of the method is no longer" in caveat
+
+
+def test_records_do_not_answer_for_an_edited_measurement(tmp_path):
+    study = tiny_study(tmp_path)
+    study.measure(lambda device: 1)
+    study.finish()
+    drawn = ShippedStudy.copied("test", tmp_path / "results", None)
+    assert drawn.measure(lambda device: 1) == 1
+    with pytest.raises(ValueError, match="another version"):
+        drawn.measure(lambda device: 2)
+
+
+def test_a_study_goes_on_in_slices_from_what_was_shipped(tmp_path, monkeypatch):
+    monkeypatch.setitem(PROFILES, "quick", PROFILES["quick"] | SMALL | {"max_steps": 2})
+    monkeypatch.setattr(ship, "WITH_RECORDS", ("quick",))
+    monkeypatch.setattr(resources, "SHIPPED_RESULTS", tmp_path / "results")
+    monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path / "checkpoints" / "cpu")
+
+    def one_slice(machine, methods):
+        ship.fill(tmp_path / machine, "quick")
+        study = Study("table_s1", profile_settings("quick"), tmp_path / machine)
+        for method in methods:
+            study.attack(study.train(method), "fgsm", 4)
+        return study
+
+    first = one_slice("first", ["vanilla"])
+    first.train("vanilla", lr=0.5)  # an experiment, which is not the profile's
+    ship.ship(first.out, "quick")
+    assert len(list(tmp_path.glob("results/quick/records/*"))) == 2
+    second = one_slice("second", ["vanilla", "reit"])
+    assert statuses_of(second) == REUSED + COMPUTED
+    second.finish()
+    ship.ship(second.out, "quick")
+    assert len(ShippedStudy.of_profile("table_s1", "quick").records) == 4
+    names = {path.stem for path in tmp_path.glob("checkpoints/quick/*")}
+    assert names == {"vanilla", "reit", "SHA256SUMS"}
 
 
 def test_own_data_has_no_reported_numbers(tmp_path):

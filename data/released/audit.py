@@ -17,6 +17,8 @@
 # %% [markdown]
 # # Does the defence hold?
 #
+# This is the audit of commit ad4df92, which `reit reproduce` uses to draw that commit's records.
+#
 # An attack that was written for a fixed model takes every answer as the truth. Against a random
 # model it stops at the first lucky miss, and hands back an image that the next draw gets right. The
 # accuracy that it leaves then measures the attack's confusion.
@@ -52,6 +54,7 @@ study = open_study("audit", globals())
 settings, report = study.settings, study.report
 
 # %%
+# ruff: noqa: ANN001, ANN201, ANN202, E402, I001
 import numpy as np
 import torch
 

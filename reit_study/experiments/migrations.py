@@ -1,0 +1,207 @@
+"""Reading the records, stores and study indexes of format 1, which release 0.1.0 wrote.
+
+That release came in two commits. Records of 5e6a4a3 have digests of the code that made them, and
+those of ad4df92 have none. Format 2 has a witness in their place.
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from reit_audit.results import Result
+from reit_core.runtime.files import read_json, read_tensors
+from reit_core.runtime.progress import notice
+from reit_core.runtime.seeds import digest
+from reit_core.runtime.witness import Witness, revisions
+from reit_core.training.state import PREVIOUS_STATE, STATE
+from reit_study.data.datasets import Data
+from reit_study.experiments.requests import STARTING_POINT, Record, Request, request_id, stages_of
+from reit_study.resources import bare_code
+from reit_study.settings.profiles import Settings, profile_settings
+
+if TYPE_CHECKING:
+    from reit_study.experiments.store import Store
+
+RELEASED = "release 0.1.0"
+# The digests of the source that is revision 1 of each stage. Any other source is revision 0.
+_REVISION_1 = {"0aea95b8550df2ee", "9a310bc855ad59cb", "47682b8f6c395e06", "8f6c9117e29105c0"}
+_EXACT_START, _DATA_AND_SHAPE = "the exact starting weights", "the data or the model's shape"
+# The audit notebook's `matching_noise` as it is now and as it was. Both give the same numbers.
+_REWRITTEN = {"95576e78bd12a735": "ff890ddde223c5fe"}
+_QUICK_PROFILE_OF_AD4DF92 = {"epochs": 15, "validation_images": 1000}
+
+
+def read_entry(path: Path, kind: str = "record") -> Record:
+    """A record or a begun result, in format 2."""
+    entry = read_json(path, kind)
+    return entry if "witness" in entry else _entry_1_to_2(entry)
+
+
+def _entry_1_to_2(old: Record) -> Record:
+    request, inputs = old["request"], old.get("inputs", {})
+    has_our_code = "code" in old and set(old.get("source", {}).values()) <= _REVISION_1
+    revision = int(has_our_code or bool(old.get("kept")))
+    witness: Witness = dict.fromkeys(revisions(*stages_of(request)), revision)
+    if request["kind"] == "measure" or inputs.get("method") or inputs.get("attacks"):
+        witness["the way in which your function is checked"] = 1  # see `of_a_users_function`
+    entry = {key: value for key, value in old.items() if key not in ("code", "source")}
+    entry |= {"inputs": _inputs_1_to_2(request, inputs), "witness": witness}
+    if request.get("function") == "speed_ratios" and "result" in old:
+        entry["result"] = [_timing_1_to_2(case) for case in old["result"]]
+    return entry | {"kept": old.get("kept", [])}
+
+
+def _inputs_1_to_2(request: Request, old: dict[str, Any]) -> Witness:
+    if request["kind"] == "train":
+        new = {"the use of bf16": old.get("bf16")}
+        if "splits" in old:
+            new["the training data"], new["the validation data"] = old["splits"]
+        else:
+            new[_DATA_AND_SHAPE] = old.get("data")
+        if request["recipe"]["weights"] == "file":  # any other start follows from the request
+            new[_EXACT_START] = old.get("weights")
+    elif request["kind"] == "attack":
+        new = {
+            "the test data": old.get("data"),
+            "the weights": [old.get("weights"), *(other[0] for other in old.get("surrogates", ()))],
+            "the search's precision": "float16" if old.get("float16") else "float32",
+        }
+    else:
+        names = {"data": "the images", "weights": "the weights", "hardware": "the hardware"}
+        new = {names[key]: value for key, value in old.items() if key in names}
+    return new
+
+
+def _timing_1_to_2(case: dict[str, Any]) -> dict[str, Any]:
+    return {"is_ratio": True, "limit": float(case["target"].split()[-1])} | case
+
+
+def of_a_users_function() -> Witness:
+    """Format 1 knew a function by its bytecode. Such a result is reused only under `keep`."""
+    return {"the way in which your function is checked": 2}
+
+
+def format_1_inputs(model: nn.Module, data: Data) -> Witness:
+    """What a training of format 1 is compared by. They are not stored again."""
+    spec = getattr(model, "spec", None)
+    return {
+        _EXACT_START: digest(model.state_dict()),
+        _DATA_AND_SHAPE: digest(data.train.digest, data.validation.digest, spec),
+    }
+
+
+def without_format_1_inputs(inputs: Witness) -> Witness:
+    return {k: v for k, v in inputs.items() if k not in (_EXACT_START, _DATA_AND_SHAPE)}
+
+
+def released_entries(root: Path, kind: str) -> list[Path]:
+    """The folders that ad4df92 made."""
+    return sorted(root.glob(f"{kind}-{'?' * 16}"))
+
+
+def unfinished_format_1_training(root: Path, asked: Record) -> Record | None:
+    """A begun result for a training that ad4df92 began, which left nothing but its state."""
+    if _EXACT_START not in (inputs := asked["inputs"]):
+        return None
+    splits = [inputs["the training data"], inputs["the validation data"]]
+    old_inputs = {"weights": inputs[_EXACT_START], "splits": splits}
+    for folder in released_entries(root, "train"):
+        if (folder / "begun.json").exists():  # it has been taken over before
+            continue
+        if is_unfinished_run_of(folder / "unfinished", asked["request"], old_inputs):
+            notice(f"Going on with a training that {RELEASED} began.")
+            return asked | {"key": folder.name, "time": folder.stat().st_mtime, "kept": [RELEASED]}
+    return None
+
+
+def is_unfinished_run_of(work: Path, request: Request, inputs: dict[str, Any]) -> bool:
+    """Whether `work` holds this training, begun from the same weights on the same data."""
+    for path in (work / STATE, work / PREVIOUS_STATE):
+        with suppress(OSError, ValueError):
+            content = read_tensors(path, "training state")[1]
+            identity = content["identity"]
+            theirs = request | {key: identity[key] for key in ("seed", "tokens")}
+            # The state names no backbone. The digests of its weights and data stand for that.
+            theirs["recipe"] = {
+                key: identity.get(key, value)
+                for key, value in request["recipe"].items()
+                if key in identity or key in STARTING_POINT
+            }
+            return (
+                request["method"] in ("vanilla", "reit")
+                and request["recipe"].get("statistics") != "weights"
+                and request["recipe"].get("enlarge_to") is None
+                and request_id(theirs) == request_id(request)
+                and content["start"] == inputs["weights"]
+                and [identity["data"], identity["validation"]] == inputs["splits"]
+            )
+    return False
+
+
+def explain_the_older_quick_profile(store: "Store", request: Request) -> None:
+    """Say why a training that ad4df92 made under `quick` does not answer for today's `quick`."""
+    if request["kind"] != "train":
+        return
+    quick, recipe = profile_settings("quick"), request["recipe"]
+    older = {k: v for k, v in _QUICK_PROFILE_OF_AD4DF92.items() if recipe[k] == getattr(quick, k)}
+    for entry in store.entries(request | {"recipe": recipe | older}):
+        if f"release {entry.get('release')}" == RELEASED:
+            given = " ".join(f"{key}={value}" for key, value in older.items())
+            notice(
+                f"The store has this training from {RELEASED}, whose quick profile had {given}, so "
+                f"a new model is trained. The old one stays in {store.folder(entry['key'])}. To "
+                f"use it, stop, and add --set {given} --keep all."
+            )
+            return
+
+
+def recorded_settings(recorded: dict[str, Any]) -> Settings:
+    """The settings in a study's index. One that it lacks gets the value that describes that run."""
+    lacking = {
+        "query_sweep_images": None,
+        "released_code_images": None,
+        "query_audit_images": recorded["audit_images"],
+        "full_audit": True,
+        "onepixel_images": None,
+    }
+    known = {key: value for key, value in recorded.items() if key in Settings.model_fields}
+    return profile_settings(**lacking | known)
+
+
+def holds_the_first_audit(results: Path) -> bool:
+    """Whether ad4df92 made the audit there, which lacks attacks that today's notebook draws."""
+    index = results / "audit.json"
+    return index.exists() and "audit_seeds" not in read_json(index, "study")["settings"]
+
+
+def measured_by(record: Record, function: Callable[..., Any]) -> bool:
+    """Whether a measurement of format 1 was made by this text of its function."""
+    source = digest(bare_code(textwrap.dedent(inspect.getsource(function))).split())
+    return bool(record["request"]["source"] == _REWRITTEN.get(source, source))
+
+
+def averaged_square_of_the_first_audit(
+    request: Request, records: Iterable[Record]
+) -> Record | None:
+    """ad4df92's audit notebook asks for attacks that later records hold within `query_adaptive`."""
+    if request.get("attack") != "averaged_square" or request["images"] is None:
+        return None
+    part, settings = "averaged_square", dict(request["settings"]["averaged_square"])
+    if settings["draws"] == 1:
+        part, settings = "single_square", {"n_queries": settings["n_queries"]}
+    for record in records:
+        theirs = record["request"]
+        if theirs.get("attack") != "query_adaptive" or theirs["settings"].get(part) != settings:
+            continue
+        as_asked = theirs | {key: request[key] for key in ("attack", "images", "settings")}
+        result = Result(**record["result"][part])
+        if request_id(as_asked) == request_id(request) and len(result.correct) >= request["images"]:
+            return record | {
+                "result": {"averaged_square": result.head(request["images"]).to_dict()}
+            }
+    return None
