@@ -63,7 +63,7 @@ report.opening(
 from collections import Counter
 from itertools import product
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit import ATTACKS
 from reit_audit.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT, SUPPORTED
 from reit_study import METHODS, plots, verdicts
 

@@ -58,7 +58,7 @@ study.introduce(
 )
 
 # %%
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit import ATTACKS
 from reit_audit.verdicts import has_learned
 from reit_study import METHOD_LABELS, Gains, plots, verdicts, wording
 

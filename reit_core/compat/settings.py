@@ -14,6 +14,7 @@ MODULES: dict[str, str] = {
 }
 NAMES: dict[str, dict[str, str]] = {
     "reit_study.settings.profiles": {
+        "recorded_settings": "reit_study.experiments.migrations:recorded_settings",
         "Filled": "reit_study.settings.types:Filled",
         "Text": "reit_study.settings.types:Text",
     },

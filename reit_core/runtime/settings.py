@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sized
 from contextlib import suppress
+from functools import cache
 from numbers import Real
 from typing import Annotated, Any, Self
 
@@ -108,7 +109,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 def read_value(name: str, value: Any, kind: Any) -> Any:
     """Read one argument as a type of this module, or raise a one-line ValueError that names it."""
     try:
-        return TypeAdapter(kind).validate_python(python_value(value))
+        return _adapter(kind).validate_python(python_value(value))
     except ValidationError as error:
         raise _refusal(name, value, error) from None
 
@@ -131,6 +132,11 @@ class StrictSettings(BaseModel):
             if not place:  # two settings disagree, and the message names them
                 raise ValueError(_cause(error)) from None
             raise _refusal(str(place[0]), values.get(str(place[0])), error) from None
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _refusal(name: str, value: Any, error: ValidationError) -> ValueError:

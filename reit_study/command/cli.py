@@ -12,6 +12,7 @@ from typing import Any
 from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_core.runtime.settings import python_value
 from reit_study.command.arguments import parser
+from reit_study.command.garbage import collect_rarely
 from reit_study.resources import notebook_file
 from reit_study.settings.fields import Settings, method_name
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings
@@ -22,6 +23,8 @@ MOST_JOBS = 3  # by default; each kernel takes over a gigabyte
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if arguments is None:  # the process is ours
+        collect_rarely()
     args = parser().parse_args(arguments)
     if getattr(args, "splits", None):
         args.splits = ",".join(args.splits)

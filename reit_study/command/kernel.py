@@ -25,12 +25,13 @@ from reit_core.runtime.files import write_atomically
 from reit_core.runtime.progress import BAR, NOTICE, STATUS_VARIABLE
 from reit_core.runtime.settings import python_value, read_value
 from reit_core.runtime.signals import stop_requests
-from reit_study.resources import PAPER_NOTEBOOKS
+from reit_study.resources import FIRST_AUDIT, PAPER_NOTEBOOKS
 from reit_study.settings.fields import Methods, is_weights_path
 from reit_study.settings.run import NOTEBOOK_VARIABLE, PARAMETERS_VARIABLE
 
 SECONDS_BETWEEN_LOG_LINES = 30
 LONGEST_SOCKET_FOLDER = 90  # characters; the system's limit on the whole path is about 104
+_AT_START = "--IPKernelApp.exec_lines=import reit_study.command.garbage as _g; _g.collect_rarely()"
 
 
 def read_notebook(path: Path) -> Any:
@@ -69,7 +70,8 @@ def execute(
     """Run the notebook, and leave it in `executed` as far as it got."""
     name, launch = path.stem, launch or Launch()
     # A user's notebook runs in its own folder, as in Jupyter. Ours read no files beside them.
-    home = Path.cwd() if path.parent == PAPER_NOTEBOOKS else path.parent.absolute()
+    is_ours = path.parent == PAPER_NOTEBOOKS or path == FIRST_AUDIT
+    home = Path.cwd() if is_ours else path.parent.absolute()
     parameters = _with_absolute_paths(parameters)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as folder, stop_requests() as signalled:
@@ -144,6 +146,7 @@ def _run_kernel(
 
         async def _async_pre_start_kernel(self, **options: Any) -> Any:
             options |= {"cwd": str(home), "env": os.environ | variables}
+            options["extra_arguments"] = [*options.get("extra_arguments", []), _AT_START]
             return await super()._async_pre_start_kernel(**options)
 
         async def _async_interrupt_kernel(self) -> None:

@@ -169,17 +169,6 @@ def _scaled_milestones(settings: Settings, epochs: int) -> tuple[int, ...]:
     return tuple(milestones)
 
 
-def recorded_settings(recorded: dict[str, Any]) -> Settings:
-    """The settings in a study's index. One that was added since has its profile's value."""
-    known = {k: v for k, v in recorded.items() if k in Settings.model_fields}
-    # A run from before this setting holds none of the attacks that it asks for.
-    known.setdefault("query_sweep_images", None)
-    known.setdefault("released_code_images", None)
-    # Before this one, every attack of the audit had the same images.
-    known.setdefault("query_audit_images", known["audit_images"])
-    return profile_settings(**known)
-
-
 def departures(settings: Settings) -> dict[str, tuple[Any, Any]]:
     """Each setting that differs from the profile, with its value and the profile's."""
     ours, profile = settings.portable(), profile_settings(settings.profile).portable()

@@ -16,10 +16,11 @@ NOTEBOOK = """# %% tags=["parameters"]
 profile = "quick"
 
 # %%
+import gc
 import beside
 
 with open(beside.NAME, "w") as file:
-    print(data, out, *methods, sep="\\n", file=file)
+    print(gc.get_threshold()[0], data, out, *methods, sep="\\n", file=file)
 """
 
 
@@ -96,8 +97,9 @@ def test_a_notebook_runs_in_its_folder_and_typed_paths_mean_the_callers(cli, tmp
     (tmp_path / "lab" / "mine.py").write_text(NOTEBOOK)
     typed = "--data photos --out 1.10 --set methods=idea.py:idea std=0.3"
     assert cli(f"reproduce lab/mine.py {typed}")[0] == 0
-    seen = (tmp_path / "lab" / "seen.txt").read_text().splitlines()
+    threshold, *seen = (tmp_path / "lab" / "seen.txt").read_text().splitlines()
     assert seen == [str(tmp_path / name) for name in ("photos", "1.10", "idea.py:idea")]
+    assert threshold == "100000"
 
 
 @pytest.mark.parametrize(

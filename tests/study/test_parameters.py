@@ -144,7 +144,7 @@ def test_a_value_from_the_command_line_runs_or_is_named(command, shell, monkeypa
         assert (study.settings.eps, study.out.name) == (0.25, "typed")
 
 
-@pytest.mark.parametrize("name", [n for n in ALL_NOTEBOOKS if n not in ("table_s1", "audit")])
+@pytest.mark.parametrize("name", ALL_NOTEBOOKS)
 def test_each_paper_notebook_forgets_a_deleted_line(name, shell):
     cells = jupytext.read(PAPER_NOTEBOOKS / f"{name}.py").cells
     first = next(cell.source for cell in cells if "parameters" in cell.metadata.get("tags", []))
