@@ -212,7 +212,6 @@ if claimed is not None:
     panel.plot(claimed, places["ReiT"][0], "D", color="0.2", markerfacecolor="none", label=label)
 panel.axvline(0, color="0.3", linewidth=0.8)
 panel.set(xlabel="gain over vanilla (points of accuracy)")
-panel.set_title(f"{study.data_name}, with {wording.backbone(settings.backbone)}", parse_math=False)
 plots.legend(figure, columns=3)
 report.figure(
     "audit_gains",

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.auditing.duration import announce, pace_of
 from reit_audit.auditing.queries import query_curve
 from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport
@@ -21,6 +22,7 @@ from reit_audit.defences import PixelNoise, disagreement, error_rate, match_stre
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
+from reit_audit.suitability import check_layout
 from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.settings import Count, Number, StrictSettings
 
@@ -112,6 +114,7 @@ def audit(
     # This finds what is wrong with the models or the data, before the long work.
     clean = {name: run(name, attacks="clean", progress=False)["clean"] for name in models}
     sample = source.read(0, batch_size)[0]
+    check_layout(sample, [ATTACKS[name] for name in QUERY_ATTACKS])
     paces = {name: pace_of(model, sample) for name, model in models.items()}
     classes = paces[DEFENDED].classes
     if baseline is not None and paces[BASELINE].classes != classes:
