@@ -60,6 +60,7 @@ study.introduce(
 )
 
 # %%
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -68,6 +69,7 @@ import torch
 from reit_audit import ATTACKS, worst_case
 from reit_audit.auditing.queries import draw_query_curve, query_curve
 from reit_audit.auditing.sentences import Contest
+from reit_audit.defences import PixelNoise, disagreement, match_strength
 from reit_audit.sanity import SANITY_IMAGES, query_check
 from reit_audit.target import margin
 from reit_audit.verdicts import has_learned
@@ -486,20 +488,12 @@ if full:
 
 
 # %%
-@torch.no_grad()
 def matching_noise(vanilla, reit, images):
-    """The deviation of pixel noise under which two draws disagree as often as ReiT's do."""
-
-    def disagreement(model, noise):
-        votes = [model(images + noise * torch.randn_like(images)).argmax(1) for _ in range(16)]
-        votes = torch.stack(votes)
-        return ((votes[:, None] != votes).float().mean() * 16 / 15).item()
-
-    wanted, low, high = disagreement(reit, 0), 1e-4, 1.0
-    for _ in range(10):
-        noise = (low * high) ** 0.5
-        low, high = (noise, high) if disagreement(vanilla, noise) < wanted else (low, noise)
-    return {"noise": noise, "reit": wanted, "vanilla": disagreement(vanilla, noise)}
+    """The deviation of pixel noise under which two draws disagree as often as the method's do."""
+    noisy, cost = partial(PixelNoise, vanilla), partial(disagreement, images=images)
+    wanted = cost(reit)
+    noise = match_strength(noisy, cost, wanted)
+    return {"noise": noise, "reit": wanted, "vanilla": cost(noisy(noise))}
 
 
 @torch.no_grad()

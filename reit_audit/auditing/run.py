@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -109,7 +110,7 @@ def audit(
     def run(name: str, **given: Any) -> dict[str, Result]:
         given |= {"stand_in": stand_in if name == DEFENDED else None, "sanity": name != NOISE}
         with warnings.catch_warnings(action="ignore", category=EvaluationWarning):  # in the report
-            return evaluate(models[name], source, eps=eps, norm=norm, out=out, **options, **given)
+            return evaluate(models[name], source, eps=eps, norm=norm, **options, **given)
 
     # This finds what is wrong with the models or the data, before the long work.
     clean = {name: run(name, attacks="clean", progress=False)["clean"] for name in models}
@@ -141,7 +142,10 @@ def audit(
         runs: dict[str, dict[int, dict[str, Result]]] = {name: {} for name in models}
         for number, (budget, name) in enumerate(product(stages, models), 1):
             heading = f"{number} of {len(stages) * len(models)}: {name}, {budget:,} queries"
-            runs[name][budget] = run(name, **stages[budget], progress=progress and heading)
+            folder = None if out is None else Path(out, name.replace(" ", "_"))
+            runs[name][budget] = run(
+                name, **stages[budget], out=folder, progress=progress and heading
+            )
 
     results = {name: _strongest(by_budget) for name, by_budget in runs.items()}
     curve = query_curve(runs)
