@@ -34,6 +34,7 @@
 # %% tags=["parameters"]
 folder = None  # such as "~/photos"
 image_size = 16  # a multiple of 8; photographs need 32 or more
+out = "runs/my_model"  # the trained model is saved in this folder
 
 # %%
 import tempfile
@@ -45,28 +46,31 @@ import torch
 from torchvision.transforms import Normalize
 from torchvision.transforms.functional import to_pil_image
 
+import reit_audit
 import reit_core
+from reit_study import load_data
 from reit_study.report.plots import legend, panels
 
-scratch = tempfile.TemporaryDirectory()  # everything that this notebook writes goes here
+scratch = tempfile.TemporaryDirectory()  # for the example's images
 
 
 def example_folder():
     example = Path(scratch.name, "three digits")
     names = {3: "three", 5: "five", 8: "eight"}
-    for number, (image, label) in enumerate(reit_core.load_data("digits").train):
+    for number, (image, label) in enumerate(load_data("digits").train):
         if label in names:
             (example / names[label]).mkdir(parents=True, exist_ok=True)
             to_pil_image(image).save(example / names[label] / f"{number}.png")
     return example
 
 
-data = reit_core.load_data(folder or example_folder(), image_size=image_size)
+data = load_data(folder or example_folder(), image_size=image_size, validate_every_class=True)
 
 # %% [markdown]
 # The last line says what was found, and a warning would name any image that was left out. The
 # splits depend on the pixels alone, so every copy of the folder gives the same ones. `train/` and
-# `test/` folders, Parquet files and NumPy arrays load too.
+# `test/` folders, Parquet files and NumPy arrays load too. A tenth of a small folder can miss a
+# class, so `validate_every_class` makes sure that the validation split has an image of each.
 #
 # ## Your model
 #
@@ -137,10 +141,11 @@ plt.show()
 # again and pass it in. One from `reit_core.build_classifier` needs only the file.
 
 # %%
-path = reit_core.save_checkpoint(model, Path(scratch.name, "model.safetensors"))
+path = reit_core.save_checkpoint(model, Path(out, "model.safetensors"))
+print(f"Saved {path.as_posix()}. A relative path starts in this notebook's folder.")
 restored = reit_core.load_checkpoint(path, model=new_model())
 
-result = reit_core.evaluate(restored, data.test, attacks=["eot_pgd"], progress=False)["eot_pgd"]
+result = reit_audit.evaluate(restored, data.test, attacks=["eot_pgd"], progress=False)["eot_pgd"]
 print("scored on", result.draws, "fresh draws of the tokens")
 
 # %% tags=["nbval-ignore-output"]

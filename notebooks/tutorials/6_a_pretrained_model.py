@@ -21,9 +21,13 @@
 #
 # $$R = (q(x) \cdot k(r)) \, v(r)$$
 #
-# depends on them. In a pretrained model the paper's $\sigma = 0.1$ may be a whisper or a roar. This
-# tutorial measures it in DINOv2-small, looks at the damage, and repairs it. It downloads 88 MB of
-# weights the first time.
+# depends on them. In a pretrained model the paper's $\sigma = 0.1$ may make it negligible, or far
+# larger than the attention itself. This tutorial measures it in DINOv2-small, looks at the damage,
+# and repairs it. It downloads 88 MB of weights the first time.
+#
+# `statistics="weights"` normalises the pixels as the weights were trained, so the plain model gives
+# the features that `transformers` gives. For images smaller than the weights expect, add
+# `enlarge_to=`, as in `image_size=32, enlarge_to=112`.
 
 # %%
 import copy
@@ -37,7 +41,9 @@ import reit_core
 from reit_study.report.plots import legend, look, panels
 
 torch.manual_seed(0)
-plain = reit_core.build_classifier("dinov2_s", 10, image_size=224, weights="facebook/dinov2-small")
+plain = reit_core.build_classifier(
+    "dinov2_s", 10, image_size=224, weights="facebook/dinov2-small", statistics="weights"
+)
 plain = plain.eval().requires_grad_(False)
 
 # scikit-learn's two photographs, by danielbuechele and vultilion on Flickr (CC BY 2.0)
@@ -45,7 +51,7 @@ photos = torch.stack([torch.tensor(photo) for photo in load_sample_images().imag
 photos = resize(photos.permute(0, 3, 1, 2)[..., 106:533] / 255, [224, 224])
 
 # %% [markdown]
-# ## How loud is the token?
+# ## How large is the token's term?
 #
 # `entangle` gives the method as published. `calibrate` is our addition: it leaves the biases
 # out of the token's $k$ and $v$, and sets each layer's $\sigma$ so that $R$ is a chosen share of

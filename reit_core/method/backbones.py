@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from reit_core.method.design import design_of, first_difference
 from reit_core.method.pretrained import WeightsWarning, find_weights, load_pretrained
+from reit_core.method.shapes import shapes_only
 from reit_core.method.weight_records import Statistics, WeightRecord, read_record
 from reit_core.runtime.settings import MAX_IMAGE_SIZE
 
@@ -111,7 +112,7 @@ def _require_within_limits(build: Callable[[], nn.Module], spec: dict[str, Any])
     if blocks > MAX_BLOCKS:
         raise ValueError(f"A model of {blocks:,} blocks is past the limit of {MAX_BLOCKS}.")
     # A few of timm's models read a value while they are built, and cannot be sized this way.
-    with suppress(NotImplementedError, RuntimeError), torch.device("meta"):
+    with suppress(NotImplementedError, RuntimeError), shapes_only():
         shapes = build()
         count = sum(tensor.numel() for tensor in (*shapes.parameters(), *shapes.buffers()))
         if count > MAX_WEIGHTS:
@@ -176,8 +177,8 @@ def build_classifier(
         deviation=deviation,
         **({"enlarge_to": side} if side != image_size else {}),
     )
-    if model.enlarge_to is not None:
-        _require_whole_patches(model.backbone, side)
+    if not any("img" in key for key in timm_arguments):  # else the caller has settled the size
+        _require_whole_patches(model, side)
     if path is not None:
         load_pretrained(
             model.backbone,
@@ -244,12 +245,16 @@ def _chosen_statistics(
     return mean, deviation
 
 
-def _require_whole_patches(backbone: nn.Module, side: int) -> None:
-    patch = np.max(getattr(getattr(backbone, "patch_embed", None), "patch_size", 1))
-    if side % patch:
+def _require_whole_patches(model: Classifier, side: int) -> None:
+    """Some of timm's models need whole patches. The others ignore the image's edge."""
+    embedding = getattr(model.backbone, "patch_embed", None)
+    patch = np.max(getattr(embedding, "patch_size", 1))
+    ignores_edge = getattr(embedding, "strict_img_size", True) and side > patch
+    pads = getattr(embedding, "dynamic_img_pad", False)
+    if side % patch and not pads and (model.enlarge_to or not ignores_edge):
         raise ValueError(
-            f"enlarge_to={side} is not a multiple of the patch, {patch} px, so the model would not "
-            f"see the image's edge. Try {side + patch - side % patch}."
+            f"{'enlarge_to' if model.enlarge_to else 'image_size'}={side} is not a multiple of the "
+            f"backbone's patch, {patch} px. Try {side + patch - side % patch}."
         )
 
 
@@ -262,7 +267,7 @@ def _match_record(model: Classifier, record: WeightRecord, weights: str) -> None
         saved = {"timm_arguments": arguments}
     else:
         return
-    with torch.device("meta"):
+    with shapes_only():
         original = dict(Classifier(**model.spec | saved).backbone.named_modules())
     modules = dict(model.backbone.named_modules())
     if difference := first_difference(design_of(original), design_of(modules)):

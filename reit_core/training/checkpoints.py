@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from reit_core.method.backbones import Classifier
 from reit_core.method.design import Design, design_of, first_difference
-from reit_core.method.sampler import entangled_layers, token_mode
-from reit_core.method.saved import restore_token_settings
-from reit_core.method.saved import token_settings as token_settings
+from reit_core.method.entangling import restore_token_settings
+from reit_core.method.entangling import token_settings as token_settings
+from reit_core.method.modes import token_mode
+from reit_core.method.sampler import entangled_layers
+from reit_core.method.shapes import shapes_only
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.files import read_tensors, write_tensors
 from reit_core.runtime.seeds import seeded
@@ -146,7 +148,7 @@ def _design(model: nn.Module) -> Design:
 def _saved_design(content: dict[str, Any]) -> Design:
     if "design" in content or content.get("model") is None:
         return content.get("design", {})
-    with torch.device("meta"):  # up to format version 2, only the classifier's arguments tell
+    with shapes_only():  # up to format version 2, only the classifier's arguments tell
         saved = Classifier(**content["model"])
     apply_edits(saved, content.get("edits", []))
     saved.mean, saved.deviation = (torch.tensor(saved.spec[key]) for key in ("mean", "deviation"))
@@ -227,7 +229,7 @@ def _built(content: dict[str, Any], weights: Weights, dtype: torch.dtype = torch
 
     # A few bytes can describe a huge model, so its shapes are first compared without memory.
     shapes = None
-    with suppress(ValueError), torch.device("meta"):  # the real build below gives the cause
+    with suppress(ValueError), shapes_only():  # the real build below gives the cause
         shapes = Classifier(**spec)
     if shapes is not None:
         apply_edits(shapes, edits)

@@ -1,17 +1,19 @@
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 import torch.nn.functional as F
 from helpers import digits_model, pictures, relative_error, same_weights, tiny
-from torch.utils.data import TensorDataset
 
-from reit_core import build_classifier, entangle, load_checkpoint, save_checkpoint, train
+from reit_core import build_classifier, entangle, load_checkpoint, save_checkpoint
 from reit_core.method import pretrained
 from reit_core.method.backbones import PAPER_BACKBONES
+from reit_core.method.shapes import shapes_only
 
 SMALL_VIT = {"embed_dim": 24, "depth": 1}
 
@@ -104,35 +106,39 @@ def test_pickles_are_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@cache
+def published_shapes(backbone):
+    return timm.create_model(PAPER_BACKBONES[backbone]).state_dict()
+
+
 @pytest.mark.filterwarnings("ignore::reit_core.method.pretrained.WeightsWarning")
 @pytest.mark.parametrize("size", [32, 224])
 @pytest.mark.parametrize("backbone", PAPER_BACKBONES)
 def test_the_six_backbones_take_imagenet_weights_at_both_sizes(backbone, size, monkeypatch):
-    with torch.device("meta"):
-        published = build_classifier(backbone, 1000, image_size=224).backbone.state_dict()
-        monkeypatch.setattr(pretrained, "_read", lambda _: published)
+    with shapes_only():
+        monkeypatch.setattr(pretrained, "_read", lambda _: published_shapes(backbone))
         monkeypatch.setattr(pretrained, "hub_file", lambda name, _: asked.append(name) or Path())
         asked = []
         model = build_classifier(backbone, 10, image_size=size, weights="timm")
-        assert entangle(model)(torch.zeros(2, 3, size, size)).shape == (2, 10)
+        if backbone in ("deit_t", "swin_t"):  # the others differ only in width and depth
+            assert entangle(model)(torch.zeros(2, 3, size, size)).shape == (2, 10)
     swin = backbone.startswith("swin")
     patch = {32: 2 if swin else 4, 224: 4 if swin else 16}[size]
     assert model.backbone.patch_embed.proj.kernel_size == (patch, patch)
     assert asked == [f"timm/{PAPER_BACKBONES[backbone]}"]
 
 
-def test_a_trained_patch_16_model_keeps_what_it_learnt_at_patch_4(digits, tmp_path):
-    small = F.interpolate(digits.train.images / 255, scale_factor=2).expand(-1, 3, -1, -1)
-    large, labels = F.interpolate(small, scale_factor=4), digits.train.labels
-    source = build_classifier("deit_t", 10, image_size=64, patch_size=16, **SMALL_VIT)
-    recipe = {"trainer": "natural", "optimizer": "muon", "lr": 0.01, "crop_padding": 0}
-    train(source, TensorDataset(large, labels), epochs=5, batch_size=64, flip=False, **recipe)
+def test_a_patch_16_model_gives_the_same_logits_at_patch_4(tmp_path):
+    small = pictures().float()
+    large = F.interpolate(small, scale_factor=4)
+    source = build_classifier("deit_t", 10, image_size=64, patch_size=16, **SMALL_VIT).eval()
+    for parameter in source.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
     path = save_checkpoint(source, tmp_path / "source.safetensors")
     adapted = build_classifier("deit_t", 10, image_size=16, weights=str(path), **SMALL_VIT).eval()
     assert not same_weights(adapted.backbone.head, source.backbone.head)
     adapted.backbone.head = source.backbone.head
-    assert relative_error(adapted(small[:200]), source.cpu()(large[:200])) < 1e-4
-    assert (adapted(small[:200]).argmax(1) == labels[:200]).float().mean() > 0.25  # chance is 0.1
+    assert relative_error(adapted(small), source(large)) < 1e-4
 
     wider = build_classifier("deit_t", 3, image_size=32, weights=str(path), **SMALL_VIT)
     old, new = (m.backbone.pos_embed[0] for m in (source, wider))

@@ -230,12 +230,13 @@ def test_a_patch_that_does_not_divide_the_published_one(tmp_path):
         ({"enlarge_to": 100_000}, "2,048 px"),
         ({"enlarge_to": 16}, "at least image_size"),
         ({"enlarge_to": 100, "patch_size": 16}, "not a multiple .* Try 112"),
+        ({"backbone": "test_vit", "image_size": 24}, "image_size=24 is not a multiple"),
         ({"statistics": ([0.5], [0.0])}, "positive deviations"),
     ],
 )
 def test_an_absurd_model_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
-        build_classifier("vit_micro", **{"classes": 10} | arguments)
+        build_classifier(**{"backbone": "vit_micro", "classes": 10} | arguments)
 
 
 @pytest.mark.slow
@@ -245,7 +246,7 @@ def test_dinov2_by_its_hub_name_keeps_its_features_once_calibrated():
         ours = build_classifier(
             "dinov2_s", 2, image_size=84, weights=DINOV2, statistics="weights", depth=1
         )
-        theirs = transformers.AutoModel.from_pretrained(DINOV2).eval()
+        theirs = transformers.Dinov2Model.from_pretrained(DINOV2).eval()
     except OSError as error:
         pytest.skip(f"needs a download: {error}")
     x = torch.randn(1, 3, 84, 84)
