@@ -62,6 +62,7 @@ class Session:
     attacks: Mapping[str, Attack] = field(default_factory=lambda: ATTACKS)
     gradient: Finding | None = None
     search_passes: SearchPasses = field(default_factory=SearchPasses)
+    reshaped_scores: bool = False  # whether the scores lead away from the decision boundary
 
     def run(self, name: str, eps: float, settings: Settings, count: int) -> dict[str, Result]:
         """One attack's result on the first `count` images; for a worst case, its parts' too."""
@@ -108,6 +109,8 @@ class Session:
             idle.add("single_square")  # it would repeat averaged_square
         if self.gradient is None or self.gradient.word == "sound":
             idle.add("estimated_gradient")
+        # boundary_probes takes the place of single_square in the budget.
+        idle.add("single_square" if self.reshaped_scores else "boundary_probes")
         ours = (*worst_case.parts, *worst_case.reserves)
         theirs = [
             part
