@@ -153,7 +153,7 @@ def _store(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--keep",
         choices=("training", "all"),
-        help="use stored training, or all stored results, though the code has changed since",
+        help="use stored training, or all stored results, although the code has changed",
     )
     _time_limit(command)
 

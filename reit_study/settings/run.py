@@ -48,7 +48,7 @@ class Run(StrictSettings):
     fresh: bool = False
     """Ignores stored results too."""
     keep: Annotated[Literal["training", "all"] | None, BeforeValidator(_kept)] = None
-    """Uses stored `training`, or `all` results, although the code has changed."""
+    """Uses stored `training`, or `all` results, although their witness differs."""
     time_limit: Annotated[float, BeforeValidator(_seconds)] | None = None
     """Saves and stops after this time, such as `90s`, `25m`, `1h30m` or `1:30:00`."""
     dry_run: bool = False

@@ -48,6 +48,7 @@ def test_help_has_examples_and_does_not_wait_for_torch():
     assert "torch" not in done.stderr
 
 
+@pytest.mark.slow
 def test_train_then_evaluate(cli):
     command = (
         "train --method reit --set trainer=natural epochs=2 validation_images=8 eps=1/16 draws=2"
