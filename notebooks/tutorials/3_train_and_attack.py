@@ -29,8 +29,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import reit_core
-from reit_study.report.plots import dots, legend, panels
-from reit_study.report.verdicts import accuracy
+from reit_study import plots, verdicts
 
 digits = reit_core.load_data("digits")
 eps = 2 / 16
@@ -66,13 +65,14 @@ results = {
     )
     for name, model in models.items()
 }
-figure, panel = panels(height=2.2)
+figure, panel = plots.panels(height=2.2)
 series = {
-    label: [accuracy(r[attack]) for r in results.values()] for attack, label in attacks.items()
+    label: [verdicts.accuracy(r[attack]) for r in results.values()]
+    for attack, label in attacks.items()
 }
-dots(panel, list(models), series)
+plots.dots(panel, list(models), series)
 panel.set(xlabel=f"accuracy on {len(digits.test)} test digits (%), with 95% intervals")
-legend(figure)
+plots.legend(figure)
 plt.show()
 
 # %% [markdown]
@@ -96,7 +96,7 @@ assert from_training > 10 and abs(from_tokens) < 5  # or the sentence above is w
 clean, attacked = results["ReiT"].values()
 broken = ((clean.outcomes == 1) & (attacked.outcomes == 0)).nonzero()[0][:8]
 predicted = models["ReiT"](attacked.adversarial).argmax(1)
-figure, axes = panels(8, 3, height=3.3, subplot_kw={"xticks": [], "yticks": []})
+figure, axes = plots.panels(8, 3, height=3.3, subplot_kw={"xticks": [], "yticks": []})
 for (top, middle, bottom), row in zip(axes.T, broken, strict=True):
     before, after = clean.adversarial[row, 0], attacked.adversarial[row, 0]
     top.imshow(before, cmap="gray_r", vmin=0, vmax=1)

@@ -21,7 +21,7 @@
 # tutorial trains that beside the paper's two models, finds a gain, and then tries to break it.
 #
 # A *study* does the bookkeeping. It gives every method the same starting weights, batches and
-# attacks, and stores each result under the code and settings that made it.
+# attacks, and stores each result. Before it reuses one, it checks that the code does the same.
 
 # %% tags=["nbval-ignore-output"]
 import tempfile
@@ -32,10 +32,7 @@ import torch
 
 import reit_core
 from reit_audit.comparison import as_table
-from reit_study.experiments.study import Study
-from reit_study.report.plots import dots, legend, panels
-from reit_study.report.verdicts import accuracy
-from reit_study.settings.profiles import profile_settings
+from reit_study import Study, plots, profile_settings, verdicts
 
 scratch = tempfile.TemporaryDirectory()  # name a folder of your own to keep the results
 study = Study("mine", profile_settings("quick", device="cpu"), Path(scratch.name))
@@ -98,10 +95,11 @@ for label, model in models.items():
     results[label]["patient"] = study.attack(model, patient, 100)
 
 attacks = list(results["vanilla"])
-figure, panel = panels(height=3.0)
-dots(panel, attacks, {label: [accuracy(results[label][a]) for a in attacks] for label in models})
+figure, panel = plots.panels(height=3.0)
+series = {label: [verdicts.accuracy(results[label][a]) for a in attacks] for label in models}
+plots.dots(panel, attacks, series)
 panel.set(xlabel="accuracy on 100 test digits (%), with 95% intervals")
-legend(figure)
+plots.legend(figure)
 plt.show()
 
 # %% tags=["nbval-ignore-output"]

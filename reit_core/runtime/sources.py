@@ -4,7 +4,7 @@ import ast
 import hashlib
 import inspect
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from numbers import Number
@@ -17,14 +17,17 @@ from torch import Tensor, nn
 from reit_core.runtime.seeds import digest
 
 _MESSAGES = ("print", "warn", "warning", "info", "debug", "notice")  # calls that compute nothing
+_FILLING = ("append", "extend", "add", "update", "setdefault", "clear")  # as a log is filled
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft", "reit_core", "reit_audit")
+
+Read = tuple[Any, ...]  # `config.sizes["first"]` is ("config", "sizes", "first")
 
 
 def function_digest(function: Callable[..., Any]) -> str:
     """Of its bare source, its bound arguments, and the plain values that it reads by name.
 
-    Comments, layout, messages and local names do not count. Other functions that it calls and
-    objects that it reads do not count either: they show in what it does.
+    Comments, layout, messages and local names do not count. Nor do the functions that it calls,
+    which show in what it does.
     """
     if isinstance(function, partial):
         return digest(function_digest(function.func), _plain((function.args, function.keywords)))
@@ -35,16 +38,22 @@ def function_digest(function: Callable[..., Any]) -> str:
         code = function_digest(call) if inspect.isfunction(call) else type(function).__name__
         return digest(code, _attributes(function))
 
-    source, names = _bare_source(function.__code__, function.__code__.co_filename)
-    visible = dict(function.__globals__)
+    source, reads, arguments = _bare_source(function.__code__, function.__code__.co_filename)
+    parameters = inspect.signature(function, follow_wrapped=False).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    visible = function.__globals__ | dict.fromkeys(arguments) | defaults
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             visible[name] = cell.cell_contents
-    # A list or a dict may be a log that the function fills, so it is left out.
-    read = [visible.get(name) for name in names if not isinstance(visible.get(name), list | dict)]
+    values = [_plain(_value_of(read, visible)) for read in reads]
     wrapped = getattr(function, "__wrapped__", None)
-    arguments = (function.__defaults__, function.__kwdefaults__, read)
-    return digest(source, _plain(arguments), wrapped and function_digest(wrapped))
+    return digest(source, values, wrapped and function_digest(wrapped))
+
+
+def text_digest(function: Callable[..., Any]) -> str:
+    """Of a function's bare source alone, which is the same wherever it runs."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return digest(code and _bare_source(code, code.co_filename)[0])
 
 
 def model_digest(model: nn.Module) -> str:
@@ -61,6 +70,20 @@ def _attributes(instance: Any) -> Any:
     return _plain({k: v for k, v in public.items() if isinstance(v, Number | str | tuple)})
 
 
+def _value_of(read: Read, variables: dict[str, Any]) -> Any:
+    """Follow attributes and keys as far as they are stored values, so that no code is run."""
+    value = variables.get(read[0])
+    for step in read[1:]:
+        if isinstance(value, Mapping) and step in value:
+            value = value[step]
+            continue
+        member = inspect.getattr_static(value, str(step), None)
+        if member is None or hasattr(type(member), "__get__"):  # a method or a property
+            break
+        value = member
+    return value
+
+
 def _plain(value: Any) -> Any:
     """Numbers, texts and arrays, and the containers round them. Other objects become None."""
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
@@ -75,15 +98,22 @@ def _plain(value: Any) -> Any:
 
 
 @cache  # the file may be edited later, while this code stays loaded
-def _bare_source(code: CodeType, file: str) -> tuple[str, list[str]]:
-    """The function's text, and the names that it reads from outside."""
+def _bare_source(code: CodeType, file: str) -> tuple[str, list[Read], set[str]]:
+    """The function's text, what it reads that is not local, and the names of its arguments."""
     linecache.checkcache(file)
     with suppress(SyntaxError):
-        tree = ast.parse("".join(linecache.getlines(file)))
-        if found := [node for node in ast.walk(tree) if _defines(node, code)]:
-            source, outside = _without_local_names(_Bare().visit(ast.Module(found, [])))
-            return source, sorted({*outside, *code.co_freevars})
-    return compiled_digest(code), [*code.co_names, *code.co_freevars]  # typed at a prompt
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+        if found := [node for node in nodes if _defines(node, code)]:
+            tree = _Bare().visit(ast.Module(found, []))  # type: ignore[arg-type]
+            arguments = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+            _rename_locals(tree, arguments)
+            return ast.unparse(tree), _reads(tree), arguments
+    names = (*code.co_names, *code.co_freevars, *code.co_varnames)
+    return (
+        compiled_digest(code),
+        [(name,) for name in names],
+        set(code.co_varnames),
+    )  # typed at a prompt
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
@@ -125,16 +155,35 @@ class _Bare(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def _without_local_names(tree: ast.Module) -> tuple[str, set[str]]:
+def _rename_locals(tree: ast.Module, arguments: set[str]) -> None:
     variables = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    arguments = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
     assigned = [node.id for node in variables if isinstance(node.ctx, ast.Store)]
     local = [name for name in dict.fromkeys(assigned) if name not in arguments]
-    outside = {node.id for node in variables} - {*local, *arguments}
     for node in variables:
         if node.id in local:
             node.id = f"local {local.index(node.id)}"
     for definition in tree.body:
         if isinstance(definition, ast.FunctionDef):
             definition.name = "function"
-    return ast.unparse(tree), outside
+
+
+def _reads(tree: ast.Module) -> list[Read]:
+    """Each name with its attributes and keys, but for the logs and counters that it writes to."""
+    nodes = {node: read for node in ast.walk(tree) if (read := _as_read(node))}
+    inner = {getattr(node, "value", None) for node in nodes}
+    written = {read[:-1] for read in nodes.values() if read[1:] and read[-1] in _FILLING}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            written.add(_as_read(node) or _as_read(node.value))
+    reads = [read for node, read in nodes.items() if node not in inner]
+    reads += [(node.arg,) for node in ast.walk(tree) if isinstance(node, ast.arg)]
+    return [read for read in reads if not any(read[: len(w)] == w for w in written if w)]
+
+
+def _as_read(node: ast.AST) -> Read:
+    match node:
+        case ast.Name(name):
+            return (name,)
+        case ast.Attribute(owner, step) | ast.Subscript(owner, ast.Constant(step)):
+            return (*start, step) if (start := _as_read(owner)) else ()
+    return ()

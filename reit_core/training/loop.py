@@ -84,7 +84,7 @@ def train(
     dataset = as_dataset(dataset)
     validation = None if validation is None else as_dataset(validation)
     config = TrainSettings.read(settings)
-    seed = read_value("seed", seed, Annotated[int, BeforeValidator(number)])
+    seed = read_value("seed", seed, Annotated[int | None, BeforeValidator(number)])
     target = choose_device(device)
     ranks.join(target)
     folder = None if out is None else Path(out)
@@ -219,7 +219,7 @@ class _Run:
                     stop_if_out_of_time()
                     kept = "Run the same command again to resume." if folder else ""
                     raise KeyboardInterrupt(f"Stopped at step {state.step} of {total}. {kept}")
-        self._warn(training_warnings(state.history, self.classes, config))
+        self._warn(self._doubts())
 
     def _schedule(self, step: int) -> dict[str, float]:
         epoch, share = step // self.batches.per_epoch + 1, (step + 0.5) / self.batches.total
@@ -266,7 +266,11 @@ class _Run:
             state.best_epoch = len(state.history)
             state.best_weights = {k: v.clone() for k, v in self.model.state_dict().items()}
         if len(state.history) >= 3:
-            self._warn(training_warnings(state.history, self.classes, self.config))
+            self._warn(self._doubts())
+
+    def _doubts(self) -> list[str]:
+        images = len(self.validation or ()) or 1
+        return training_warnings(self.state.history, self.classes, self.config, images)
 
     def _warn(self, messages: list[str]) -> None:
         for message in messages:

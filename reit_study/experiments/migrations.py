@@ -181,6 +181,8 @@ def holds_the_first_audit(results: Path) -> bool:
 
 def measured_by(record: Record, function: Callable[..., Any]) -> bool:
     """Whether a measurement of format 1 was made by this text of its function."""
+    if "source" not in record["request"]:
+        return False
     source = digest(bare_code(textwrap.dedent(inspect.getsource(function))).split())
     return bool(record["request"]["source"] == _REWRITTEN.get(source, source))
 
@@ -196,7 +198,8 @@ def averaged_square_of_the_first_audit(
         part, settings = "single_square", {"n_queries": settings["n_queries"]}
     for record in records:
         theirs = record["request"]
-        if theirs.get("attack") != "query_adaptive" or theirs["settings"].get(part) != settings:
+        is_a_part = theirs.get("attack") == "query_adaptive" and part in record["result"]
+        if not is_a_part or theirs["settings"][part] != settings:
             continue
         as_asked = theirs | {key: request[key] for key in ("attack", "images", "settings")}
         result = Result(**record["result"][part])

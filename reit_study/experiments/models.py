@@ -1,8 +1,10 @@
 """Load the data and build the models that a study's settings describe."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -131,10 +133,16 @@ class Trained:
             raise ValueError(f"Records hold no weights. Set recompute = True to run {self.label}.")
         weights = checked_weights(self.path, self.record)
         if self.method.built_in or self.rebuild is None:
-            return load_checkpoint(self.path)
+            return copy.deepcopy(_loaded(self.path, self.record["result"]["weights"]))
         model = self.rebuild()
         model.load_state_dict(weights)
         return model.eval()
+
+
+@lru_cache(maxsize=3)
+def _loaded(path: Path, weights_digest: str) -> nn.Module:
+    """Every attack opens its model for a witness, and a copy is far quicker than a new build."""
+    return load_checkpoint(path)
 
 
 def _typed(name: str, value: Any) -> Any:

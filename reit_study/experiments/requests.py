@@ -127,7 +127,8 @@ def _essence(request: Request) -> Request:
             defaults = _attack_defaults(name)
             essence["settings"][name] = _without_defaults(request["settings"][name], defaults)
     else:
-        essence.pop("source", None)  # format 1 has it. Format 2 has it among the inputs.
+        # The function's text is compared apart, so that a message can say that it was edited.
+        essence = {key: value for key, value in request.items() if key not in ("text", "source")}
         essence["models"] = [_essence(model) for model in request["models"]]
     return essence
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from reit_core.runtime.files import read_json
-from reit_core.runtime.sources import function_digest
 from reit_core.runtime.witness import differences, revisions
 from reit_study.experiments import migrations
+from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request, request_id, stages_of
 from reit_study.experiments.study import Study, is_ours
 from reit_study.resources import SHIPPED_RESULTS, shipped_results
@@ -59,11 +59,14 @@ class ShippedStudy(Study):
     @cached_property
     def records(self) -> dict[str, Record]:
         """By request."""
+        return {request_id(record["request"]): record for record in self._all_records}
+
+    @cached_property
+    def _all_records(self) -> list[Record]:
         paths = [self.folder / "records" / f"{key}.json" for key in self.index["records"].values()]
         if missing := [path for path in paths if not path.exists()]:
             raise FileNotFoundError(f"{missing[0]} is missing. Copy the whole results folder.")
-        records = [migrations.read_entry(path) for path in paths]
-        return {request_id(record["request"]): record for record in records}
+        return [migrations.read_entry(path) for path in paths]
 
     @property
     def data_name(self) -> str:
@@ -99,17 +102,6 @@ class ShippedStudy(Study):
     def require_methods(self) -> None:
         pass
 
-    def _require_same_function(self, record: Record, function: Callable[..., Any]) -> None:
-        if "source" in record["request"] and "the function's source" not in record["inputs"]:
-            is_same = migrations.measured_by(record, function)
-        else:
-            is_same = record["inputs"]["the function's source"] == function_digest(function)
-        if not is_same and not is_ours(function):
-            raise ValueError(
-                f"The {self.origin} record of {function.__name__} was made by another version of "
-                "that function. To compute it, set recompute = True in the first cell."
-            )
-
     def _checkpoint(self, record: Record) -> Path | None:
         return None
 
@@ -117,15 +109,27 @@ class ShippedStudy(Study):
         pass  # results/ holds only what was computed there
 
     def _serve(self, label: str, request: Request, get: Callable[[], Any]) -> Record:
+        if "text" in request:  # a measurement, which `_measure` looks up with its function
+            return super()._serve(label, request, get)
         record = self.records.get(request_id(request))
-        record = record or migrations.averaged_square_of_the_first_audit(
-            request, self.records.values()
-        )
+        record = record or migrations.averaged_square_of_the_first_audit(request, self._all_records)
         if record is None:
-            advice = "To compute it, set recompute = True in the first cell."
-            if self.name == "audit" and migrations.holds_the_first_audit(self.folder):
-                advice = (
-                    f"Draw this older audit with `reit reproduce audit --records {self.folder}`."
-                )
-            raise ValueError(f"No {self.origin} record answers for {label}. {advice}")
+            raise self._missing(label)
         return super()._serve(label, request, lambda: (record, self.origin))
+
+    def _measure(
+        self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
+    ) -> tuple[Record, str]:
+        measurements = [r for r in self._all_records if r["request"]["kind"] == "measure"]
+        found = [r for r in measurements if request_id(r["request"]) == request_id(request)]
+        for record in found:
+            has_same_text = record["request"].get("text") == request["text"]
+            if is_ours(function) or has_same_text or migrations.measured_by(record, function):
+                return record, self.origin
+        raise self._missing(f"this version of {function.__name__}" if found else function.__name__)
+
+    def _missing(self, label: str) -> ValueError:
+        advice = "To compute it, set recompute = True in the first cell."
+        if self.name == "audit" and migrations.holds_the_first_audit(self.folder):
+            advice = f"Draw this older audit with `reit reproduce audit --records {self.folder}`."
+        return ValueError(f"No {self.origin} record answers for {label}. {advice}")

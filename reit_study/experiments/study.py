@@ -23,7 +23,7 @@ from reit_core.runtime.devices import choose_device, describe, true_float32
 from reit_core.runtime.files import write_json
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import Count, Natural, read_value, unknown
-from reit_core.runtime.sources import function_digest
+from reit_core.runtime.sources import function_digest, text_digest
 from reit_core.runtime.witness import Witness, differences, revisions
 from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
@@ -217,12 +217,12 @@ class Study:
         request = {
             "kind": "measure",
             "function": function.__name__,
+            "text": text_digest(function),
             "models": [_model_request(model) for model in models],
             "arguments": arguments,
         }
         label = function.__name__.replace("_", " ")
         record = self._serve(label, request, lambda: self._measure(request, function, models))
-        self._require_same_function(record, function)
         return record["result"]
 
     def starting_sizes(self, method: str) -> list[float]:
@@ -261,20 +261,18 @@ class Study:
             raise ValueError(unknown("method", str(name), {**BUILT_IN, **self._methods}))
         return Method.named(name)
 
-    def _require_same_function(self, record: Record, function: Callable[..., Any]) -> None:
-        """The store has checked that. A study that is drawn from records must do it here."""
-
     def _checkpoint(self, record: Record) -> Path | None:
         return self.store.folder(record["key"]) / CHECKPOINT
 
     def _serve(self, label: str, request: Request, get: Callable[[], tuple[Record, str]]) -> Record:
         """The store is asked every time, since code can change between two cells."""
-        _, before, status = self.served.get(request_id(request), (label, None, None))
+        name = request_id(request) + request.get("text", "")  # two functions may share a name
+        _, before, status = self.served.get(name, (label, None, None))
         if before is not None and status == "estimated":
             return before
         record, status = get()
         if before is None or before["key"] != record["key"]:
-            self.served[request_id(request)] = (label, record, status)
+            self.served[name] = (label, record, status)
         return record
 
     def _data_under(self, settings: Settings) -> Data:
@@ -405,7 +403,6 @@ class Study:
             sample = first_images(self.data.validation, self.settings.eval_batch_size)
             inputs, witness = witnesses.of_models(models, sample, self.settings.eps, self.device)
             inputs["the images"] = digest(sample)
-        inputs["the function's source"] = function_digest(function)
 
         @contextmanager
         def ready() -> Iterator[tuple[Callable[[], Any], list[torch.nn.Module]]]:
@@ -425,6 +422,7 @@ class Study:
                 inputs |= witnesses.of_a_measurement(run, opened)
             if models or "data" in vars(self):  # the function may read it from the study
                 inputs["the study's data"] = digest(self.data.train.digest, self.data.test.digest)
+        inputs["the function or what it reads"] = function_digest(function)
         witness |= revisions("layer") | migrations.of_a_users_function()
         return self.store.get(request, inputs, compute, witness)
 

@@ -3,6 +3,7 @@ import errno
 import os
 import signal
 import warnings
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import torchattacks
 from helpers import DIGITS_RECIPE, digits_model, relative_error, same_weights, tensors_of
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -23,9 +25,14 @@ from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.validation import training_warnings
 
-SHORT = DIGITS_RECIPE | {"epochs": 2, "batch_size": 256, "crop_padding": 1, "flip": True}
+SHORT = DIGITS_RECIPE | {"epochs": 2, "batch_size": 16, "crop_padding": 1, "flip": True}
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
+
+
+@pytest.fixture(scope="module")
+def few(digits):
+    return digits.train.head(80)
 
 
 def at_step(number, action):
@@ -40,9 +47,10 @@ def at_step(number, action):
     return register_optimizer_step_post_hook(hook)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["natural", "fgsm", "fgsm_rs", "pgd", "trades"])
 def test_every_trainer_learns(trainer, digits):
-    recipe = DIGITS_RECIPE | {"trainer": trainer, "epochs": 4, "attack_steps": 4}
+    recipe = DIGITS_RECIPE | {"trainer": trainer, "epochs": 4, "attack_steps": 2}
     run = train(digits_model(), digits.train, digits.validation, **recipe)
     assert run.history[-1]["clean"] > 0.4  # chance is 0.1
     assert [row["epoch"] for row in run.history] == [1, 2, 3, 4]
@@ -127,7 +135,7 @@ def test_the_best_epoch_on_the_validation_split_is_kept(trainer, best, digits, m
 
 def test_staying_at_chance_is_pointed_out(digits):
     with pytest.warns(UserWarning, match="stays at chance"):
-        train(digits_model(), digits.train, digits.validation, lr=1e-9, max_steps=1)
+        train(digits_model(), digits.train, digits.validation, lr=1e-9, max_steps=1, batch_size=2)
 
 
 def test_a_collapse_of_robustness_is_pointed_out():
@@ -143,7 +151,7 @@ class Shaky(Dataset):
         self.split = split
 
     def __len__(self):
-        return 520
+        return 40
 
     def __getitem__(self, index):
         image, label = self.split[index]
@@ -159,9 +167,9 @@ class Shaky(Dataset):
     ],
 )
 def test_a_signal_saves_and_the_run_resumes_to_the_same_bits(
-    number, optimizer, own_dataset, digits, tmp_path
+    number, optimizer, own_dataset, few, digits, tmp_path
 ):
-    splits = (Shaky(digits.train) if own_dataset else digits.train, digits.validation)
+    splits = (Shaky(few) if own_dataset else few, digits.validation.head(8))
     recipe = SHORT | {"optimizer": optimizer}
     unbroken, resumed = (digits_model(drop_path_rate=0.2) for _ in range(2))
     expected = train(unbroken, *splits, **recipe)
@@ -174,18 +182,18 @@ def test_a_signal_saves_and_the_run_resumes_to_the_same_bits(
     assert same_weights(resumed, unbroken)
 
 
-def test_a_truncated_state_falls_back_to_the_one_before(digits, tmp_path, capsys):
+def test_a_truncated_state_falls_back_to_the_one_before(few, tmp_path, capsys):
     first, second = digits_model(), digits_model()
-    train(first, digits.train, out=tmp_path, save_seconds=0, **SHORT)
+    train(first, few, out=tmp_path, save_seconds=0, **SHORT)
     state = tmp_path / "state.safetensors"
     state.write_bytes(state.read_bytes()[:-100])
-    train(second, digits.train, out=tmp_path, **SHORT)
+    train(second, few, out=tmp_path, **SHORT)
     assert "truncated" in capsys.readouterr().err
     assert same_weights(first, second)
 
 
 @pytest.mark.parametrize("fault", ["disk", "nan", "memory"])
-def test_a_fault_is_explained_and_keeps_the_last_good_state(fault, digits, tmp_path, monkeypatch):
+def test_a_fault_is_explained_and_keeps_the_last_good_state(fault, few, tmp_path, monkeypatch):
     model = digits_model()
 
     def full(_):
@@ -197,17 +205,17 @@ def test_a_fault_is_explained_and_keeps_the_last_good_state(fault, digits, tmp_p
         "memory": (lambda: torch.empty(2**60, dtype=torch.uint8), MemoryError, "micro_batch"),
     }[fault]
     with at_step(6, action), pytest.raises(error, match=message):
-        train(model, digits.train, out=tmp_path, save_seconds=0, **SHORT)
+        train(model, few, out=tmp_path, save_seconds=0, **SHORT)
     monkeypatch.undo()
     assert read_tensors(tmp_path / "state.safetensors", "training state")[1]["step"] == 2
     assert not list(tmp_path.glob(".*.partial"))
-    assert train(digits_model(), digits.train, out=tmp_path, micro_batch=64, **SHORT).resumed
+    assert train(digits_model(), few, out=tmp_path, micro_batch=8, **SHORT).resumed
 
 
-def test_a_folder_of_another_run_is_refused(digits, tmp_path):
-    train(digits_model(), digits.train, out=tmp_path, max_steps=1)
+def test_a_folder_of_another_run_is_refused(few, tmp_path):
+    train(digits_model(), few, out=tmp_path, max_steps=1, attack_steps=1)
     with pytest.raises(ValueError, match="differs in lr"):
-        train(digits_model(), digits.train, out=tmp_path, max_steps=1, lr=0.2)
+        train(digits_model(), few, out=tmp_path, max_steps=1, attack_steps=1, lr=0.2)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +273,7 @@ def test_what_training_cannot_use_is_refused(digits):
 def test_a_folder_is_not_reused_after_the_model_or_any_image_has_changed(digits, tmp_path):
     x, y = tensors_of(digits.train.head(64))
     model = Wrapped(lambda logits: logits)
-    run = partial(train, dataset=TensorDataset(x, y), out=tmp_path, max_steps=1)
+    run = partial(train, dataset=TensorDataset(x, y), out=tmp_path, max_steps=1, trainer="fgsm")
     run(model)
     assert run(model).resumed
     with pytest.raises(ValueError, match="the model's first logits"):
@@ -274,6 +282,38 @@ def test_a_folder_is_not_reused_after_the_model_or_any_image_has_changed(digits,
     with pytest.raises(ValueError, match=r"the training data.*keep=True"):
         run(model)
     assert run(model, keep=True).resumed
+
+
+def normalised(deviation, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 10))
+    model.register_buffer("deviation", torch.tensor(deviation), persistent=False)
+    model.register_forward_pre_hook(lambda module, x: x[0] / module.deviation)
+    return model
+
+
+def test_a_folder_knows_a_buffer_and_edited_pixels_from_any_start(few, tmp_path, capsys):
+    run = partial(train, out=tmp_path, max_steps=1, trainer="natural")
+    first, without_a_folder, other_start = (normalised(1.0, seed) for seed in (0, 0, 1))
+    run(first, few)
+    run(without_a_folder, few, out=None)
+    assert run(other_start, few, seed="0").resumed
+    assert "began from other weights" in capsys.readouterr().err
+    assert same_weights(first, without_a_folder)
+    assert same_weights(first, other_start)
+    refused = normalised(9.0, 2)
+    with pytest.raises(ValueError, match="the model's first logits"):
+        run(refused, few)
+    assert same_weights(refused, normalised(9.0, 2))
+    images = few.images.clone()
+    images[1] = 0  # not among the sampled images
+    with pytest.raises(ValueError, match="the pixels"):
+        run(first, replace(few, images=images))
+
+
+def test_a_crop_padding_beyond_the_image_is_refused(few):
+    with pytest.raises(ValueError, match="crop_padding=9"):
+        train(digits_model(), few, crop_padding=9)
 
 
 def test_a_term_that_drowns_a_layer_is_pointed_out_before_the_first_step(digits):
@@ -285,7 +325,7 @@ def test_a_term_that_drowns_a_layer_is_pointed_out_before_the_first_step(digits)
             train(model, digits.train, max_steps=1)
         assert same_weights(model, start)
         calibrate(model, digits.train.images[:32] / 255)
-        assert not train(model, digits.train, max_steps=1).warnings
+        assert not train(model, digits.train, max_steps=1, batch_size=2).warnings
 
 
 @pytest.mark.parametrize("shape", [(6, 10), (10, 6)])

@@ -60,11 +60,14 @@ def test_a_small_number_in_a_value_counts_beside_a_large_one():
 
 
 SOURCE = '''
+import types
 STEPS, log = 10, []
+config = types.SimpleNamespace(sizes={"first": 3, "unread": 4}, stds=[0.25], calls=0)
 def idea(model, rate=0.5):
     """What it does."""
     total = rate * STEPS  # a comment
-    log.append(total)
+    log.append(total * config.sizes["first"] * sum(config.stds))
+    config.calls += 1
     if total > 9:
         raise ValueError("too large")
     print("done")
@@ -82,6 +85,10 @@ def idea(model, rate=0.5):
         ("total", "product", False),
         ("model,", "model: object,", False),
         ("[]", "[1]", False),
+        ('"unread": 4', '"unread": 5', False),
+        ("calls=0", "calls=7", False),
+        ('"first": 3', '"first": 2', True),
+        ("[0.25]", "[0.75]", True),
         ("+ 1", "+ 2", True),
         ("0.5", "0.6", True),
         ("10,", "11,", True),

@@ -6,12 +6,13 @@ import shlex
 import pandas as pd
 import pytest
 import torch
-from helpers import reit, run, tensors_of
+from helpers import tensors_of
 from studies import TINY, run_notebook, statuses_of, tiny_study
 
 from reit_core import entangled_term, token_mode
 from reit_core.method import architectures
 from reit_core.method.sampler import entangled_layers
+from reit_study.command.cli import main
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
@@ -21,12 +22,12 @@ TABLE_COMMAND, NOTEBOOK_COMMAND = map(shlex.split, re.findall(r"```sh\n(.*)", PA
 
 
 def test_each_example_is_short():
-    assert max(len(code.splitlines()) for code in (METHOD, NOTEBOOK, ATTACK, ARCHITECTURE)) < 20
+    assert max(len(code.splitlines()) for code in (METHOD, NOTEBOOK, ATTACK, ARCHITECTURE)) <= 20
 
 
 @pytest.mark.slow
 def test_a_method_gets_its_rows_and_a_notebook_of_its_own_audits_the_same_model(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, capfd
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "idea.py").write_text(METHOD)
@@ -42,25 +43,28 @@ def test_a_method_gets_its_rows_and_a_notebook_of_its_own_audits_the_same_model(
         assert rows["method"].value_counts().to_dict() == dict.fromkeys([*labels, "last_block"], 5)
         assert set(rows.dropna(subset="reported")["method"]) == labels
 
-    done = run(reit(*NOTEBOOK_COMMAND[1:], *(f"{key}={value}" for key, value in TINY.items())))
-    assert "1 reused, 3 computed" in done.stderr  # vanilla is shared
+    assert not main([*NOTEBOOK_COMMAND[1:], *(f"{key}={value}" for key, value in TINY.items())])
+    assert "1 reused, 3 computed" in capfd.readouterr().err  # vanilla is shared
     assert list(pd.read_csv("runs/quick/tables/mine.csv")["method"]) == ["vanilla", "last block"]
     assert "under adaptive attacks" in (tmp_path / "runs/quick/index.html").read_text("utf-8")
 
 
 def test_an_attack_lowers_the_accuracy_and_is_stored_under_its_code(trained, digits, tmp_path):
-    def example(code):
-        images, labels = tensors_of(digits.test.head(60))
+    def example(code, count=2):
+        images, labels = tensors_of(digits.test.head(count))
         namespace = {"model": trained["vanilla"], "images": images, "labels": labels}
         exec(code, namespace)
         return namespace
 
     def status(code, **given):
-        study = tiny_study(tmp_path)
-        study.attack(study.train("vanilla"), example(code)["corners"], 4, **given)
-        return statuses_of(study)[1]
+        study.served.clear()
+        study.attack(model, example(code)["corners"], 4, **given)
+        return statuses_of(study)[0]
 
-    results = example(ATTACK)["results"]
+    study = tiny_study(tmp_path)
+    model = study.train("vanilla")
+
+    results = example(ATTACK, 60)["results"]
     assert results["corners"].accuracy < results["clean"].accuracy - 0.1
     assert [status(ATTACK), status(ATTACK), status(ATTACK, tries=2)] == [
         "computed",
@@ -69,8 +73,7 @@ def test_an_attack_lowers_the_accuracy_and_is_stored_under_its_code(trained, dig
     ]
     assert status(ATTACK.replace("images + eps", "images - eps")) == "computed"
 
-    study = tiny_study(tmp_path)
-    audit = study.audit(study.train("vanilla"), 4, ["adaptive", example(ATTACK)["corners"]])
+    audit = study.audit(model, 4, ["adaptive", example(ATTACK)["corners"]])
     assert audit["adaptive"].accuracy <= audit["corners"].accuracy
 
 

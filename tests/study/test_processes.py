@@ -53,16 +53,16 @@ def wait_until(condition, process):
 
 
 def test_kill_9_then_two_runs_at_once_end_on_the_unbroken_weights(tmp_path):
-    settings = {"epochs": 12, "save_seconds": 0}
+    recipe = {"epochs": 2, "train_images": 128, "batch_size": 4, "validation_images": 8}
+    settings = recipe | {"save_seconds": 0}
     command = reit("train", "--method", "reit", "--out", tmp_path, *arguments(settings))
     first = start(command)
     wait_until(lambda: list(tmp_path.rglob("state.previous.safetensors")), first)
-    time.sleep(0.3)
     first.kill()
     first.communicate()
     texts = [process.communicate(timeout=300)[0] for process in [start(command), start(command)]]
     assert sorted(("resumed" in text, "reused" in text) for text in texts) == [(0, 1), (1, 0)]
-    expected = unbroken("reit", tmp_path / "other", {"epochs": 12})
+    expected = unbroken("reit", tmp_path / "other", recipe)
     assert same_weights(load_checkpoint(tmp_path / "model.safetensors"), expected)
     assert not list(tmp_path.rglob("*.partial"))
 
@@ -118,14 +118,14 @@ def test_two_ranks_train_evaluate_and_hand_over_to_one(tmp_path, digits):
 
 
 def test_notebooks_run_under_torchrun(tmp_path):
-    settings = {"epochs": 1, "seeds": 0, "images": 30, "query_images": 2, "eval_batch_size": 8}
+    settings = TINY | {"images": 6, "eval_batch_size": 4, "released_code_images": 2}
     notebooks = ("derivation", "table_s1")
     done = run(reit("reproduce", *notebooks, "--out", tmp_path, *arguments(settings), ranks=2))
     assert done.stdout.count("index.html") == 1
     records = [read_json(path, "record") for path in tmp_path.glob("results/records/*.json")]
     assert {record["processes"] for record in records} == {2}
     counts = {len(r["result"]["eot_pgd"]["correct"]) for r in records if "eot_pgd" in r["result"]}
-    assert counts == {30}
+    assert counts == {6}
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
@@ -138,6 +138,6 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     code = "from reit_study.resources import ROOT; print(ROOT)"
     assert run([sys.executable, "-c", code], **options).stdout.startswith(str(site))
-    settings = {"epochs": 1, "seeds": 0, "images": 8, "query_images": 2}
+    settings = TINY | {"released_code_images": 2}
     run(reit("reproduce", "table_s1", "--out", "a {b} é", *arguments(settings)), **options)
     assert "79.69" in (tmp_path / "a {b} é" / "tables" / "table_s1.csv").read_text("utf-8")

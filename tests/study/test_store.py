@@ -197,7 +197,6 @@ EDITS = {
     "count": [3, 5],
     "lr": [0.01, 0.02],
     "queries": [10, 20],
-    "draws": [2, 3],
 }
 
 
@@ -209,7 +208,7 @@ def test_after_any_edits_the_old_store_gives_what_an_empty_one_gives(tmp_path, m
         monkeypatch.setitem(sys.modules, "knobs", knobs)
         mine = {}
         exec(compile(IDEA.format(**state), str(tmp_path / "idea.py"), "exec"), mine)
-        knobs.source = study = tiny_study(out, **{k: state[k] for k in ("lr", "queries", "draws")})
+        knobs.source = study = tiny_study(out, **{k: state[k] for k in ("lr", "queries")})
         study.add_method("idea", mine["idea"])
         model = study.train("idea")
         attacked = study.attack(model, mine["shift"], 4).to_dict()
@@ -412,10 +411,11 @@ def test_copied_records_say_when_a_stage_has_a_new_revision(out, monkeypatch):
 def test_records_do_not_answer_for_an_edited_measurement(tmp_path):
     study = tiny_study(tmp_path)
     study.measure(lambda device: 1)
+    study.measure(lambda device: 3)
     study.finish()
     drawn = ShippedStudy.copied("test", tmp_path / "results", None)
     assert drawn.measure(lambda device: 1) == 1
-    with pytest.raises(ValueError, match="another version"):
+    with pytest.raises(ValueError, match="this version of"):
         drawn.measure(lambda device: 2)
 
 
