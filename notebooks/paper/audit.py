@@ -597,7 +597,7 @@ if full:
 # %%
 answer = []
 for method, contest in contests.items():
-    answer += [contest.headline(), contest.gains()]
+    answer += [contest.headline(), contest.gains(define_attacks=not answer)]
     if method in over_noise:
         answer.append(over_noise[method].over_noise())
 if not all(has_learned(each[0].accuracy, study.classes) for each in runs["clean"].values()):

@@ -51,10 +51,12 @@ class Contest:
                 effects[attack] = "helps much less"
         return f"{self.name} {_clauses(effects)}."
 
-    def gains(self) -> str:
+    def gains(self, define_attacks: bool = True) -> str:
         """The gain under stock Square, and what the adaptive attackers leave of it."""
+        square = _SQUARE if define_attacks else "stock Square"
+        adaptive = _ADAPTIVE if define_attacks else "the adaptive query attack"
         return (
-            f"Under {_SQUARE}, accuracy goes {self._change('square')}. Under {_ADAPTIVE}, it goes "
+            f"Under {square}, accuracy goes {self._change('square')}. Under {adaptive}, it goes "
             f"{self._change('query_adaptive')}{self._share('query_adaptive')}. Against an attacker "
             f"who has the weights, it goes {self._change('adaptive')}{self._share('adaptive')}."
         )
