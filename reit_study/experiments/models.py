@@ -116,8 +116,8 @@ class Trained:
         return replace(self, changes={k: v for k, v in merged.items() if tokens.get(k) != v})
 
     @contextmanager
-    def opened(self, device: torch.device) -> Iterator[nn.Module]:
-        model, changes = self._load().to(device), dict(self.changes)
+    def opened(self, device: torch.device, dtype: torch.dtype | None = None) -> Iterator[nn.Module]:
+        model, changes = self._load().to(device=device, dtype=dtype), dict(self.changes)
         mode, gains, noise = (changes.pop(key, None) for key in ("mode", "gains", "input_noise"))
         if changes:
             entangle(model, **(token_settings(model) or {}) | changes)

@@ -56,8 +56,8 @@ def of_models(
         role = "model" if number == 0 else f"model {number + 1}"
         if model.method.built_in:
             # In float64, another processor's rounding flips no sign in the tokens' search.
-            with model.opened(CPU) as module:
-                witness |= model_witness(module.double(), images[:2], eps, role)
+            with model.opened(CPU, torch.float64) as module:
+                witness |= model_witness(module, images[:2], eps, role)
         else:
             with model.opened(device) as module:
                 inputs |= model_witness(module, images, eps, role)

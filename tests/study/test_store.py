@@ -261,6 +261,16 @@ def test_a_model_keeps_the_value_that_its_loop_had(tmp_path):
         study.attack(trained[1], "clean", 2)
 
 
+def test_each_way_to_run_a_model_has_its_own_witness(out):
+    study = tiny_study(out)
+    model = study.train("reit")
+    ways = [{"mode": "mean"}, {"inference": "token"}, {"gains": [9, 9]}, {"input_noise": 0.5}]
+    for way in ways:
+        study.attack(model.at_inference(**way), "clean", 2)
+    attacks = [record for _, record, _ in study.served.values()][1:]
+    assert len({str(record["witness"]) for record in attacks}) == len(ways)
+
+
 def test_chained_changes_at_inference_equal_one_call(out):
     model = tiny_study(out).train("reit")
     choices = {"std": [0.1, 3], "steps": [10, 1], "input_noise": [None, 1], "mode": [None, "mean"]}
