@@ -19,7 +19,8 @@ from reit_study.data.limits import require_room
 from reit_study.data.parts import Part, Rows, label_names, some, split_named, warn, words_of
 from reit_study.data.tree import File, Folder, list_tree
 
-LABEL_WORD = re.compile(r"y(train|test|val)?|labels?|targets?|class(es)?|true|arr")
+LABEL_WORD = re.compile(r"y(train|test|val|valid)?|labels?|targets?|class(es)?|arr")
+NEUTRAL_WORDS = {"true", "gt", "ids", "onehot", "one", "hot"}  # as in y_true and label_ids
 CHANNELS = (1, 3, 4)
 
 
@@ -47,7 +48,8 @@ class Array:
         """y_test fits x_test and x_test_adv. Neither y_test_pred nor y_train does."""
         words = words_of(self.name)
         others = {word for word in words if not LABEL_WORD.fullmatch(word)}
-        extra = [word for word in others - set(words_of(images.name)) if not split_named(word)]
+        unshared = others - NEUTRAL_WORDS - set(words_of(images.name))
+        extra = [word for word in unshared if not split_named(word)]
         return len(others) < len(words) and not extra and self.identifiers <= images.identifiers
 
     def __str__(self) -> str:

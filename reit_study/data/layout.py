@@ -107,7 +107,10 @@ def _packed_parts(tree: Folder, pairings: Pairings) -> list[Part]:
         return []
     image_files = sum(file.suffix in IMAGE_SUFFIXES for file in tree.all_files())
     labelled = sum(part.images.shape[0] for part in arrays if part.candidates)
-    return [] if has_folders and image_files >= labelled else list(arrays)
+    if has_folders and image_files >= labelled:
+        return []
+    # An array with no labels and no split, such as a mean image, is a side file.
+    return [part for part in arrays if part.candidates or part.split] or list(arrays)
 
 
 def _parts(source: Path, tree: Folder) -> list[Part]:

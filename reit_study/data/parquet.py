@@ -12,12 +12,12 @@ import pyarrow
 from pyarrow.parquet import ParquetFile
 
 from reit_study.data.images import Encoded, Source
-from reit_study.data.parts import Part, Rows, label_names, some, split_named, warn
+from reit_study.data.parts import Part, Rows, label_names, some, split_named, warn, words_of
 from reit_study.data.tree import File, Folder
 
 IMAGE_COLUMNS = ("img", "image", "images")
 LABEL_COLUMNS = ("fine_label", "label", "labels", "class", "target")
-SPLIT_COLUMNS = ("split", "splits", "set", "subset", "partition", "usage")
+SPLIT_COLUMNS = ("set", "subset", "partition", "usage")  # and any with "split" in its name
 # A row's split where the flag is false, and where it is true.
 FLAG_COLUMNS = {
     "is_test": ("train", "test"),
@@ -53,18 +53,26 @@ class Table(Part):
 def table_parts(tree: Folder) -> list[Part]:
     """Tables that hold no images are not parts."""
     parts: list[Part] = []
-    for file in tree.all_files():
-        if file.suffix == ".parquet" and _image_column(file.path):
-            way = file.path.relative_to(tree.path)
-            name, split = way.as_posix(), split_named(*way.parent.parts, way.stem)
-            # The hub calls any single table "train", so that name gives way to a split column.
-            marks = sorted(set(_marks(file.path))) if split in ("train", None) else []
-            if any(map(split_named, marks)):
-                parts += [
-                    Table(f"{name}/{mark}", split_named(mark), [file], mark) for mark in marks
-                ]
-            else:
-                parts.append(Table(name, split, [file]))
+    damaged = []
+    for file in (file for file in tree.all_files() if file.suffix == ".parquet"):
+        way = file.path.relative_to(tree.path)
+        name, split = way.as_posix(), split_named(*way.parent.parts, way.stem)
+        try:
+            if not _image_column(file.path):
+                continue
+        except ValueError as error:
+            damaged.append((split, error))
+            continue
+        # The hub calls any single table "train", so that name gives way to a split column.
+        marks = sorted(set(_marks(file.path))) if split in ("train", None) else []
+        if any(map(split_named, marks)) or (split is None and len(marks) > 1):
+            parts += [Table(f"{name}/{mark}", split_named(mark), [file], mark) for mark in marks]
+        else:
+            parts.append(Table(name, split, [file]))
+    has_named_files = any(split_named(part.files[0].path.name) for part in parts)
+    for split, cause in damaged:
+        if split or not has_named_files:  # else it is a side file, and is reported as left out
+            raise cause
     return parts
 
 
@@ -100,12 +108,14 @@ def _image_column(path: Path) -> str | None:
 def _marks(path: Path) -> list[str]:
     """Each row's split as the table spells it, if the table has a column for that."""
     with _opened(path) as file:
-        column = _column(file.schema_arrow, (*SPLIT_COLUMNS, *FLAG_COLUMNS))
+        certain = [name.lower() for name in file.schema_arrow.names if "split" in words_of(name)]
+        column = _column(file.schema_arrow, (*certain, *SPLIT_COLUMNS, *FLAG_COLUMNS))
         if column is None:
             return []
         values = file.read([column])[column].to_pylist()
     splits = FLAG_COLUMNS.get(column.lower())
-    return [splits[bool(value)] if splits else str(value) for value in values]
+    marks = [splits[bool(value)] if splits else str(value) for value in values]
+    return marks if certain or any(map(split_named, set(marks))) else []
 
 
 def _rows(path: Path) -> Rows:

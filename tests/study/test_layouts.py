@@ -241,6 +241,7 @@ LAYOUTS = {
     "RobustBench": arrays(lambda x: np.float32(x / 255).transpose(0, 3, 1, 2), archive=False),
     "half floats": arrays(lambda x: np.float16(x / 255), np.float32),
     "floats to 255, one-hot": arrays(np.float64, lambda y: np.eye(3)[y]),
+    "a telling name": arrays(labels=lambda y: np.eye(3)[y], names=("x_{}", "y_{}_onehot")),
     "text labels": arrays(np.int64, lambda y: y.astype("S1")),
     "unnamed arrays": unnamed_arrays,
 }
@@ -264,6 +265,7 @@ def also(root_layout, change):
 
 PLAIN, TABLES = two_folders("train", "test"), two_tables("train.parquet", "test.parquet")
 LEFT_OUT = {
+    "a pointer beside tables": (also(TABLES, lambda r: (r / "meta.parquet").touch()), "meta"),
     "predictions beside labels": (with_predictions, "y_test_pred"),
     "a mean image": (also(PLAIN, lambda r: npy(r, mean=np.zeros((64, 64, 3)))), r"mean\.npy"),
     "a git-lfs pointer": (also(PLAIN, lambda r: (r / "meta.parquet").write_text("oid")), "git-lfs"),
@@ -346,6 +348,8 @@ def one_array_of_labels(root):
 
 
 REFUSED = {
+    "splits as numbers": (marked_table("all", "data_split", test=1, train=0), "which split"),
+    "a cut table": (also(TABLES, lambda r: (r / "test.parquet").write_text("")), "truncated"),
     "only predictions": (arrays(names=("x_{}", "y_{}_pred")), "could be y_train_pred.*splits="),
     "labels for either split": (one_array_of_labels, "could be labels"),
     "sizes that are no shards": (lambda r: array_shards(r, (4, 8, 16)), "could each be train"),
