@@ -2,5 +2,5 @@
 
 To add an attack, add a file that calls `register`, as `transfer.py` does. `catalog.py` finds it.
 The files that register nothing are what the attacks share: `attack`, `ball`, `apgd`, `probes`,
-`searches`, `stock` and `own`.
+`scores`, `searches`, `stock` and `own`.
 """

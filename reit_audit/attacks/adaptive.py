@@ -8,7 +8,11 @@ QUERY_AUDIT = ("wide_probes", "averaged_square", "single_square")
 register("clean", Attack("clean", sees="nothing"))
 register(
     "adaptive",
-    Attack("adaptive (worst case)", parts=AUDIT, reserves=("estimated_gradient", "transfer")),
+    Attack(
+        "adaptive (worst case)",
+        parts=AUDIT,
+        reserves=("estimated_gradient", "transfer", "boundary_probes"),
+    ),
 )
 register(
     "query_adaptive",
@@ -17,5 +21,6 @@ register(
         {"n_queries": QUERIES, "in_ball": False},
         sees="logits",
         parts=QUERY_AUDIT,
+        reserves=("boundary_probes",),
     ),
 )

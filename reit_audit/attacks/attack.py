@@ -61,6 +61,7 @@ class Attack:
     float16: bool = False  # whether its search may run in float16
     reserves: tuple[str, ...] = ()  # further parts, which run only on models that call for them
     limits: tuple[tuple[str, int], ...] = ()  # the largest value of each setting that takes memory
+    follows: str | None = None  # an attack whose settings it shares, unless given its own
     # For an attack of this package: perform(target, x, y, ball, **settings) returns images.
     perform: Callable[..., Tensor] | None = field(default=None, repr=False)
 

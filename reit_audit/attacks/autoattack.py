@@ -18,6 +18,9 @@ def _perform(
     arguments |= {"norm": ball.norm, "seed": drawn_seed()}
     attack = torchattacks.AutoAttack(target, n_classes=target.classes, **arguments)
     stages = attack._autoattack.attacks  # APGD, targeted APGD, FAB, Square
+    # FAB works in float32, and would fail to write its result into images of float64.
+    in_float32 = stages[2].perturb
+    stages[2].perturb = lambda images, labels: in_float32(images.float(), labels).to(images)
     stages[-1] = Square(target, n_queries=n_queries, **arguments)
     if target.classes < TARGETED_DLR_CLASSES:
         del stages[1]

@@ -122,8 +122,13 @@ def resolve_settings(
         for part in worst_case.parts if name in names else ():
             shared = given[name].keys() & attacks[part].defaults.keys()
             given[part] = given.get(part, {}) | {key: checked[key] for key in shared}
+    for name in (*names, *parts):
+        attack = attacks[name]
+        followed = given.get(attack.follows, {}) if attack.follows else {}
+        shared = followed.keys() & attack.defaults.keys()
+        given[name] = {key: followed[key] for key in shared} | given.get(name, {})
     return {
-        name: {} if attacks[name].parts else _checked(name, attacks[name], given.get(name, {}))
+        name: {} if attacks[name].parts else _checked(name, attacks[name], given[name])
         for name in (*names, *parts)
     }
 

@@ -81,14 +81,14 @@ def plan_for(shape: tuple[int, ...], n_queries: int, random: bool) -> Plan:
     budget, judging = n_queries - draws, TRIED_RIVALS * draws
     for cell in range(1, max(height, width) + 1):
         cells = channels * math.ceil(height / cell) * math.ceil(width / cell)
-        fewest = _hadamard_order(math.ceil(ROWS_PER_CELL * cells), +1)
+        fewest = hadamard_order(math.ceil(ROWS_PER_CELL * cells), +1)
         sweeps = budget // (2 * fewest + judging)
         if sweeps >= 2 and fewest <= MOST_ROWS:
             break
     if sweeps == 0:
         return Plan(cell, 0, 0, draws)
     most = min((budget // sweeps - judging) // 2, max(MOST_ROWS, fewest))
-    return Plan(cell, _hadamard_order(most, -1), sweeps, draws)
+    return Plan(cell, hadamard_order(most, -1), sweeps, draws)
 
 
 def _widths(width: float, ball: Ball, x: Tensor, plan: Plan) -> list[float]:
@@ -118,11 +118,11 @@ def _attack(
     classes = torch.cat([y[:, None], rivals], 1)
     leads = _leads(mean_logits, classes)
 
-    matrix, sweeps = _hadamard(plan.rows, x), []
+    matrix, sweeps = hadamard(plan.rows, x), []
     for width in widths:
         centre = best if moving else x
         sweeps.append(_sweep(target, centre, classes, matrix, plan.cell, width, replaying))
-        slopes = _denoised(_pooled(sweeps))
+        slopes = denoised(pooled(sweeps))
         for candidate in _candidates(slopes, leads, x, ball, plan.cell):
             reached = _mean_margin(target.draw_logits(candidate, plan.draws), y)
             # A tie goes to the later candidate: saturated outputs hide that it is better.
@@ -176,7 +176,7 @@ def _sweep(
     return Slopes(slopes[..., :cells].unflatten(2, grid), slopes[..., cells:].square().mean((1, 2)))
 
 
-def _pooled(sweeps: list[Slopes]) -> Slopes:
+def pooled(sweeps: list[Slopes]) -> Slopes:
     """The mean of the sweeps, in which a clear one counts for more, and a blank one for nothing."""
     values = torch.stack([sweep.values for sweep in sweeps]).double()
     noise = torch.stack([sweep.noise for sweep in sweeps]).double()
@@ -188,7 +188,7 @@ def _pooled(sweeps: list[Slopes]) -> Slopes:
     return Slopes(mean, (weights.square() * noise).sum(0))
 
 
-def _denoised(slopes: Slopes) -> Tensor:
+def denoised(slopes: Slopes) -> Tensor:
     """A Wiener filter: each band of frequencies shrinks to the share of it that is not noise."""
     values, grid = slopes.values, slopes.values.shape[2:]
     transforms = [
@@ -226,14 +226,14 @@ def _candidates(slopes: Tensor, leads: Tensor, x: Tensor, ball: Ball, cell: int)
     return candidates
 
 
-def _hadamard_order(size: int, direction: int) -> int:
+def hadamard_order(size: int, direction: int) -> int:
     """The nearest order from `size`, up or down, of the form prime + 1 and a multiple of 4."""
     while size % 4 or any((size - 1) % d == 0 for d in range(2, math.isqrt(size - 1) + 1)):
         size += direction
     return size
 
 
-def _hadamard(order: int, like: Tensor) -> Tensor:
+def hadamard(order: int, like: Tensor) -> Tensor:
     """Paley's matrix of ±1 with orthogonal columns, built from the squares modulo a prime."""
     prime = order - 1
     numbers = torch.arange(prime, device=like.device)

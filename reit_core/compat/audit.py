@@ -70,6 +70,7 @@ NAMES: dict[str, dict[str, str]] = {
         **_moved_to(__name__, "run"),
     },
     f"{_ATTACKS}.stock": _moved_to(__name__, "run stock_attack"),
+    "reit_audit.target": _moved_to("reit_audit.images", "Images"),
 }
 
 

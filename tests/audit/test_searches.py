@@ -74,7 +74,7 @@ def test_neither_search_reads_from_the_device(ball):
 
 @pytest.mark.parametrize("order", [4, 12, 80, 1224])
 def test_the_probes_are_orthogonal_signs(order):
-    matrix = probes._hadamard(order, torch.empty(0))
+    matrix = probes.hadamard(order, torch.empty(0))
     assert (matrix.abs() == 1).all()
     assert torch.equal(matrix.T @ matrix, order * torch.eye(order))
 
