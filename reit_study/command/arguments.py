@@ -105,7 +105,7 @@ def _audit(command: argparse.ArgumentParser) -> None:
     add("--image-size", metavar="PX", help="for your own model (the size of the files)")
     add("--eps", metavar="E", help="the radius (the checkpoint's, or 8/255)")
     add("--queries", metavar="N", help="of each query attack, for an image (1000)")
-    add("--steps", metavar="N", help="of each gradient attack (50)")
+    add("--steps", metavar="N", help="of each gradient attack (40)")
     add("--out", metavar="DIR", default="runs/audit", help="for the page and the work (runs/audit)")
     _attacking(command)
 
