@@ -34,7 +34,7 @@ test-fast: $(READY)
 lab: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(ARGS)
 
-# After editing a notebook's .py: its .ipynb, figures/, the shipped tables and the README's claims.
+# After editing a notebook's .py: its .ipynb, figures/, the shipped tables and the tables of claims.
 redraw: $(READY)
 	$(BIN)/python tools/redraw.py $(ARGS)
 

@@ -1,8 +1,8 @@
-"""The README's table of claims, from the shipped tables."""
+"""The table of claims in docs/claims.md, and its summary in the README, from the shipped tables."""
 
-import re
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -12,7 +12,8 @@ from reit_audit.results import Estimate
 from reit_study.report.tables import show
 from reit_study.resources import ROOT, SHIPPED_RESULTS
 
-README = ROOT / "README.md"
+README, CLAIMS = ROOT / "README.md", ROOT / "docs" / "claims.md"
+START, END = "<!-- written by make redraw -->", "<!-- end -->"
 ATTACKERS = {
     "weights": "the weights",
     "queries": "5,000 queries",
@@ -29,7 +30,7 @@ class Claim(NamedTuple):
     notebook: str
 
     def row(self) -> str:
-        link = f"[{self.notebook}](notebooks/paper/{self.notebook}.ipynb)"
+        link = f"[{self.notebook}](../notebooks/paper/{self.notebook}.ipynb)"
         return f"| {self.claim} | {self.reported} | {self.measured} | {self.verdict} | {link} |"
 
 
@@ -38,8 +39,9 @@ def _table(name: str, *index: str) -> Any:
     return frame.set_index(list(index)) if index else frame
 
 
-def _points(row: Any, column: str) -> str:
-    return show(Estimate(*(float(row[column + end]) for end in ("", "_low", "_high"))), "+.2f")
+def _points(row: Any, column: str, decimals: int = 2) -> str:
+    gain = Estimate(*(float(row[column + end]) for end in ("", "_low", "_high")))
+    return show(gain, f"+.{decimals}f")
 
 
 def _holds(condition: Any) -> str:
@@ -147,6 +149,30 @@ def claims() -> str:
     return "\n".join([*header, *rows, "", textwrap.fill(summary, 100)])
 
 
-def with_claims(readme: str) -> str:
-    pattern = r"(<!-- claims: written by make redraw -->\n).*(<!-- end of claims -->)"
-    return re.sub(pattern, lambda m: f"{m[1]}{claims()}\n{m[2]}", readme, flags=re.DOTALL)
+def headline() -> str:
+    """ReiT's gain under the paper's two main attacks, and against three of our attackers."""
+    stock, ours = _table("table_s1_gains", "attack"), _table("audit_verdicts", "attacker_has")
+    rows = [
+        "| attacker | reported (DeiT-T) | measured (small ViT) | images |",
+        "|---|---|---|---|",
+    ]
+    for attack, words in (("Square", "sees the outputs"), ("EoT PGD-20", "has the weights")):
+        row = stock.loc[attack]
+        cells = f"{row.reported:+.2f} | {_points(row, 'measured', 1)} | {row.images:,}"
+        rows.append(f"| the paper's {attack}, which {words} | {cells} |")
+    for means in ("queries", "queries inside the ε ball", "weights"):
+        row = ours.loc[means]
+        cells = f"not tested | {_points(row, 'gain', 1)} | {row.images:,}"
+        rows.append(f"| ours, who allows for the noise and has {ATTACKERS[means]} | {cells} |")
+    return "\n".join(rows)
+
+
+def written_tables() -> dict[Path, str]:
+    return {README: headline(), CLAIMS: claims()}
+
+
+def write_tables() -> None:
+    for page, table in written_tables().items():
+        before, start, rest = page.read_text(encoding="utf-8").partition(START)
+        after = rest[rest.index(END) :]
+        page.write_text(f"{before}{start}\n{table}\n{after}", encoding="utf-8")

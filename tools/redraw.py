@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jupytext
 import nbformat
-from claims import README, with_claims
+from claims import write_tables
 from nbclient import NotebookClient
 
 from reit_study.resources import ROOT, SHIPPED_RESULTS
@@ -43,7 +43,7 @@ def main(names: list[str]) -> None:
         for kind, target in (("figures", ROOT / "figures"), ("tables", SHIPPED_RESULTS / "tables")):
             if Path(folder, kind).exists():
                 shutil.copytree(Path(folder, kind), target, dirs_exist_ok=True)
-    README.write_text(with_claims(README.read_text(encoding="utf-8")), encoding="utf-8")
+    write_tables()
 
 
 if __name__ == "__main__":

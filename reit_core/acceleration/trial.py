@@ -1,4 +1,4 @@
-"""The comparison with the eager pass that a fast one must survive on its first batch."""
+"""Check a compiled pass against the eager one, on its first batch."""
 
 import pickle
 import random

@@ -1,1 +1,1 @@
-"""The method. Start with tokens.py. This package depends on torch and timm alone."""
+"""The method. Start with layer.py, and go on to tokens.py and derivation.py."""

@@ -1,4 +1,4 @@
-"""S1–S7 as the supplement writes them, through autograd. The yardstick for tokens.py.
+"""S1–S7 as the supplement writes them, through autograd. They are the reference for tokens.py.
 
 The supplement's d is the number of tokens N; its n and m are both the width C.
 Every function takes x of shape (B, N, C) and tokens (B, C), and treats the images apart.

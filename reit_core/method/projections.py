@@ -1,4 +1,4 @@
-"""Reading an attention module's weights as they act now, adapters included."""
+"""Read an attention module's q, k, v and output weights, with any adapter merged in."""
 
 from typing import Any, NamedTuple
 

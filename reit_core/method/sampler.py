@@ -56,9 +56,6 @@ class Draw(NamedTuple):
     values: Any = None
     factors: Factors | None = None  # of R, if they were computed with the tokens
 
-    def __fingerprint__(self) -> Any:
-        return None  # a layer's latest draw decides nothing, and `mean` follows from its weights
-
 
 class Sampler(Stream):
     """The state of one entangled layer. It never touches torch's global generators."""
@@ -85,9 +82,6 @@ class Sampler(Stream):
 
     def set_state(self, state: Any) -> None:
         self.seed, self.stream, self.ahead, self.reserve = state
-
-    def __fingerprint__(self) -> Any:
-        return self.settings, self.mode, self.layout
 
     def mode_of(self, layer: Any) -> str:
         if self.settings.std == 0:

@@ -1,1 +1,1 @@
-"""Data sets, the training objectives, the loop and checkpoints."""
+"""The training objectives, the one loop that runs them, and checkpoints."""

@@ -19,6 +19,8 @@ from reit_study.data.parts import printable
 from reit_study.report.markup import files_line, summary_box, verdict_line
 from reit_study.report.tables import Table
 
+HEADING_INCHES = 0.22
+
 
 class Report:
     """Captions end with the profile, data and model. Keyword arguments replace or add to those."""
@@ -63,17 +65,13 @@ class Report:
 
     def figure(self, name: str, figure: Figure, caption: str, **context: str) -> None:
         context = self._context(context)
-        # Figures get copied out of their pages, so each says at its top what it is of.
-        heading = " · ".join(context.pop(key) for key in ("data", "model") if key in context)
-        figure.text(0.005, 1, heading, va="bottom", weight="bold", fontsize=10, parse_math=False)
+        _add_heading(figure, [context.pop(key) for key in ("data", "model") if key in context])
         about = _sentence(context)
         figure.supxlabel(textwrap.fill(about, 140), fontsize=7, color="0.35", parse_math=False)
 
         def rendered(kind: str, dpi: int, stamp: str) -> bytes:
             buffer = io.BytesIO()
-            figure.savefig(
-                buffer, format=kind, dpi=dpi, metadata={stamp: None}, bbox_inches="tight"
-            )
+            figure.savefig(buffer, format=kind, dpi=dpi, metadata={stamp: None})
             return buffer.getvalue()
 
         picture = rendered("png", 160, "Software")
@@ -129,6 +127,19 @@ class Report:
     def _write(self, name: str, content: bytes | str) -> None:
         if self.out is not None:
             write_atomically(self.out / name, content)
+
+
+def _add_heading(figure: Figure, words: list[str]) -> None:
+    """Say what a figure is of in a new strip at its top, since figures get copied out of pages."""
+    height = figure.get_figheight()
+    figure.set_figheight(height + HEADING_INCHES)
+    below = (0, 0, 1, height / figure.get_figheight())
+    engine: Any = figure.get_layout_engine()
+    if engine is not None:
+        engine.set(rect=below)
+    for legend in figure.legends:
+        legend.set_bbox_to_anchor(below)
+    figure.text(0.01, below[3], " · ".join(words), va="bottom", weight="bold", parse_math=False)
 
 
 def _shown(value: Any) -> str:

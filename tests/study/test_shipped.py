@@ -8,11 +8,11 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from claims import README, claims
+from claims import README, written_tables
 from helpers import outputs_of, run
 from PIL import Image
 from reit_study.settings.parameters import open_study
-from ship import WITH_WEIGHTS, model_name
+from ship import model_name
 from studies import run_notebook
 
 from reit_core import load_checkpoint
@@ -117,13 +117,14 @@ def test_an_edited_notebook_is_not_served_a_shipped_record():
         study.attack(study.train("reit"), "square", 1000, p_init=0.5)
 
 
-def test_the_readme_follows_from_the_tables():
-    assert claims() in README.read_text("utf-8"), "run `make redraw`"
+def test_the_readme_and_the_claims_follow_from_the_tables():
+    for page, table in written_tables().items():
+        assert table in page.read_text("utf-8"), "run `make redraw`"
 
 
 def test_the_shipped_weights_are_the_ones_that_were_attacked():
     trained = {}
-    for notebook in WITH_WEIGHTS["cpu"]:
+    for notebook in ("table_s1", "audit", "ablations"):
         study = open_study(notebook, {"profile": "cpu"})
         for record in study.records.values():
             if record["request"]["kind"] == "train":
