@@ -138,7 +138,7 @@ def _add_heading(figure: Figure, words: list[str]) -> None:
     if engine is not None:
         engine.set(rect=below)
     for legend in figure.legends:
-        legend.set_bbox_to_anchor(below)
+        legend.borderaxespad += 72 * HEADING_INCHES / legend.prop.get_size_in_points()
     figure.text(0.01, below[3], " · ".join(words), va="bottom", weight="bold", parse_math=False)
 
 
