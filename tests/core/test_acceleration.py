@@ -33,6 +33,7 @@ VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 def test_bf16_learns_and_leaves_pixels_and_tokens_in_float32(digits):
     model, seen = digits_model(), set()
     layer = entangled_layers(model)[0]
@@ -100,6 +101,7 @@ def test_deterministic_kernels_are_demanded_unless_the_model_has_none(model, str
     assert ("may not give one result" in capsys.readouterr().err) != strict
 
 
+@pytest.mark.slow
 def test_blocks_compile_whole_and_give_eager_gradients(capsys):
     model, x, y = entangle(tiny()).train(), pictures(), torch.arange(3)
     objective, graphs = Objective(model, TrainSettings(trainer="natural")), []
@@ -123,6 +125,7 @@ def test_blocks_compile_whole_and_give_eager_gradients(capsys):
     assert "failed" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_failed_compile_falls_back_with_a_notice(digits, monkeypatch, capsys):
     def no_compiler(*_, **__):
         raise OSError("no C++ compiler")

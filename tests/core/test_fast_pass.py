@@ -115,6 +115,7 @@ def gradient(run, x):
     return torch.autograd.grad(run(x).square().sum(), x)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"),
     [(VIT, {"depth": 1, "drop_rate": 0.3}), (SWIN, {"depths": (2,), "num_heads": (2,)})],
@@ -137,6 +138,7 @@ def test_each_kind_of_pass_compiles_whole_once_and_gives_eager_answers(name, sha
     assert len(graphs) == 3
 
 
+@pytest.mark.slow
 def test_another_copy_of_a_model_needs_no_new_compile(graphs):
     """A study loads its model again for each attack, and takes the mean field for each chunk."""
     for _ in range(2):
@@ -148,6 +150,7 @@ def test_another_copy_of_a_model_needs_no_new_compile(graphs):
         assert len(graphs) == 2
 
 
+@pytest.mark.slow
 def test_a_ragged_batch_is_padded_and_a_small_one_is_eager(graphs):
     model, x = tiny(depth=1).requires_grad_(False), pictures(8)
     fast = FastPass(model, 8)

@@ -29,6 +29,7 @@ def compiled(function, graphs):
     return torch.compile(function, fullgraph=True, backend=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", [VIT, SWIN])
 def test_a_fixed_pass_is_pure_and_compiles_whole_once(name, training):
@@ -69,6 +70,7 @@ def test_no_shape_follows_the_coins_and_nothing_is_read():
     assert not {name for name, _ in logs[0]} & {"_local_scalar_dense", "nonzero", "normal"}
 
 
+@pytest.mark.slow
 def test_the_model_itself_compiles_whole_and_keeps_its_own_generator():
     model, x, graphs = small(VIT), pictures(10), []
     twin, fast = copy.deepcopy(model), compiled(model, graphs)
@@ -78,6 +80,7 @@ def test_the_model_itself_compiles_whole_and_keeps_its_own_generator():
     assert len(graphs) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [VIT, SWIN])
 def test_an_exported_program_stays_random_and_needs_only_torch(name):
     model, x = small(name), pictures(1).repeat(500, 1, 1, 1)

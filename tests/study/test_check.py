@@ -14,6 +14,7 @@ def rehearsal_only(monkeypatch):
         monkeypatch.setattr(command, name, lambda *_: command.Outcome(command.OK, "left out"))
 
 
+@pytest.mark.slow
 def test_on_a_cpu_it_passes_and_says_that_no_gpu_was_checked(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     assert command.check("cpu")

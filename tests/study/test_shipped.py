@@ -11,13 +11,13 @@ import pytest
 from claims import README, written_tables
 from helpers import outputs_of, run
 from PIL import Image
-from reit_study.settings.parameters import open_study
 from ship import model_name
 from studies import run_notebook
 
 from reit_core import load_checkpoint
 from reit_core.runtime.files import read_json
 from reit_core.runtime.seeds import digest
+from reit_study import open_study
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.report.markup import summary_box
 from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
