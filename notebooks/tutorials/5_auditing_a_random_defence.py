@@ -92,9 +92,10 @@ report = reit_audit.audit(
     baseline=plain,
     validation=(x[validation], y[validation]),
     eps=0.08,
-    queries=300,  # small budgets, for small images: the defaults are 1,000, 40 and 5
-    steps=10,
+    queries=200,  # small budgets, for small images: the defaults are 1,000, 40 and 5
+    steps=8,
     gradient_draws=2,
+    draws=10,  # that score each image
     title="Noise in a hidden layer, on scikit-learn's digits",
 )
 report  # noqa: B018
@@ -138,7 +139,7 @@ def noisy_linear(x):
     return torch.stack([torch.zeros_like(score), score], dim=1)
 
 
-images = 0.2 + 0.6 * torch.rand(1000, 3, 4, 4)
+images = 0.2 + 0.6 * torch.rand(500, 3, 4, 4)
 scores = (images.flatten(1) - 0.5) @ w
 labels = (scores > 0).long()
 truth = torch.special.ndtr((scores.abs() - eps * w.abs().sum()) / s).mean().item()
@@ -157,7 +158,7 @@ def knows_w(model, images, labels, eps):
 
 warnings.simplefilter("ignore", reit_audit.EvaluationWarning)  # they are in the results too
 budgets = {
-    "square": {"n_queries": 500},
+    "square": {"n_queries": 200},
     "estimated_gradient": {"n_queries": 500},
     "averaged_square": {"n_queries": 50},
     "eot_apgd": {"steps": 2, "draws": 1},  # there is no gradient for it to follow
@@ -169,7 +170,7 @@ results = reit_audit.evaluate(
     attacks=["clean", "pgd", "square", "adaptive", knows_w],
     eps=eps,
     settings=budgets,
-    batch_size=1000,
+    batch_size=500,
     sanity=False,
     progress=False,
 )
@@ -189,7 +190,7 @@ plots.dots(
     panel, list(names.values()), {"measured": [verdicts.accuracy(results[n]) for n in names]}
 )
 panel.axvline(100 * truth, color="0.2", linestyle="--", label="true worst case")
-panel.set(xlabel="accuracy (%) of the noisy linear model, with 95% intervals over 1,000 images")
+panel.set(xlabel="accuracy (%) on 500 random images, with 95% intervals")
 plots.legend(figure)
 plt.show()
 
