@@ -1,6 +1,7 @@
 """Accuracy against the attacker's budget of queries: as a data frame, and as a plot."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -27,7 +28,8 @@ def query_curve(runs: Mapping[str, Mapping[int, Mapping[str, Result]]]) -> pd.Da
 def draw_query_curve(axes: Axes, curve: pd.DataFrame) -> None:
     """A colour for each model: dashed under stock Square, and solid under `query_adaptive`."""
     for number, (model, rows) in enumerate(curve.groupby("model", sort=False)):
-        look = {"color": f"C{number}", "marker": _MARKERS[number % len(_MARKERS)], "markersize": 4}
+        marker = _MARKERS[number % len(_MARKERS)]
+        look: dict[str, Any] = {"color": f"C{number}", "marker": marker, "markersize": 4}
         name = str(model).replace("$", r"\$")  # which would start a formula
         for attack, (words, dashes) in _LINES.items():
             line = rows[rows["attack"] == attack]

@@ -105,7 +105,12 @@ def audit(
     models = {DEFENDED: as_module(defended, "defended model")}
     if baseline is not None:
         models = {BASELINE: as_module(baseline, "baseline")} | models
-    options = {"seed": seed, "draws": draws, "batch_size": batch_size, "compile": compile}
+    options: dict[str, Any] = {
+        "seed": seed,
+        "draws": draws,
+        "batch_size": batch_size,
+        "compile": compile,
+    }
 
     def run(name: str, **given: Any) -> dict[str, Result]:
         given |= {"stand_in": stand_in if name == DEFENDED else None, "sanity": name != NOISE}

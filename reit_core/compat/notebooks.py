@@ -42,7 +42,7 @@ def open_released(
 
 
 def _forget_earlier_runs(namespace: dict[str, Any]) -> None:
-    shell = get_ipython()
+    shell: Any = get_ipython()
     if shell is None or namespace is not shell.user_ns:
         return
     cells = list(shell.history_manager.input_hist_raw)

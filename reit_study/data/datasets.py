@@ -108,7 +108,7 @@ def load_test_images(
     source: str | os.PathLike[str],
     *,
     image_size: int,
-    classes: Classes,
+    classes: Classes | None,
     statistics: Statistics,
     marks: Collection[str] | None,
     splits: Splits | None = None,
@@ -194,7 +194,8 @@ def _announce(data: Data, notes: dict[str, str]) -> None:
     )
     notice(data.summary)
 
-    if (brightest := max(image.max() for image, _ in data.test.head(32))) < 1 / 8:
+    brightest = max(data.test[row][0].max() for row in range(min(len(data.test), 32)))
+    if brightest < 1 / 8:
         warn(f"The images of {data.name} are nearly black (a sample reaches {brightest:.0%}).")
     for first, second in combinations(splits, 2):
         if shared := set(splits[first].hashes) & set(splits[second].hashes):
