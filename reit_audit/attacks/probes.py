@@ -4,7 +4,7 @@ Averaging a small query over n draws cuts its noise by √n, but a query that is
 it by n, for as long as the model stays nearly linear (Qin et al., NeurIPS 2021). So the image is
 cut into cells, and each probe moves every cell up or down at once, by a row of a Hadamard matrix.
 The columns are orthogonal, so one sweep through the rows gives each cell's slope, and the columns
-that belong to no cell show how much of that is noise. Nothing is read back from the device.
+that belong to no cell show how much of that is noise. It never waits for the device.
 """
 
 import math

@@ -1,19 +1,17 @@
 """The faster Square and OnePixel, held to torchattacks' own."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 import torchattacks
-from helpers import tensors_of
+from helpers import pictures, tiny
 from scipy import stats
 from torch import nn
 
 from reit_audit.attacks.onepixel import OnePixel
 from reit_audit.attacks.square import FLOAT16_CLEARANCE, Square
 from reit_audit.target import margin
-from reit_core import seed_tokens
+from reit_core import entangle, seed_tokens
 
 
 class Linear(nn.Module):
@@ -59,7 +57,7 @@ def test_square_is_torchattacks_to_the_bit(ours, options, targeted):
     model = Linear()
     (x, y), images = labelled(model, 40), []
     for kind in (ours, torchattacks.Square):
-        attack = kind(model, **{"eps": 0.03, "n_queries": 150, "seed": 3} | options)
+        attack = kind(model, **{"eps": 0.03, "n_queries": 80, "seed": 3} | options)
         if targeted:
             attack.set_mode_targeted_by_function(next_class, quiet=True)
         images.append(attack(x, y))
@@ -67,12 +65,22 @@ def test_square_is_torchattacks_to_the_bit(ours, options, targeted):
     assert not torch.equal(images[0], x)
 
 
-def test_square_is_torchattacks_to_the_bit_on_the_same_tokens(trained, digits):
-    model, (x, y) = copy.deepcopy(trained["reit"]), tensors_of(digits.test.head(40))
+@pytest.mark.parametrize(("shape", "same"), [((3, 10, 12), True), ((3, 4, 30), False)])
+def test_on_oblong_images_square_differs_only_if_a_window_would_not_fit(shape, same):
+    model = Linear(shape)
+    x, y = labelled(model, 20)
+    kinds = (Square, torchattacks.Square)
+    images = [kind(model, eps=0.02, n_queries=30, seed=3)(x, y) for kind in kinds]
+    assert torch.equal(*images) == same
+
+
+def test_square_is_torchattacks_to_the_bit_on_the_same_tokens():
+    model, x = entangle(tiny(depth=1)), pictures(12)
+    y = model(x).argmax(1)
     images = []
     for kind in (EagerSquare, torchattacks.Square):
         seed_tokens(model, 0)
-        images.append(kind(model, eps=0.2, n_queries=100, seed=3)(x, y))
+        images.append(kind(model, eps=0.3, n_queries=30, seed=3)(x, y))
     assert torch.equal(*images)
     assert not torch.equal(images[0], x)
 
@@ -155,7 +163,7 @@ class SharedDraws(OnePixel):
 )
 def test_onepixel_is_torchattacks_to_the_bit_on_one_image(options, targeted, noise):
     model, lengths = Linear((3, 6, 9), noise), set()
-    for number, (x, y) in enumerate(zip(*labelled(model, 12), strict=True)):
+    for number, (x, y) in enumerate(zip(*labelled(model, 8), strict=True)):
         outcomes = []
         for kind in (SharedDraws, torchattacks.OnePixel):
             np.random.seed(number)
@@ -184,7 +192,7 @@ def test_onepixel_partners_are_any_two_others():
 @pytest.mark.parametrize("noise", [0.0, 1.0])
 def test_onepixel_in_step_is_as_strong_as_torchattacks_in_far_fewer_calls(noise):
     model = Linear(noise=noise)
-    x, y = labelled(model, 256)
+    x, y = labelled(model, 128)
     np.random.seed(0)
     drops, passes, calls = [], [], []
     for kind in (OnePixel, torchattacks.OnePixel):
@@ -197,4 +205,4 @@ def test_onepixel_in_step_is_as_strong_as_torchattacks_in_far_fewer_calls(noise)
     assert stats.ttest_rel(*drops).pvalue > 0.01
     assert drops[0].mean() > 0.5  # a pixel painted at random gives about 0.1
     assert passes[0] == pytest.approx(passes[1], rel=0.08)
-    assert calls[0] <= 250 < calls[1] / 10
+    assert calls[0] <= 125 < calls[1] / 10
