@@ -3,14 +3,15 @@
 Windows are drawn on the host. A broken image is masked at once, so that no later query changes
 it, and is dropped from the batch at the next of a few pauses.
 
-Under L∞, on square images and a fixed model, one seed gives torchattacks' images bit for bit,
-provided that the model's logits do not depend on the size of the batch. Elsewhere the search
+Under L∞, on square float32 images and a fixed model, one seed gives torchattacks' images bit for
+bit, provided that the model's logits do not depend on the size of the batch. Elsewhere the search
 follows the same rules, and the images differ:
 
 - A random model, and the signs that L2 draws for each image, use up other random numbers while a
   broken image waits for the next pause.
 - A window never exceeds the shorter side of the image. torchattacks' first windows can, once the
   longer side is more than about 1 / `p_init` times the shorter, and are then misplaced.
+- In float64, pixels that no window has touched can differ by ε's rounding to float32.
 - With `float16`, the search goes a little further past the boundary.
 """
 

@@ -75,7 +75,7 @@ def test_on_oblong_images_square_differs_only_if_a_window_would_not_fit(shape, s
 
 
 def test_square_is_torchattacks_to_the_bit_on_the_same_tokens():
-    model, x = entangle(tiny(depth=1)), pictures(12)
+    model, x = entangle(tiny(depth=1).float()), pictures(12).float()
     y = model(x).argmax(1)
     images = []
     for kind in (EagerSquare, torchattacks.Square):

@@ -122,7 +122,7 @@ def test_each_query_attacker_keeps_to_its_budget_and_says_what_it_spent(ball, in
     reported = whole["queries"] + whole["selection"] + 4 * whole["scoring"]
     assert len(asked) == for_looking + reported + 2  # two passes look for flat scores
     assert 0 <= asked.min() <= asked.max() <= 1
-    assert ball.holds(asked - x).all() == in_ball
+    assert ball.holds(asked[for_looking:] - x).all() == in_ball
 
 
 def test_the_farthest_point_in_l2_spends_what_clipping_leaves():
