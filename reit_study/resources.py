@@ -63,8 +63,9 @@ def bare_code(source: str) -> str:
     """Code without its comments, docstrings and layout, none of which change a result."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
-        may_have_one = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-        if may_have_one and ast.get_docstring(node):
+        if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            continue
+        if ast.get_docstring(node):
             del node.body[0]
     return ast.unparse(tree)
 

@@ -118,7 +118,7 @@ def _bare_source(code: CodeType, file: str) -> tuple[str, list[Read], set[str]]:
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first_line = (node.decorator_list or [node])[0].lineno
+        first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         return (node.name, first_line) == (code.co_name, code.co_firstlineno)
     is_lambda = isinstance(node, ast.Lambda) and code.co_name == "<lambda>"
     return is_lambda and getattr(node, "lineno", None) == code.co_firstlineno

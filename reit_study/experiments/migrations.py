@@ -162,7 +162,7 @@ def explain_the_older_quick_profile(store: "Store", request: Request) -> None:
 
 def recorded_settings(recorded: dict[str, Any]) -> Settings:
     """The settings in a study's index. One that it lacks gets the value that describes that run."""
-    lacking = {
+    lacking: dict[str, Any] = {
         "query_sweep_images": None,
         "released_code_images": None,
         "query_audit_images": recorded["audit_images"],
