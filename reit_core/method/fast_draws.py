@@ -15,7 +15,7 @@ from torch import Tensor
 from reit_core.method.layer import draw_token, pair_width
 from reit_core.method.projections import Projections
 from reit_core.method.replay import is_concrete
-from reit_core.method.sampler import Draw, Sampler, TokenSettings
+from reit_core.method.sampler import Draw, Sampler, TokenSettings, is_exporting
 from reit_core.method.tokens import Factors, Weights, factors
 
 SMALL_BATCH = 8  # on a CPU, up to this many rows take their tokens from a reserve
@@ -69,7 +69,7 @@ def _for_all_layers(group: Group, rows: int, may_read: bool) -> Draw:
 def _alike(first: Any, projections: Projections, rows: int) -> Group:
     """`first`, and the layers after it for as long as they have its shape and kind of search."""
     group = [(first, projections)]
-    if torch.compiler.is_exporting():  # an exported pass may leave nothing on the modules
+    if is_exporting():  # an exported pass may leave nothing on the modules
         return group
     peers = first.sampler.peers
     place = [peer is first for peer in peers].index(True)

@@ -7,6 +7,7 @@ import torch
 from reit_core.method import replay
 from reit_core.method.fast_draws import draw
 from reit_core.method.layer import add_draw
+from reit_core.method.sampler import is_exporting
 
 
 def before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -17,7 +18,7 @@ def before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             "torch.fx cannot trace an entangled model's random tokens. Use hooks (in timm, "
             'method="hook") or torch.export, or trace inside token_mode(model, "off").'
         )
-    if torch.compiler.is_exporting():  # which allows no tensor to be kept on a module
+    if is_exporting():  # which allows no tensor to be kept on a module
         return
     if torch.compiler.is_compiling():
         layer.draw = draw(layer, x)
@@ -28,7 +29,7 @@ def before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def after_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
     """Add the draw to the module's output, which may be the first of a tuple."""
     x = layer_input(args, kwargs)
-    drawn = draw(layer, x) if torch.compiler.is_exporting() else layer.draw
+    drawn = draw(layer, x) if is_exporting() else layer.draw
     if drawn.kind == "off":
         return None
     output = result[0] if isinstance(result, tuple) else result

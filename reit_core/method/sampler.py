@@ -116,6 +116,12 @@ def seed_tokens(model: nn.Module, seed: int) -> None:
         sampler.reseed(derive_seed("tokens", int(seed), index))
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the compiler, since torch 2.9 answers True inside any torch.compile."""
+    return torch.compiler.is_exporting()
+
+
 def new_stream(seed: int) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(seed % 2**63, device="cpu")
@@ -124,7 +130,7 @@ def new_stream(seed: int) -> Tensor:
 def normal(stream: Tensor, shape: list[int], like: Tensor) -> Tensor:
     """Standard normal values on the device of `like`, in float32 or better."""
     dtype = torch.promote_types(like.dtype, torch.float32)
-    if torch.compiler.is_exporting():  # an exported program must run without this package
+    if is_exporting():  # an exported program must run without this package
         return torch.randn(shape, dtype=dtype, device=like.device)
     if like.is_meta:
         return like.new_empty(shape, dtype=dtype)

@@ -181,6 +181,8 @@ class FakeGpu(Operations):
 
 @contextmanager
 def gpu():
+    if torch.__version__ < "2.14" and not torch.cuda.is_available():
+        pytest.skip("an older torch asks for the driver, even for fake tensors")
     with FakeTensorMode(allow_non_fake_inputs=True), FakeGpu() as seen, torch.no_grad():
         yield seen
 
