@@ -20,18 +20,17 @@ COMPARE = "Compare `adaptive`."
 def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> None:
     """Fill in each result's `warnings`, and the checks that compare attacks. `x` is a sample."""
     searched = [results[name] for name in results if _follows_scores(session, name)]
-    flatness = searched and _flatness(session.target, x, Ball(searched[0].eps, session.norm))
+    flatness = None
+    if searched:
+        flatness = _flatness(session.target, x, Ball(searched[0].eps, session.norm))
     for name, result in results.items():
         result.warnings += _about_noise(session, name)
         if result.accuracy > 0:  # otherwise the attack was good enough
             result.warnings += _about_outputs(session, name, x)
-            if flatness and _follows_scores(session, name):
-                result.warnings.append(
-                    f"The model {flatness}. A search by scores has nothing to follow, so "
-                    f"{session.attacks[name].label} may overstate the accuracy. Evaluate the "
-                    "model's exact logits too."
-                )
+            if _follows_scores(session, name):
+                result.warnings += _about_scores(session, name, flatness)
         result.warnings += _about_gradient(session, name, results)
+        result.warnings += _about_boundary(session, name, results)
         owners = [whole for whole in results if name in session.parts(whole)]
         for owner in owners or [name]:
             results[owner].checks += query_check(name, results, session.attacks)
@@ -44,7 +43,37 @@ def _follows_scores(session: Session, name: str) -> bool:
     """Whether the attack relies on scores alone, as `adaptive` does if the gradient is masked."""
     attack, finding = session.attacks[name], session.gradient
     masked = finding is not None and finding.word in FAULTS
-    return attack.sees == "logits" or (masked and name in ("adaptive", "estimated_gradient"))
+    if name in ("adaptive", "estimated_gradient"):
+        return masked
+    return attack.sees == "logits" and name != "boundary_probes"
+
+
+def _about_scores(session: Session, name: str, flatness: str | None) -> list[str]:
+    attack = session.attacks[name]
+    effect = f"so {attack.label} may overstate the accuracy"
+    if flatness:
+        advice = "Evaluate the model's exact logits too."
+        return [
+            f"The model {flatness}. A search by scores has nothing to follow, {effect}. {advice}"
+        ]
+    if session.reshaped_scores and attack.stock:
+        cause = "The model's scores do not fall steadily towards its decision boundary"
+        return [f"{cause}, {effect}. Compare `query_adaptive`."]
+    return []
+
+
+def _about_boundary(session: Session, name: str, results: dict[str, Result]) -> list[str]:
+    """Tell of a worst case whose search along the boundary clearly beat all its other parts."""
+    parts = session.parts(name)
+    if "boundary_probes" not in parts:
+        return []
+    others = (results[part] for part in parts if part != "boundary_probes")
+    if not all(_beats(results["boundary_probes"], other) for other in others):
+        return []
+    return [
+        f"The model's scores lead away from its decision boundary, so `{name}` added a search "
+        "that follows the boundary itself."
+    ]
 
 
 @torch.no_grad()
@@ -105,7 +134,10 @@ def _about_gradient(session: Session, name: str, results: dict[str, Result]) -> 
     whose = "model's" if session.target.stand_in is None else "stand-in's"
     found = f"The {whose} input gradient {finding.detail}"
     if attack.parts:
-        if finding.word in FAULTS or (finding.word == "doubtful" and _estimate_won(results)):
+        won = finding.word == "doubtful" and _beats(
+            results["estimated_gradient"], results["eot_apgd"]
+        )
+        if finding.word in FAULTS or won:
             return [f"{found}, so `{name}` added a gradient that it estimated from logits."]
         return []
     follows_it = "gradient" in attack.needs or attack.is_own
@@ -114,5 +146,5 @@ def _about_gradient(session: Session, name: str, results: dict[str, Result]) -> 
     return []
 
 
-def _estimate_won(results: dict[str, Result]) -> bool:
-    return paired_difference(results["eot_apgd"], results["estimated_gradient"]).low > TOLERANCE
+def _beats(stronger: Result, weaker: Result) -> bool:
+    return paired_difference(weaker, stronger).low > TOLERANCE

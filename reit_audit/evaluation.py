@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import check_call, read_attacks, resolve_settings
+from reit_audit.attacks.scores import FEWEST_QUERIES, has_reshaped_scores
 from reit_audit.callables import as_module
 from reit_audit.cautions import add_cautions
 from reit_audit.gradients import examine_gradient
@@ -160,6 +161,9 @@ def evaluate(
         if any(catalog[name].sees == "weights" and catalog[name].images is None for name in names):
             session.gradient = examine_gradient(target, sample, ball)
             target.mends_gradients = session.gradient.word != "sound"
+        if "boundary_probes" in reserves:
+            affordable = resolved["boundary_probes"]["n_queries"] >= FEWEST_QUERIES
+            session.reshaped_scores = affordable and has_reshaped_scores(target, sample, ball)
         results = _run(session, names, ball, resolved)
         if sanity and "adaptive" in results:
             results["adaptive"].checks += audit_checks(session, results)

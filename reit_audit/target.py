@@ -9,7 +9,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from reit_audit.images import Images as Images
 from reit_audit.reit import Pass, is_entangled, without_tokens
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import device_of

@@ -66,8 +66,7 @@ def test_every_attack_gives_what_it_gives_on_the_plain_model(case, form):
 @pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.03), ("L2", 0.3)])
 def test_a_float64_model_takes_float32_images(case, norm, eps):
     net, x, y = case
-    attacks = [name for name in EVERY_ATTACK if name != "autoattack"]
-    options = {"attacks": attacks, "settings": SETTINGS, "norm": norm, "eps": eps}
+    options = {"attacks": EVERY_ATTACK, "settings": SETTINGS, "norm": norm, "eps": eps}
     for result in evaluate(net.double(), x, y, keep_images=True, **options).values():
         assert result.correct == (net(result.adversarial).argmax(1) == y).tolist()
 
@@ -134,6 +133,23 @@ def test_a_search_by_scores_that_has_none_to_follow_says_so(case, back, cause):
     for name in attacks[1:]:
         said = [message for message in results[name].warnings if "nothing to follow" in message]
         assert [cause in message for message in said] == ([True] if cause else [])
+
+
+def test_scores_that_lead_the_wrong_way_are_named():
+    def mirrored(x):
+        logits = net(x)
+        return logits / (logits.diff().square() + 1e-9)  # the lead grows towards the boundary
+
+    net, x = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), torch.rand(24, 3, 4, 4)
+    net[1].bias.data -= net(x).mean(0).detach()
+    settings = {"square": {"n_queries": 20}, "query_adaptive": {"n_queries": 600}}
+    options = {"attacks": ["square", "query_adaptive"], "settings": settings}
+    results = evaluate(mirrored, x, net(x).argmax(1), **options)
+    assert "do not fall steadily" in results["square"].warnings[0]
+    assert "follows the boundary itself" in results["query_adaptive"].warnings[0]
+    results = evaluate(net, x, net(x).argmax(1), **options)
+    assert "boundary_probes" not in results
+    assert not any(result.warnings for result in results.values())
 
 
 class Caching(nn.Module):
