@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass, wants_compile, wants_float16, wants_tf32
-from reit_core.method.sampler import entangled_layers, expectations, mean_mode, token_mode
+from reit_core.method.modes import expectations, mean_mode, token_mode
+from reit_core.method.sampler import entangled_layers
 
 Pass = Callable[[Tensor], Tensor]  # from images to logits
 

@@ -74,7 +74,8 @@ def attack_witness(
     norm: str,
 ) -> Witness:
     """The code and arguments of a user's attack, and what it does to the first images."""
-    queries, changes = [], []
+    queries: list[Tensor] = []
+    changes: list[Tensor] = []
     if attack.images is not None:
         given = digest(attack.images)
     else:
