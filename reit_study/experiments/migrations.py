@@ -31,7 +31,7 @@ RELEASED = "release 0.1.0"
 # The digests of the source that is revision 1 of each stage. Any other source is revision 0.
 _REVISION_1 = {"0aea95b8550df2ee", "9a310bc855ad59cb", "47682b8f6c395e06", "8f6c9117e29105c0"}
 _EXACT_START, _DATA_AND_SHAPE = "the exact starting weights", "the data or the model's shape"
-# The audit notebook's `matching_noise` as it is now and as it was. Both give the same numbers.
+# The audit notebook's `matching_noise` under its two texts, which set the noise by one rule.
 _REWRITTEN = {"95576e78bd12a735": "ff890ddde223c5fe"}
 _QUICK_PROFILE_OF_AD4DF92 = {"epochs": 15, "validation_images": 1000}
 
