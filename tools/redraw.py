@@ -13,12 +13,14 @@ import nbformat
 from claims import write_tables
 from nbclient import NotebookClient
 
-from reit_study.resources import ROOT, SHIPPED_RESULTS
+from reit_study.resources import PAPER_NOTEBOOKS, ROOT, SHIPPED_RESULTS
 
 
 def execute(script: Path, out: Path) -> None:
     notebook = jupytext.read(script)
     tagged = [n for n, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", [])]
+    if script.parent != PAPER_NOTEBOOKS:  # a tutorial prints its own `out`
+        tagged = []
     for number in tagged:
         notebook.cells[number].source += f"\nout = {str(out)!r}"
     NotebookClient(notebook, timeout=None, record_timing=False, coalesce_streams=True).execute()

@@ -49,7 +49,12 @@ from reit_core import build_classifier, entangle
 from reit_core.method.derivation import searching_literally
 from reit_study import full_count, matrix_count, paper_count, plots, reported
 
-about = {"profile": study.settings.profile, "data": "none", "model": "timm's", "images": "1"}
+about = {
+    "profile": study.settings.profile,
+    "data": "a blank image",
+    "model": "six backbones",
+    "images": "1",
+}
 
 # %% [markdown]
 # ## Counting

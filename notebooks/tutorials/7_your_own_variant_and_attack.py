@@ -25,17 +25,17 @@
 
 # %% tags=["nbval-ignore-output"]
 import tempfile
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
 
 import reit_core
+from reit_audit import compare
 from reit_audit.comparison import as_table
-from reit_study import Study, plots, profile_settings, verdicts
+from reit_study import open_study, plots, verdicts
 
 scratch = tempfile.TemporaryDirectory()  # name a folder of your own to keep the results
-study = Study("mine", profile_settings("quick", device="cpu"), Path(scratch.name))
+study = open_study("mine", profile="quick", device="cpu", out=scratch.name)
 
 # %% [markdown]
 # ## The variant
@@ -49,7 +49,8 @@ def loud_last_block(model):
     reit_core.entangle(model.backbone.blocks[-1], std=0.3)
 
 
-study.add_method("loud last block", loud_last_block)
+variant = "loud last block"
+study.add_method(variant, loud_last_block)
 models = {label: study.train(method) for method, label in study.methods.items()}
 
 # %% [markdown]
@@ -61,12 +62,12 @@ results = {
     label: {attack: study.attack(model, attack, 100) for attack in ("clean", "square")}
     for label, model in models.items()
 }
-as_table(reit_core.compare(results)).iloc[:, :2]
+as_table(compare(results)).iloc[:, :2]
 
 # %% [markdown]
 # ## The attack
 #
-# That looks like a defence. But Square trusts each answer, and these models give another answer
+# A gain here looks like a defence. But Square trusts each answer, and these models give another answer
 # each time. So write an attack that does not. An attack is a function from a model and images to
 # images. This one climbs the loss by sign steps, and averages each gradient over several draws:
 #
@@ -103,14 +104,21 @@ plots.legend(figure)
 plt.show()
 
 # %% tags=["nbval-ignore-output"]
-gains = reit_core.compare(results).set_index(["model", "attack"])["gain"]["loud last block"]
+gains = compare(results).set_index(["model", "attack"])["gain"][variant]
 for attack, gain in gains.items():
-    print(f"{attack:<16}{gain:+5.1f} points over vanilla")
-assert gains["square"] > gains["patient"] + 5  # or the sentence below is wrong
+    print(f"{attack:<16}{gain:+z5.1f} points over vanilla")
+
+under_square, left = gains["square"], gains["query_adaptive"]
+if under_square < 5:
+    print(f"Square shows too small a gain for {variant} to tell from luck on 100 digits.")
+elif left < under_square / 2:
+    print(f"Most of the gain of {variant} under Square was Square's confusion.")
+else:
+    print(f"Half or more of the gain of {variant} survives an attacker who allows for the noise.")
 
 # %% [markdown]
-# Most of the gain under Square was Square's confusion. This is one seed and 100 digits, so treat it
-# as a rehearsal. For three seeds, verdicts and a report, put the function in a file:
+# This is one seed and 100 digits, so treat it as a rehearsal. For three seeds, verdicts and a
+# report, put the function in a file:
 #
 #     reit reproduce table_s1 --set methods=vanilla,reit,idea.py:loud_last_block
 #

@@ -131,7 +131,7 @@ def _lacking_kernel(model: nn.Module, images: Tensor) -> str | None:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     images = images.detach().requires_grad_()
     try:
-        with _eval_mode(model), seeded("kernels", model=model), torch.enable_grad():
+        with in_mode(model, training=False), seeded("kernels", model=model), torch.enable_grad():
             logits = classify(model, images)
             if logits.requires_grad:
                 torch.autograd.grad(logits.sum(), [images, *weights], allow_unused=True)
@@ -149,7 +149,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
     try:
         for parameter in trainable:
             parameter.requires_grad_(False)
-        with _eval_mode(model):
+        with in_mode(model, training=False):
             yield
     finally:
         for parameter in trainable:
@@ -157,7 +157,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Modes change and return through `train`, where modules merge adapters and drop caches."""
     # Parents come before their children, and a shared module comes once for each parent.
     modules = [module for _, module in model.named_modules(remove_duplicate=False)]
@@ -168,12 +168,15 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
             refusals = {name: vars(module).pop(name) for name in ("train", "eval")}
             stack.callback(vars(module).update, refusals)
         try:
-            model.eval()
+            if training:
+                model.train()
+            else:
+                model.eval()  # which a module may override too
             yield
         finally:
-            for module, training in zip(modules, modes, strict=True):
-                if _is_training(module) != training:
-                    module.train(training)
+            for module, before in zip(modules, modes, strict=True):
+                if _is_training(module) != before:
+                    module.train(before)
 
 
 def _is_training(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from reit_core.method.entangling import token_settings
 from reit_core.method.modes import token_mode
 from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen, true_float32
+from reit_core.runtime.devices import frozen, in_mode, true_float32
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.witness import Witness, revisions, sketch, value_witness
 from reit_core.training.objectives import Objective
@@ -53,16 +53,13 @@ def _first_pass(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Witness:
 @contextmanager
 def _trial_step(model: nn.Module) -> Iterator[None]:
     """Training mode, after which the modes, buffers and gradients are put back."""
-    modes = {module: module.training for module in model.modules()}
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     try:
-        model.train().zero_grad()
-        with torch.enable_grad():
+        model.zero_grad()
+        with in_mode(model, training=True), torch.enable_grad():
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
         for name, buffer in model.named_buffers():
             buffer.data = buffers.get(name, buffer)
         for parameter, gradient in gradients.items():

@@ -55,8 +55,15 @@ METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those o
 _WHOLE_STUDY = {"profile", "device", "dataset", "data", "splits", "classes", "image_size"}
 _IN_THE_RECIPE = {*TrainSettings.model_fields, *STARTING_POINT, "seeds"}
 _READ_BY_TRAINING = _IN_THE_RECIPE | {
-    *("std", "bias", "search_steps", "search_step_size", "search_optimizer"),
-    *("inference", "renormalize", "calibration_ratio", "calibration_images"),
+    "std",
+    "bias",
+    "search_steps",
+    "search_step_size",
+    "search_optimizer",
+    "inference",
+    "renormalize",
+    "calibration_ratio",
+    "calibration_images",
 }
 
 
