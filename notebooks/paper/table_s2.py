@@ -51,8 +51,8 @@ from reit_study import full_count, matrix_count, paper_count, plots, reported
 
 about = {
     "profile": study.settings.profile,
-    "data": "a blank image",
-    "model": "six backbones",
+    "data": "image sizes alone",
+    "model": "the paper's six backbones",
     "images": "1",
 }
 

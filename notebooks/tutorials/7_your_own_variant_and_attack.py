@@ -67,9 +67,9 @@ as_table(compare(results)).iloc[:, :2]
 # %% [markdown]
 # ## The attack
 #
-# A gain here looks like a defence. But Square trusts each answer, and these models give another answer
-# each time. So write an attack that does not. An attack is a function from a model and images to
-# images. This one climbs the loss by sign steps, and averages each gradient over several draws:
+# A gain here looks like a defence. But Square trusts each answer, and these models give another
+# one each time. So write an attack that does not. An attack is a function from a model and images
+# to images. This one climbs the loss by sign steps, and averages each gradient over several draws:
 #
 # $$x \leftarrow \mathrm{clip}(x + \alpha \, \mathrm{sign}(\sum_{\mathrm{draws}} \nabla_x L)).$$
 
