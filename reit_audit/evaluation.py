@@ -159,11 +159,13 @@ def evaluate(
             ),
         )
         if any(catalog[name].sees == "weights" and catalog[name].images is None for name in names):
-            session.gradient = examine_gradient(target, sample, ball)
+            with target.fixed_if_possible():
+                session.gradient = examine_gradient(target, sample, ball)
             target.mends_gradients = session.gradient.word != "sound"
         if "boundary_probes" in reserves:
             affordable = resolved["boundary_probes"]["n_queries"] >= FEWEST_QUERIES
-            session.reshaped_scores = affordable and has_reshaped_scores(target, sample, ball)
+            with target.fixed_if_possible():
+                session.reshaped_scores = affordable and has_reshaped_scores(target, sample, ball)
         results = _run(session, names, ball, resolved)
         if sanity and "adaptive" in results:
             results["adaptive"].checks += audit_checks(session, results)

@@ -1,7 +1,7 @@
 """The model under attack. Find out what kind of model it is, and count and check every pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from reit_audit.reit import Pass, is_entangled, without_tokens
+from reit_audit.reit import Pass, is_entangled, mean_field_of, without_tokens
 from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import device_of
 from reit_core.runtime.seeds import seeded
@@ -94,6 +94,16 @@ class Target(nn.Module):
         if self.random and self.has_mean_field:
             with without_tokens(self.model):
                 self.has_mean_field = is_entangled(self.model) and not self._varies(x, passes)
+
+    @contextmanager
+    def fixed_if_possible(self) -> Iterator[None]:
+        """Be the mean field, if there is one. A fixed model is several times quicker to examine."""
+        with ExitStack() as stack:
+            if self.random and self.has_mean_field:
+                stack.enter_context(mean_field_of(self.model)())
+                stack.callback(setattr, self, "random", True)
+                self.random = False
+            yield
 
     def _varies(self, x: Tensor, passes: int) -> bool:
         answers = self._answers(x, passes)

@@ -246,7 +246,7 @@ for (attack, method), verdict in gains.verdicts.items():
 #
 # The released code differs from the supplement in two ways that bear on this table. At inference
 # it adds the token $r$ itself, where training adds the term $R(X, r)$. And its default for Square
-# is 100 queries, where the supplement says 5,000. We attack the same trained weights in both ways.
+# is 100 queries, where the supplement says 5,000. We attack the first seed's weights in both ways.
 
 # %%
 follows_the_code = settings.released_code_images and {"vanilla", "reit"} <= labels.keys()
@@ -254,9 +254,9 @@ if not follows_the_code:
     report.note("This run leaves that out. It needs released_code_images, vanilla and ReiT.")
 else:
     variants = {
-        "vanilla": models["vanilla"],
-        "reit": models["reit"],
-        "token": [model.at_inference(inference="token") for model in models["reit"]],
+        "vanilla": models["vanilla"][0],
+        "reit": models["reit"][0],
+        "token": models["reit"][0].at_inference(inference="token"),
     }
     requests = {
         "clean": (settings.images, {}),
@@ -265,9 +265,9 @@ else:
     }
     as_released = Gains(
         {
-            (attack, name): [study.attack(model, attack, count, **given) for model in trained]
+            (attack, name): [study.attack(model, attack, count, **given)]
             for attack, (count, given) in requests.items()
-            for name, trained in variants.items()
+            for name, model in variants.items()
         },
         {"vanilla": "vanilla", "reit": "ReiT", "token": "ReiT, adding the token itself"},
         study.classes,

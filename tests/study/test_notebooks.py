@@ -88,14 +88,12 @@ class TestQuickProfile:
 
     def test_table_s1_has_the_released_codes_rows_and_squares_curve(self, out):
         rows = table(out, "table_s1_released", "method", "attack")["measured"]
-        full = table(out, "table_s1", "method", "attack")["measured"]
-        assert rows["ReiT", "clean"] == full["ReiT", "clean"]
-        assert rows["vanilla", "Square"] > full["vanilla", "Square"]
         token = rows["ReiT, adding the token itself"]
         assert token["clean"] > 85 > token["EoT PGD-20"]
         assert not token.equals(rows["ReiT"])
         curve = table(out, "table_s1_queries", "queries")["vanilla"]
         assert curve[10] > curve[100] > curve[400]
+        assert curve[100] == rows["vanilla", "Square"]
 
     def test_table_s2_equals_the_papers(self, out):
         rows = table(out, "table_s2")
