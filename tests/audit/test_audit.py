@@ -120,4 +120,5 @@ def test_masked_gradients_are_flagged():
     assert failed == [
         "ε = 0.5 leaves about nothing",
         "averaged Square does not beat the gradient attacks",
+        "boundary probes does not beat the gradient attacks",
     ]

@@ -58,7 +58,7 @@ def test_the_first_cell_holds_parameters_that_papermill_can_see(name):
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
-    done = run(reit("reproduce"), cwd=folder)
+    done = run(reit("reproduce", "--set", "seeds=0"), cwd=folder)  # more seeds run the same code
     assert len([line for line in done.stderr.splitlines() if "%|" not in line]) < 45
     return folder / "runs" / "quick"
 

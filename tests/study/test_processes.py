@@ -100,7 +100,7 @@ def test_a_time_limit_stops_a_notebook_inside_an_attack_and_it_goes_on(tmp_path)
 
 
 def test_two_ranks_train_evaluate_and_hand_over_to_one(tmp_path, digits):
-    run([*reit(ranks=2)[:-2], Path(__file__).with_name("two_ranks.py"), tmp_path])
+    run([*reit(ranks=2)[:-2], Path(__file__).parents[1] / "two_ranks.py", tmp_path])
     found = json.loads((tmp_path / "found.json").read_text())
     assert found["tokens"][0] != found["tokens"][1]
     assert found["weights"][0] == found["weights"][1]
