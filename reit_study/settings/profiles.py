@@ -99,8 +99,8 @@ PROFILES: dict[str, dict[str, Any]] = {
         "optimizer": "muon",
         "lr": 3e-3,
         "schedule": "linear",
-        "precision": "bf16",  # as `paper` has on a GPU
-        "micro_batch": 32,
+        "precision": "float32",  # many processors only emulate bf16
+        "micro_batch": 16,
         "validation_images": 250,
         "images": 1000,
         "query_images": 200,
