@@ -67,7 +67,7 @@ def _reproduce(args: Namespace) -> None:
         out = out if run.out else Path("runs", "drawn")
         reproduce(names, overrides | {"records": str(folder)}, out, jobs)
         return
-    usual = ALL_NOTEBOOKS if "reit_calibrated" in settings.methods else NOTEBOOKS
+    usual = (*NOTEBOOKS, "pretrained") if "reit_calibrated" in settings.methods else NOTEBOOKS
     names = args.notebooks or list(usual)
     parameters = overrides | {"recompute": True, "fresh": run.fresh}
     if run.keep is not None:

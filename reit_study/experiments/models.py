@@ -19,6 +19,7 @@ from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Natural, number, read_value
 from reit_core.training.checkpoints import load_checkpoint, token_settings
 from reit_study.data.datasets import Data, Split, load_data
+from reit_study.experiments.defended import defended
 from reit_study.experiments.methods import Method
 from reit_study.experiments.requests import plain_values
 from reit_study.experiments.store import checked_weights
@@ -105,8 +106,9 @@ class Trained:
         """The same weights, run another way.
 
         Takes the arguments of `entangle`; `mode`, as in `token_mode`; `gains`, a factor on each
-        layer's R; and `input_noise`, a deviation in pixels. Calls may be chained, and where two
-        name the same argument, the later one holds.
+        layer's R; `input_noise`, a deviation in pixels; and `defence`, the name and strength of a
+        published defence. Calls may be chained, and where two name the same argument, the later
+        one holds.
         """
         tokens = self.record["request"]["tokens"] or {}
         if "calibration" in self.record["request"]:  # it has replaced these two
@@ -119,6 +121,7 @@ class Trained:
     def opened(self, device: torch.device, dtype: torch.dtype | None = None) -> Iterator[nn.Module]:
         model, changes = self._load().to(device=device, dtype=dtype), dict(self.changes)
         mode, gains, noise = (changes.pop(key, None) for key in ("mode", "gains", "input_noise"))
+        defence = changes.pop("defence", None)
         if changes:
             entangle(model, **(token_settings(model) or {}) | changes)
         for layer, gain in zip(entangled_layers(model), gains or (), strict=gains is not None):
@@ -126,6 +129,8 @@ class Trained:
         with ExitStack() as stack:
             if mode is not None:
                 stack.enter_context(token_mode(model, mode))
+            if defence is not None:
+                model = defended(model, *defence)
             yield model if noise is None else InputNoise(model, noise, device)
 
     def _load(self) -> nn.Module:

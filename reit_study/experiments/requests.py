@@ -52,11 +52,13 @@ def attack_request(
     settings: Settings,
     given: dict[str, Any],
 ) -> Request:
-    """`given` holds `eps`, `norm` and the settings of the first attack."""
+    """`given` holds `eps`, `norm`, the first attack's settings, and any attack's in `settings`."""
     given, own = dict(given), [name for name in names if catalog[name].is_own]
     bound = read_bound(given.pop("eps", settings.eps), given.pop("norm", "Linf"))
     budgets = {k: v for k, v in settings.attack_settings().items() if k not in own}
-    budgets[names[0]] = budgets.get(names[0], {}) | given
+    by_attack = given.pop("settings", {})
+    for name, values in (*by_attack.items(), (names[0], given)):
+        budgets[name] = budgets.get(name, {}) | values
     return {
         "kind": "attack",
         "attack": names[0],

@@ -198,7 +198,8 @@ class Study:
     ) -> dict[str, Result]:
         """The worst case of several attacks, with its sanity checks and each attack's own result.
 
-        `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it.
+        `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it. Among
+        `given`, `settings` is as `evaluate`'s too, and holds the settings of several attacks.
         """
         names, self.catalog = read_attacks(attack)
         surrogates = list(given.pop("surrogates", ()))

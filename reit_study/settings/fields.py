@@ -145,7 +145,8 @@ class Settings(TrainSettings):
     audit_seeds: Count | None = None
     """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000
-    """Images for `adaptive`, transfer, the attackers who stay within ε, and the audit's curves."""
+    """Images for `adaptive`, transfer, the attackers who stay within ε, the audit's curves, and
+    the `defences` notebook."""
     query_audit_images: Count = 1000
     """Images for `query_adaptive` in `audit` and `pretrained`. Unless it is given, it follows a
     changed `audit_images`."""
@@ -168,6 +169,12 @@ class Settings(TrainSettings):
     """The precision in which stock Square and OnePixel search on a GPU: `float32`, which `auto`
     means, `tf32`, or `float16`, which weakens Square."""
 
+    defence_queries: Count = 1000
+    """Takes the place of `queries` in the `defences` notebook, which attacks seven models."""
+    defence_steps: Count = 40
+    """Takes the place of `audit_steps` there."""
+    defence_draws: Count = 5
+    """Takes the place of `audit_draws` there."""
     retrained_stds: Annotated[tuple[Positive, ...], Listed, NoDecimalComma, Distinct] = (0.03, 0.3)
     """The other values of σ that `ablations` trains with."""
     backbones: Annotated[tuple[str, ...], Listed, Distinct, Filled] = _BACKBONES

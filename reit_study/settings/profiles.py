@@ -7,8 +7,8 @@ from reit_core.runtime.settings import python_value, unknown
 from reit_study.settings.fields import Settings
 
 NOTEBOOKS = ("derivation", "table_s1", "table_s2", "audit", "ablations", "backbones", "cost")
-# A run of all notebooks includes `pretrained` only if `reit_calibrated` is among the `methods`.
-ALL_NOTEBOOKS = (*NOTEBOOKS, "pretrained")
+# `defences` runs only when it is named, and `pretrained` also with the method `reit_calibrated`.
+ALL_NOTEBOOKS = (*NOTEBOOKS, "defences", "pretrained")
 
 _ON_A_CPU: dict[str, Any] = {
     "device": "auto",
@@ -44,6 +44,8 @@ PROFILES: dict[str, dict[str, Any]] = {
         "queries": 400,
         "audit_steps": 10,
         "audit_draws": 4,
+        "defence_queries": 400,
+        "defence_steps": 10,
         "draws": 10,
         "eval_batch_size": 512,
         "retrained_stds": (0.3,),
