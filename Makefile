@@ -38,7 +38,9 @@ lab: $(READY)
 redraw: $(READY)
 	$(BIN)/python tools/redraw.py $(ARGS)
 
-# Needs uv.
+# Needs uv. JupyterLab asks for rfc3987-syntax and its parser lark, but runs without them, and with
+# them every process that opens a notebook takes seconds longer to start.
 lock:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate \
+		--no-emit-package rfc3987-syntax --no-emit-package lark \
 		--custom-compile-command "make lock" -o requirements.lock

@@ -78,7 +78,7 @@ plt.show()
 # key bias, so pretraining has left it large, and $R$ does not ignore it.
 
 # %% tags=["nbval-ignore-output"]
-for std, bias in ((0.1, True), (0.0001, True), (0.1, False)):
+for std, bias in ((0.0001, True), (0.1, False)):
     model = reit_core.entangle(copy.deepcopy(plain), std=std, bias=bias)
     sizes = reit_core.term_sizes(model, photos).values()
     print(f"σ = {std}, bias={bias}: R is {min(sizes):.2f} to {max(sizes):.2f} times the output")

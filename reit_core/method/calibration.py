@@ -22,7 +22,7 @@ from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Positive, read_value
 
 TOKENS = 1024  # for each layer; R has heavy tails, so a few images' own tokens would not do
-CHUNK = 128  # images and tokens at a time
+CHUNK = 16  # images and tokens at a time, so that the terms stay in the cache
 
 
 class Calibration(NamedTuple):
