@@ -10,16 +10,17 @@ from typing import Any
 from urllib.parse import quote
 
 import nbformat
-from latex2mathml.converter import convert
 from nbconvert import HTMLExporter
 
 from reit_core.runtime.files import read_json, write_atomically
+from reit_study.report.explanations import explained, with_mathml
 from reit_study.report.markup import badge, summary_box
 
 Page = dict[str, Any]
 READING_ORDER = (
     "table_s1",
     "audit",
+    "defences",
     "ablations",
     "pretrained",
     "derivation",
@@ -35,6 +36,8 @@ _HEAD = """<!doctype html>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 3rem; border-bottom: 1px solid #ccc; line-height: 1.25 }
 h2 small { font-weight: normal; font-size: 0.9rem }
+h3 { margin: 2rem 0 0 }
+.prose p, .prose ul { max-width: 46rem }
 div, details { overflow-x: auto }
 table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums }
 th, td { padding: 0.2rem 0.6rem; text-align: left }
@@ -79,7 +82,7 @@ def render_notebook(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = re.sub(r"(\$\$?)([^$]+)\1", _mathml, cell.source)
+            cell.source = with_mathml(cell.source)
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
     page = re.sub(r"<script\b.*?</script>", "", page, flags=re.DOTALL)
@@ -92,25 +95,21 @@ def render_notebook(path: Path) -> None:
     write_atomically(path.with_suffix(".html"), page)
 
 
-def _mathml(match: re.Match[str]) -> str:
-    return convert(match[2], display="block" if match[1] == "$$" else "inline")
-
-
 def write_index(out: Path) -> Path:
     """One page of all that the notebooks under `out` found, the paper's before the user's own."""
     files = {path.stem: path for path in sorted(out.glob("notebooks/*.ipynb"))}
     files |= {path.stem: path for path in sorted(out.glob("notebooks/*.html"))}
     names = dict.fromkeys([*(name for name in READING_ORDER if name in files), *files])
     pages = {name: _page(out, name) for name in names}
-    titles = {name: html.escape(_title(files[name].with_suffix(".ipynb"))) for name in names}
+    cells = {name: _cells(files[name].with_suffix(".ipynb")) for name in names}
+    titles = {name: html.escape(_title(cells[name]) or name) for name in names}
 
     parts = [_HEAD, *_settings(pages), _HOW_TO_READ, _claims(pages, titles)]
     for name, page in pages.items():
         notebook = f'<small><a href="notebooks/{quote(files[name].name)}">notebook</a></small>'
         parts.append(f'<h2 id="{quote(name)}">{titles[name]} {notebook}</h2>')
-        if page.get("summary"):
-            parts.append(summary_box(page["summary"]))
-        parts += page["blocks"]
+        summary = summary_box(page["summary"]) if page.get("summary") else ""
+        parts += explained([] if "problem" in page else cells[name], page["blocks"], summary)
     write_atomically(out / "index.html", "\n".join([*parts, "</html>\n"]))
     return out / "index.html"
 
@@ -126,13 +125,17 @@ def _page(out: Path, name: str) -> Page:
     return {"blocks": [f"<p>{html.escape(problem)}</p>"], "problem": problem}
 
 
-def _title(notebook: Path) -> str:
-    """Its first heading, or else its name."""
+def _cells(notebook: Path) -> list[nbformat.NotebookNode]:
     with suppress(OSError, ValueError):
-        for cell in nbformat.read(notebook, as_version=4).cells:
-            if cell.cell_type == "markdown" and (match := re.match("# (.+)", cell.source)):
-                return match[1]
-    return notebook.stem
+        return nbformat.read(notebook, as_version=4).cells
+    return []
+
+
+def _title(cells: list[nbformat.NotebookNode]) -> str | None:
+    for cell in cells:
+        if cell.cell_type == "markdown" and (match := re.match("# (.+)", cell.source)):
+            return match[1]
+    return None
 
 
 def _settings(pages: dict[str, Page]) -> Iterator[str]:

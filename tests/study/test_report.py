@@ -63,6 +63,25 @@ def test_the_index_tells_runs_apart_and_still_shows_a_released_page(tmp_path):
     assert "Three notebook\nas released" in text
 
 
+def test_the_index_sets_each_table_under_the_prose_that_explains_it(tmp_path):
+    report = finished(tmp_path, "mine", "Why?", "")
+    cells = [nbformat.v4.new_markdown_cell("# Why?\n\nThe opening.")]
+    for name in ("first", "second"):
+        report.table(name, [{"a": 1}], f"The {name} table.")
+        shown = nbformat.v4.new_output("display_data", {"text/html": report.blocks[-2]})
+        cells.append(nbformat.v4.new_markdown_cell(f"## On the {name}\n\nIt has $r_1$."))
+        cells.append(nbformat.v4.new_code_cell("hidden()", outputs=[shown]))
+    report.finish("The end.", [])
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "notebooks" / "mine.ipynb")
+    page = pages.write_index(tmp_path).read_text("utf-8")
+    in_order = (
+        "The opening.*<h3>On the first.*<msub>.*The first table.*first.csv"
+        ".*<h3>On the second.*The second table.*second.csv.*The end"
+    )
+    assert re.search(in_order, page, flags=re.DOTALL)
+    assert "hidden" not in page
+
+
 def test_a_summary_follows_the_results():
     def summary(clean, square):
         rights = {"clean": (clean, clean), "pgd": (300, 300), "square": (300, square)}
