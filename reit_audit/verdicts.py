@@ -13,6 +13,7 @@ LEARNED = 1 / 3  # of the way from chance to 100%, in clean accuracy
 POWER = 0.8  # a run resolves a gain that it would detect this often
 
 SUPPORTED = "supported"
+MOSTLY_LOST = "mostly lost"  # the audit's word for a gain above 0 that has shrunk by over half
 INCONCLUSIVE = "inconclusive"
 NO_GAIN = "no gain detected on this model"
 CONTRADICTED = "contradicted"

@@ -60,6 +60,7 @@ study.introduce(
 )
 
 # %%
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -68,11 +69,11 @@ import torch
 
 from reit_audit import ATTACKS, worst_case
 from reit_audit.auditing.queries import draw_query_curve, query_curve
-from reit_audit.auditing.sentences import Contest
+from reit_audit.auditing.sentences import MUCH_LESS, Contest
 from reit_audit.defences import PixelNoise, disagreement, match_strength
 from reit_audit.sanity import SANITY_IMAGES, query_check
 from reit_audit.target import margin
-from reit_audit.verdicts import has_learned
+from reit_audit.verdicts import MOSTLY_LOST, SUPPORTED, has_learned
 from reit_core import entangled_term, token_mode
 from reit_core.method.sampler import entangled_layers
 from reit_study import METHODS, example, gains_by_seed, pictures, plots, reported, verdicts, wording
@@ -83,12 +84,10 @@ from reit_study.experiments.trace import closest_calls, luckiest, square_trace
 #
 # We take Table S1's models and its results. **Vanilla** is adversarial training without tokens. A
 # method's *gain* is its accuracy minus vanilla's, in points. An attack that runs as published is
-# called *stock*.
-#
-# Every method in `methods` is audited beside vanilla and ReiT. For one of your own, put
-# `study.add_method("name", function)` at the top of the next cell (tutorial 7).
+# called *stock*. Every method in the setting `methods` is audited beside vanilla and ReiT.
 
 # %%
+# For a method of your own, put study.add_method("name", function) here (tutorial 7).
 study.require_methods()
 labels, full = METHODS | study.methods, settings.full_audit
 rivals = [method for method in labels if method != "vanilla"]
@@ -225,8 +224,8 @@ report.figure(
 )
 
 # %% [markdown]
-# The verdicts follow Table S1's rule. "Supported" means that *some* gain is left against these
-# attacks, however small. The share beside it says how much of the gain under stock Square that is.
+# The verdicts follow Table S1's rule, with one addition. A gain that is clearly above zero, but
+# under half of the gain under stock Square, is called "mostly lost".
 
 # %%
 means = {"adaptive": "weights", "query_adaptive": "queries"}
@@ -239,8 +238,10 @@ for method, attack in product(rivals, means):
     papers = claimed if method == "reit" else None
     verdict = verdicts.judge(*sides, clean=clean, classes=study.classes, reported=papers)
     share = contests[method].share_left(attack)
+    if verdict.word == SUPPORTED and share is not None and share < MUCH_LESS:
+        verdict = replace(verdict, word=MOSTLY_LOST)
     left = "" if share is None else f"{share:.0%} of the gain under stock Square is left. "
-    claim = f"{labels[method]} keeps some gain against our attacker who has {means[attack]}"
+    claim = f"{labels[method]} keeps its gain against our attacker who has {means[attack]}"
     report.verdict(claim, verdict.word, left + verdict.evidence)
     rows.append(
         {"method": labels[method], "attacker_has": means[attack]}

@@ -98,11 +98,9 @@ report.table(
 # For each seed, all methods start from the same weights and see the same batches, so ReiT differs
 # from vanilla in the token alone. Each model keeps the epoch that does best under attack on a
 # validation split. The test images play no part in any choice.
-#
-# For a row of your own, put `study.add_method("name", function)` at the top of the next cell
-# (tutorial 7).
 
 # %%
+# For a row of your own, put study.add_method("name", function) here (tutorial 7).
 study.require_methods()
 labels = study.methods
 models = {method: [study.train(method, seed) for seed in settings.seeds] for method in labels}

@@ -59,8 +59,8 @@ def _reproduce(command: argparse.ArgumentParser) -> None:
         "notebooks",
         nargs="*",
         metavar="NOTEBOOK",
-        help=f"{', '.join(ALL_NOTEBOOKS)}, or the path of your own (all; pretrained only with "
-        "the calibrated method)",
+        help=f"{', '.join(ALL_NOTEBOOKS)}, or the path of your own (all but defences; "
+        "pretrained only with the calibrated method)",
     )
     _settings(command, "quick")
     _store(command)

@@ -4,10 +4,15 @@ from collections.abc import Mapping
 from html import escape
 from urllib.parse import quote
 
-from reit_audit.verdicts import CONTRADICTED, NO_GAIN, SUPPORTED
+from reit_audit.verdicts import CONTRADICTED, MOSTLY_LOST, NO_GAIN, SUPPORTED
 
 # Dark enough for white text. The word always stands beside the colour.
-_COLOURS = {SUPPORTED: "#1b6e45", CONTRADICTED: "#b3261e", NO_GAIN: "#8a5a00"}
+_COLOURS = {
+    SUPPORTED: "#1b6e45",
+    CONTRADICTED: "#b3261e",
+    NO_GAIN: "#8a5a00",
+    MOSTLY_LOST: "#8a5a00",
+}
 _UNDECIDED = "#5f6368"
 _FORMATS = {"csv": "CSV", "tex": "LaTeX", "md": "Markdown", "pdf": "PDF", "png": "PNG"}
 _NO_FORMULAS = "tex2jax_ignore mathjax_ignore"

@@ -252,3 +252,18 @@ def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_
     results = run_notebook(PAPER_NOTEBOOKS / "pretrained.py", **given)["results"]
     assert results["clean", "reit"][0].accuracy < 0.4
     assert [method for attack, method in results if attack == "query_adaptive"] == ["vanilla"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Validation accuracy stays")
+def test_each_published_defence_is_attacked_at_no_more_than_reits_cost(tmp_path):
+    budgets = {"defence_queries": 20, "defence_steps": 2, "defence_draws": 2, "audit_images": 6}
+    given = TINY | budgets | {"profile": "quick", "out": str(tmp_path), "std": 1.0}
+    found = run_notebook(PAPER_NOTEBOOKS / "defences.py", **given)
+    costs, results = found["costs"], found["results"]
+    assert 0 < max(costs[name] for name in found["matched"]) <= costs["ReiT"]
+    assert results["AAA"]["clean"][0].correct == results["vanilla"]["clean"][0].correct
+    for attacks in results.values():
+        assert attacks["wide_probes"][0].settings["n_queries"] == 20
+        assert attacks["eot_apgd"][0].settings == {"steps": 2, "draws": 2}
+        assert attacks["adaptive"][0].accuracy <= attacks["query_adaptive"][0].accuracy
