@@ -11,8 +11,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.auditing.duration import announce, pace_of
 from reit_audit.auditing.queries import query_curve
@@ -20,11 +22,15 @@ from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport
 from reit_audit.callables import as_module
 from reit_audit.combining import worst_case
 from reit_audit.defences import PixelNoise, disagreement, error_rate, match_strength
-from reit_audit.evaluation import EvaluationWarning, evaluate
+from reit_audit.evaluation import PROBE_IMAGES, EvaluationWarning, evaluate
+from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
 from reit_audit.suitability import check_layout
+from reit_audit.target import Target
 from reit_core.runtime.deadline import set_time_limit
+from reit_core.runtime.devices import frozen
+from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Count, Number, StrictSettings
 
 QUERY_ATTACKS = ("square", "query_adaptive")
@@ -46,6 +52,7 @@ class _Effort(StrictSettings):
                 **dict.fromkeys(QUERY_ATTACKS, queries),
                 "eot_apgd": {"steps": self.steps, "draws": self.gradient_draws},
                 "mean_field": {"steps": self.steps} | queries,
+                "transfer": {"steps": self.steps, "draws": self.gradient_draws},
             }
             attacks = ("clean", *QUERY_ATTACKS, "adaptive")
             stages[budget] = {
@@ -112,7 +119,10 @@ def audit(
         "compile": compile,
     }
 
+    surrogates: dict[str, list[nn.Module]] = {}
+
     def run(name: str, **given: Any) -> dict[str, Result]:
+        given["surrogates"] = surrogates.get(name, ())
         given |= {"stand_in": stand_in if name == DEFENDED else None, "sanity": name != NOISE}
         with warnings.catch_warnings(action="ignore", category=EvaluationWarning):  # in the report
             return evaluate(models[name], source, eps=eps, norm=norm, **options, **given)
@@ -133,6 +143,9 @@ def audit(
         )
     if baseline is not None:
         paces[NOISE] = paces[BASELINE]._replace(random=True, has_mean_field=False)
+        # A defence may turn its gradient round, and whoever has the weights can take it off.
+        if _can_transfer(models[BASELINE], models[DEFENDED], sample[:PROBE_IMAGES]):
+            surrogates[DEFENDED] = [models[BASELINE]]
     if progress:
         announce(paces.values(), stages.values(), source.count, batch_size, draws, out is not None)
 
@@ -172,6 +185,16 @@ def _images(data: Any) -> Images:
     return Images(*data) if is_pair else Images(data, None)
 
 
+def _can_transfer(baseline: nn.Module, defended: nn.Module, images: Tensor) -> bool:
+    """Whether the baseline has input gradients, and takes the defended model's kind of tensor."""
+    with frozen(baseline), frozen(defended), seeded("transfer"), torch.enable_grad():
+        source, victim = (Target(model, len(images), images) for model in (baseline, defended))
+        if (source.device, source.dtype) != (victim.device, victim.dtype):
+            return False
+        images = images.to(source.device, source.dtype)
+        return examine_gradient(source, images, Ball(0)).word != "absent"
+
+
 def _noise_of_equal_cost(
     models: Mapping[str, nn.Module],
     clean: Mapping[str, Result],
@@ -203,6 +226,7 @@ def _method(adaptive: Result, effort: _Effort) -> list[str]:
     bound = f"each pixel by {255 * adaptive.eps:.3g}/255"
     if adaptive.norm == "L2":
         bound = f"an image by {adaptive.eps:.3g} in L2"
+    through_baseline = " and through the baseline too" if "transfer" in adaptive.settings else ""
     sentences = [
         f"There are {len(adaptive.correct):,} images, and an attacker may change {bound}.",
         "Stock Square (`square`) is the attack as published. It repaints random squares, keeps "
@@ -211,7 +235,7 @@ def _method(adaptive: Result, effort: _Effort) -> list[str]:
         f"several searches that see only the scores. Each has {effort.queries:,} queries, and may "
         "ask about images outside the bound, but hands in one inside it.",
         "The attacker with the weights (`adaptive`) also follows gradients, for "
-        f"{effort.steps} steps, and takes the worst of everything that was run.",
+        f"{effort.steps} steps{through_baseline}, and takes the worst of everything that was run.",
         "An accuracy is an upper bound: it says what these attackers failed to do. The intervals "
         "count the choice of images, and not how another training of the models would differ.",
     ]

@@ -9,7 +9,7 @@ from torch import nn
 from reit_audit import Result, audit
 from reit_audit.auditing import run
 from reit_audit.auditing.sentences import Contest
-from reit_audit.defences import PixelNoise
+from reit_audit.defences import AAA, PixelNoise
 from reit_core.runtime.deadline import OutOfTime, out_of_time
 
 EPS = 0.03
@@ -72,6 +72,20 @@ def test_the_page_is_one_file_and_keeps_a_users_text_as_text(report, tmp_path):
     assert f"<td>{report.table.loc['adaptive', 'defended']:.1f}<small>" in page
     assert re.search(r"Square takes one lucky miss.*Found for: defended, pixel noise", page)
     assert "Read the warnings" not in report.answer
+
+
+def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
+    options = TINY | {"queries": 1, "steps": 5}
+    found = audit(AAA(PLAIN), IMAGES, LABELS, baseline=PLAIN, **options)
+    truth = worst_case_of(PLAIN, IMAGES, LABELS)
+    assert 100 * found.results["defended"]["eot_apgd"].accuracy > truth + 10
+    assert found.table.loc["adaptive", "defended"] == pytest.approx(truth)
+
+
+def test_a_baseline_without_gradients_is_audited_too():
+    found = audit(PLAIN, IMAGES[:4], LABELS[:4], baseline=lambda x: PLAIN(x).detach(), **TINY)
+    assert "transfer" not in found.results["defended"]
+    assert found.results["baseline"]["adaptive"].gradient == "absent"
 
 
 def test_a_fixed_defence_is_matched_by_the_accuracy_that_it_loses():
