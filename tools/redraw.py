@@ -28,12 +28,18 @@ def execute(script: Path, out: Path) -> None:
         notebook.cells[number].source = notebook.cells[number].source.rpartition("\n")[0]
     # Stable ids and no versions, so that an unchanged notebook gives an unchanged file.
     notebook.metadata.language_info = {"name": "python"}
+    notebook.metadata.pop("widgets", None)
     notebook.metadata.jupytext.pop("text_representation", None)
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
-        if cell.cell_type == "code":  # without the progress bars
-            cell.outputs = [out for out in cell.outputs if "\r" not in out.get("text", "")]
+        if cell.cell_type == "code":
+            cell.outputs = [out for out in cell.outputs if not _is_a_progress_bar(out)]
     nbformat.write(notebook, script.with_suffix(".ipynb"))
+
+
+def _is_a_progress_bar(output: nbformat.NotebookNode) -> bool:
+    is_widget = "application/vnd.jupyter.widget-view+json" in output.get("data", {})
+    return is_widget or "\r" in output.get("text", "")
 
 
 def main(names: list[str]) -> None:

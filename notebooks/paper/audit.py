@@ -277,9 +277,11 @@ def table_row(attack):
     found = runs[attack]  # a method of your own may have no gradient, or no mean field
     row = {"attack": names[attack], "images": size(attack)}
     row |= {labels[method]: verdicts.accuracy(*found[method]) for method in found}
-    row |= {gain_of[method]: contests[method].gain(attack) for method in rivals if method in found}
     persistent = [result.persistent_accuracy for result in found["reit"]]
-    return row | {"ReiT_persistent": 100 * float(np.mean(persistent))}
+    row["ReiT_persistent"] = 100 * float(np.mean(persistent))
+    if attack not in ("clean", "eot_pgd20"):  # Table S1 has these gains, from more images
+        row |= {gain_of[m]: contests[m].gain(attack) for m in rivals if m in found}
+    return row
 
 
 report.table(
@@ -289,7 +291,7 @@ report.table(
     f"{wording.counted(len(audited_seeds), 'training seed')}, and ReiT's gain in points. EoT-APGD "
     f"has {settings.audit_steps} steps of {settings.audit_draws} draws, and each query attacker "
     f"{settings.queries:,} queries. Persistent is the share right on all {settings.draws} draws. "
-    "Compare rows only where they have as many images.",
+    "Compare rows only where they have as many images. Table S1 has the first two rows' gains.",
     dict.fromkeys(gain_of.values(), "+.1f"),
 )
 

@@ -271,7 +271,7 @@ else:
         study.classes,
         {attack: row | {"token": row["reit"]} for attack, row in paper.items()},
     )
-    caption = f"Square has 100 queries here.{about_reported}"
+    caption = f"This is the first training seed, and Square has 100 queries.{about_reported}"
     if paper:
         caption += " The paper gives 5,000 queries, and one number for ReiT."
     report.table(
@@ -282,8 +282,9 @@ else:
     )
     report.table(
         "table_s1_released_gains",
-        as_released.gain_rows(),
-        f"The gains over vanilla in points, with a 95% interval over {as_released.over}. {caption}",
+        [r for r in as_released.gain_rows() if r["method"] != "ReiT" or r["attack"] == "Square"],
+        "The gains that differ from those above, in points, with a 95% interval over "
+        f"{as_released.over}. {caption}",
         {"measured": "+.2f", "reported": "+.2f"},
     )
 

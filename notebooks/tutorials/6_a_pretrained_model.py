@@ -29,7 +29,7 @@
 # the features that `transformers` gives. For images smaller than the weights expect, add
 # `enlarge_to=`, as in `image_size=32, enlarge_to=112`.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 import copy
 
 import matplotlib.pyplot as plt

@@ -36,7 +36,6 @@ PROFILES: dict[str, dict[str, Any]] = {
         "images": 400,
         "query_images": 60,
         "released_code_images": 60,
-        "audit_seeds": 1,
         "audit_images": 60,
         "query_audit_images": 60,
         "query_sweep_images": 20,

@@ -22,7 +22,7 @@ from reit_study.command import runner
 from reit_study.command.cli import main
 from reit_study.report import pages
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
-from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, Settings
+from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, Settings, profile_settings
 from reit_study.settings.run import Run
 
 SCRIPTS = sorted(ROOT.glob("notebooks/*/*.py"))
@@ -119,6 +119,13 @@ class TestQuickProfile:
         by_queries = table(out, "audit_queries", "attack")["400_queries"]
         assert by_queries["ReiT, wide probes"] < by_queries["ReiT, stock Square"] - 10
 
+    def test_the_report_has_one_value_for_the_gain_under_square(self, out):
+        first = table(out, "table_s1_gains", "attack")["measured"]
+        again = table(out, "audit", "attack")["gain"].dropna()
+        assert list(first.index.intersection(again.index)) == ["Square"]
+        assert again["Square"] == first["Square"]
+        assert profile_settings("quick").audit_seeds is None  # so that it holds for three seeds too
+
     def test_ablations_and_backbones(self, out):
         ablations = table(out, "ablations")
         assert set(ablations["changes"]) == {"nothing", "training", "inference"}
@@ -151,7 +158,7 @@ class TestQuickProfile:
         assert all(len(Image.open(path).getcolors(10**6)) > 50 for path in figures)
         assert page.count('class="verdict"') >= 15
         assert "did not finish" not in page
-        assert "shipped" not in page
+        assert not re.search("shipped records|>shipped<", page)
         for name in NOTEBOOKS:
             assert f'href="notebooks/{name}.html"' in page
             rendered = (out / "notebooks" / f"{name}.html").read_text("utf-8")
@@ -258,7 +265,8 @@ def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_
 @pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 def test_each_published_defence_is_attacked_at_no_more_than_reits_cost(tmp_path):
     budgets = {"defence_queries": 20, "defence_steps": 2, "defence_draws": 2, "audit_images": 6}
-    given = TINY | budgets | {"profile": "quick", "out": str(tmp_path), "std": 1.0}
+    recipe = {"max_steps": 20, "std": 0.5, "validation_images": 16}
+    given = TINY | budgets | recipe | {"profile": "quick", "out": str(tmp_path)}
     found = run_notebook(PAPER_NOTEBOOKS / "defences.py", **given)
     costs, results = found["costs"], found["results"]
     assert 0 < max(costs[name] for name in found["matched"]) <= costs["ReiT"]
