@@ -38,7 +38,7 @@ def browser_page():
 def check_report(out):
     with browser_page() as page:
         page.goto((out / "index.html").as_uri())
-        check_the_claims_come_first(page)
+        check_the_findings_come_first(page)
         check_links(page)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert not page.evaluate(CLIPPED, "html, .tex2jax_ignore")
@@ -48,9 +48,13 @@ def check_report(out):
             check_a_notebook_and_come_back(page, number)
 
 
-def check_the_claims_come_first(page):
+def check_the_findings_come_first(page):
+    figure = page.locator("img").first
+    assert figure.get_attribute("alt").startswith("The gain under the paper's attack")
+    box = figure.bounding_box()
+    assert box["y"] + box["height"] < WIDE["height"]
     assert page.locator("table").first.get_attribute("id") == "claims"
-    assert page.locator("#claims").bounding_box()["y"] < WIDE["height"] / 2
+    assert page.locator("#claims").bounding_box()["y"] < 1.5 * WIDE["height"]
     assert "layers of width" in page.locator(".summary").first.inner_text()
     badges = page.locator("#claims strong").evaluate_all(
         "badges => badges.map(badge => [badge.innerText, getComputedStyle(badge).backgroundColor])"

@@ -58,6 +58,7 @@ study.introduce(
     paper="Under Square with 5,000 queries, a pretrained DeiT-T on CIFAR-10 is 72.71% accurate "
     "without the tokens and 79.69% with them: a gain of +6.98 points."
 )
+report.room_for_the_lead()
 
 # %%
 from dataclasses import replace
@@ -193,6 +194,8 @@ runs["adaptive"] = {method: worst_of_all(method) for method in labels}
 
 # %% [markdown]
 # ## What is left of the gain?
+#
+# The figure at the top of the page has the gain against each of the three attackers.
 
 # %%
 allowance = verdicts.ONE_SEED_ALLOWANCE
@@ -214,7 +217,7 @@ if claimed is not None:
 panel.axvline(0, color="0.3", linewidth=0.8)
 panel.set(xlabel="gain over vanilla (points of accuracy)")
 plots.legend(figure, columns=3)
-report.figure(
+report.lead_figure(
     "audit_gains",
     figure,
     "The gain under the paper's attack, and under two attackers who allow for the noise. Bars are "
@@ -600,7 +603,7 @@ if full:
 # %%
 answer = []
 for method, contest in contests.items():
-    answer += [contest.headline(), contest.gains(define_attacks=not answer)]
+    answer += [contest.headline(), contest.gains_in_brief()]
     if method in over_noise:
         answer.append(over_noise[method].over_noise())
 if not all(has_learned(each[0].accuracy, study.classes) for each in runs["clean"].values()):

@@ -176,7 +176,7 @@ claims = {
 for claim, rows in claims.items():
     holds = all(row["relative_error"] <= row["tolerance"] for row in rows)
     worst = max(row["relative_error"] for row in rows)
-    evidence = f"The largest relative error is {worst:.0e}."
+    evidence = f"The largest relative error is {show(worst, '.0e')}."
     report.verdict(claim, "supported" if holds else "contradicted", evidence)
 
 # %% [markdown]

@@ -51,14 +51,23 @@ class Contest:
                 effects[attack] = "helps much less"
         return f"{self.name} {_clauses(effects)}."
 
-    def gains(self, define_attacks: bool = True) -> str:
+    def gains(self) -> str:
         """The gain under stock Square, and what the adaptive attackers leave of it."""
-        square = _SQUARE if define_attacks else "stock Square"
-        adaptive = _ADAPTIVE if define_attacks else "the adaptive query attack"
         return (
-            f"Under {square}, accuracy goes {self._change('square')}. Under {adaptive}, it goes "
+            f"Under {_SQUARE}, accuracy goes {self._change('square')}. Under {_ADAPTIVE}, it goes "
             f"{self._change('query_adaptive')}{self._share('query_adaptive')}. Against an attacker "
             f"who has the weights, it goes {self._change('adaptive')}{self._share('adaptive')}."
+        )
+
+    def gains_in_brief(self) -> str:
+        """The same in one sentence, without the accuracies."""
+        square, queried, worst = (points(self.gain(attack)) for attack in ATTACKERS)
+        shares = [self.share_left(attack) for attack in ("query_adaptive", "adaptive")]
+        queried_left, worst_left = (f" ({s:.0%} of the first)" if s else "" for s in shares)
+        return (
+            f"It changes accuracy by {square} under stock Square, by {queried}{queried_left} when "
+            f"an attacker with as many queries allows for the noise, and by {worst}{worst_left} "
+            "against one who has the weights."
         )
 
     def clean_cost(self) -> str:

@@ -104,7 +104,7 @@ def write_index(out: Path) -> Path:
     cells = {name: _cells(files[name].with_suffix(".ipynb")) for name in names}
     titles = {name: html.escape(_title(cells[name]) or name) for name in names}
 
-    parts = [_HEAD, *_settings(pages), _HOW_TO_READ, _claims(pages, titles)]
+    parts = [_HEAD, *_settings(pages), *_leads(pages), _HOW_TO_READ, _claims(pages, titles)]
     for name, page in pages.items():
         notebook = f'<small><a href="notebooks/{quote(files[name].name)}">notebook</a></small>'
         parts.append(f'<h2 id="{quote(name)}">{titles[name]} {notebook}</h2>')
@@ -147,6 +147,15 @@ def _settings(pages: dict[str, Page]) -> Iterator[str]:
     for setting, names in users.items():
         which = "This run" if len(users) == 1 else f"In {', '.join(names)}"
         yield summary_box({which: setting})
+
+
+def _leads(pages: dict[str, Page]) -> Iterator[str]:
+    """Each lead figure, under its notebook's answer."""
+    for page in pages.values():
+        if page.get("lead"):
+            if answer := page["summary"].get("Answer"):
+                yield summary_box({"The main finding": answer})
+            yield from page["lead"]
 
 
 def _claims(pages: dict[str, Page], titles: dict[str, str]) -> str:

@@ -29,11 +29,13 @@ class Report:
         self.name, self.describe = name, describe
         self.out = out if os.environ.get("RANK", "0") == "0" else None
         self.blocks: list[str] = []
+        self.lead: list[str] = []  # the blocks that open index.html
         self.changed = ""  # the settings that differ from the profile
         self.claims: list[dict[str, str]] = []
         self.summary: dict[str, str] = {}
         self.setting = ""  # the model and the data in words, if the notebook trains one
         self._opening: Any = None
+        self._room: list[Any] = []
 
     def opening(self, paper: str, here: str) -> None:
         """What the paper says and what is run here, with room for the `answer`."""
@@ -64,6 +66,28 @@ class Report:
         self.blocks.append(files_line(f"tables/{name}", "csv", "tex", "md"))
 
     def figure(self, name: str, figure: Figure, caption: str, **context: str) -> None:
+        outputs, blocks = self._drawn(name, figure, caption, context)
+        display(*outputs)
+        self.blocks += blocks
+
+    def room_for_the_lead(self) -> None:
+        """Keep this place in the notebook for the `lead_figure`."""
+        waiting = HTML("<p><em>The main figure appears here once it is computed.</em></p>")
+        self._room = [display(output, display_id=True) for output in (waiting, HTML(""))]
+
+    def lead_figure(self, name: str, figure: Figure, caption: str, **context: str) -> None:
+        """A figure for the top of index.html, and for the room that the notebook has kept."""
+        outputs, self.lead = self._drawn(name, figure, caption, context)
+        if not any(self._room):
+            display(*outputs)
+            return
+        for place, output in zip(self._room, outputs, strict=True):
+            place.update(output)
+
+    def _drawn(
+        self, name: str, figure: Figure, caption: str, context: dict[str, str]
+    ) -> tuple[list[Any], list[str]]:
+        """Write a figure's files. Return its outputs for a notebook, and its blocks for a page."""
         context = self._context(context)
         _add_heading(figure, [context.pop(key) for key in ("data", "model") if key in context])
         about = _sentence(context)
@@ -79,11 +103,11 @@ class Report:
         if self.out is not None:
             self._write(f"figures/{name}.pdf", rendered("pdf", 300, "CreationDate"))
         plt.close(figure)
-        display(Image(picture, width=825, metadata={"alt": caption}))  # Colab's Image has no alt=
+        image = Image(picture, width=825, metadata={"alt": caption})  # Colab's Image has no alt=
         source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
-        self.blocks.append(f'<img alt="{html.escape(caption)}" src="{source}">')
-        self._add(f'<p class="caption"><small>{html.escape(caption)}</small></p>')
-        self.blocks.append(files_line(f"figures/{name}", "pdf", "png"))
+        tag = f'<img alt="{html.escape(caption)}" src="{source}">'
+        below = f'<p class="caption"><small>{html.escape(caption)}</small></p>'
+        return [image, HTML(below)], [tag, below, files_line(f"figures/{name}", "pdf", "png")]
 
     def verdict(self, claim: str, verdict: str, evidence: str) -> None:
         self.claims.append({"claim": claim, "verdict": verdict, "evidence": evidence})
@@ -109,7 +133,8 @@ class Report:
         table = Table(provenance, "Where each result came from.", {}).html() if provenance else ""
         self._add(f"<details><summary>{html.escape(summary)}</summary>{table}</details>")
         if self.out is not None:
-            page = {key: getattr(self, key) for key in ("blocks", "claims", "summary", "setting")}
+            keys = "blocks", "lead", "claims", "summary", "setting"
+            page = {key: getattr(self, key) for key in keys}
             write_json(self.out / "pages" / f"{self.name}.json", "page", page)
         if STATUS_VARIABLE in os.environ:
             notice(summary)

@@ -29,6 +29,8 @@ def show(value: Any, spec: str = ".1f") -> str:
     if isinstance(value, Estimate):
         middle, low, high = (show(part, spec) for part in value)
         return f"{middle} [{low}, {high}]"
+    if value == 0 and spec.endswith("e"):
+        return "0"
     if isinstance(value, float):
         without_negative_zero = spec.replace(".", "z.", 1)
         is_tiny = abs(value) < 1e-4  # such as a relative error, whose digits `settled` would cut

@@ -110,6 +110,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "full_audit": False,
         "audit_images": 128,
         "query_audit_images": 200,
+        "eval_batch_size": 64,  # an attack resumes by chunks, and one of these takes up to an hour
     },
     "paper": {},
 }

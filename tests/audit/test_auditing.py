@@ -171,6 +171,13 @@ def test_the_headline_follows_the_intervals(gains, words):
 def test_a_gain_that_shrinks_is_given_as_a_share_and_a_null_result_has_its_limit():
     assert "+2.0 points [+0.0, +5.0], which is 10% of the gain" in contest(0, 20, 2, 0).gains()
     assert "of the gain" not in contest(0, 2, 1, 0).gains()  # there was no clear gain to begin with
+    brief = contest(0, 20, 2, 0).gains_in_brief()
+    assert re.findall(r"(\S+) points|(\d+%)", brief) == [
+        ("+20.0", ""),
+        ("+2.0", ""),
+        ("", "10%"),
+        ("+0.0", ""),
+    ]
     assert contest(0, 20, -5, 0).share_left("query_adaptive") == 0
     # That no image of 100 differs rules out only a share above 1 − 0.025^(1/100) = 3.6%.
     assert re.search(r"up to [45] points", contest(0, 0, 0, 0).limits())

@@ -48,6 +48,8 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
     assert "data" not in vars(study)
     assert "Redrawn from the shipped records" in redrawn[0]
     assert not (tmp_path / "store").exists()
+    for caption in (b for b in study.report.lead if not b.startswith(ONLY_IN_THE_INDEX)):
+        assert committed.pop(2) == caption
     for ours, theirs in zip(redrawn, committed, strict=True):
         assert ours == theirs or "relative error" in ours  # live, so the last digit may differ
     for path in tmp_path.glob("tables/*.csv"):
