@@ -95,13 +95,13 @@ PROFILES: dict[str, dict[str, Any]] = {
         "device": "auto",
         "seeds": (0,),
         "trainer": "fgsm_rs",
-        "epochs": 6,
+        "epochs": 2,
         "eps_ramp": (0.1, 0.4),
         "optimizer": "muon",
         "lr": 3e-3,
         "schedule": "linear",
-        "precision": "bf16",  # as `paper` trains on a GPU; attacks and scores are float32
-        "micro_batch": 64,
+        "precision": "float32",  # many processors only emulate bf16
+        "micro_batch": 16,
         "validation_images": 250,
         "images": 1000,
         "query_images": 200,
