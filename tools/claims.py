@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import deit
 import pandas as pd
 
 from reit_audit.attacks.catalog import ATTACKS
@@ -12,7 +13,7 @@ from reit_audit.results import Estimate
 from reit_study.report.tables import show
 from reit_study.resources import ROOT, SHIPPED_RESULTS
 
-README, CLAIMS = ROOT / "README.md", ROOT / "docs" / "claims.md"
+README, CLAIMS, DEIT = ROOT / "README.md", ROOT / "docs" / "claims.md", ROOT / "docs" / "deit.md"
 START, END = "<!-- written by make redraw -->", "<!-- end -->"
 ATTACKERS = {
     "weights": "the weights",
@@ -152,23 +153,49 @@ def claims() -> str:
 def headline() -> str:
     """ReiT's gain under the paper's two main attacks, and against three of our attackers."""
     stock, ours = _table("table_s1_gains", "attack"), _table("audit_verdicts", "attacker_has")
-    rows = [
-        "| attacker | reported (DeiT-T) | measured (small ViT) | images |",
+    square, pgd = stock.loc["Square"], stock.loc["EoT PGD-20"]
+
+    def on_the_small_vit(means: str) -> str:
+        return _points(ours.loc[means], "gain", 1)
+
+    rows = {
+        "the paper's Square, which sees the outputs": (
+            f"{square.reported:+.2f}",
+            deit.SQUARE.gain(),
+            _points(square, "measured", 1),
+        ),
+        "the same at 100 queries, as in the authors' code": ("", deit.SHORT_SQUARE.gain(), ""),
+        "the paper's EoT PGD-20, which has the weights": (
+            f"{pgd.reported:+.2f}",
+            deit.PGD.gain(),
+            _points(pgd, "measured", 1),
+        ),
+        "ours, who allows for the noise and has 5,000 queries": (
+            "",
+            deit.QUERY_ADAPTIVE.gain(),
+            on_the_small_vit("queries"),
+        ),
+        "the same, with every query within ε": (
+            "",
+            "",
+            on_the_small_vit("queries inside the ε ball"),
+        ),
+        "ours, who allows for the noise and has the weights": (
+            "",
+            deit.ADAPTIVE.gain(),
+            on_the_small_vit("weights"),
+        ),
+    }
+    header = [
+        "| attacker | reported (DeiT-T) | measured (DeiT-T) | measured (small ViT) |",
         "|---|---|---|---|",
     ]
-    for attack, words in (("Square", "sees the outputs"), ("EoT PGD-20", "has the weights")):
-        row = stock.loc[attack]
-        cells = f"{row.reported:+.2f} | {_points(row, 'measured', 1)} | {row.images:,}"
-        rows.append(f"| the paper's {attack}, which {words} | {cells} |")
-    for means in ("queries", "queries inside the ε ball", "weights"):
-        row = ours.loc[means]
-        cells = f"not tested | {_points(row, 'gain', 1)} | {row.images:,}"
-        rows.append(f"| ours, who allows for the noise and has {ATTACKERS[means]} | {cells} |")
-    return "\n".join(rows)
+    lines = [f"| {attacker} | {' | '.join(gains)} |" for attacker, gains in rows.items()]
+    return "\n".join([*header, *lines])
 
 
 def written_tables() -> dict[Path, str]:
-    return {README: headline(), CLAIMS: claims()}
+    return {README: headline(), CLAIMS: claims(), DEIT: deit.table()}
 
 
 def write_tables() -> None:

@@ -192,6 +192,6 @@ clean = {m: wording.points(gains.verdicts["clean", m].gain) for m in gains.rival
 report.answer(
     f"As published, the token's term starts at {low:.3g} to {high:.3g} times its layer's output. "
     f"After training, it has changed clean accuracy by {clean['reit']}, and when calibrated by "
-    f"{clean['reit_calibrated']}. {' '.join(gains.summary(method) for method in gains.rivals)}"
+    f"{clean['reit_calibrated']}. {gains.summary('reit_calibrated')}"
 )
 study.finish()

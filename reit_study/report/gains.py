@@ -111,7 +111,7 @@ class Gains:
         return figure
 
     def summary(self, method: str) -> str:
-        """Where the method is ahead of vanilla and where it is not, in sentences."""
+        """Where the method is ahead of vanilla and where it is not, in a sentence."""
         label, clean = self.labels[method], self.verdicts["clean", method]
         if clean.word == NO_VERDICT:
             ours, base = (verdicts.accuracy(*self.results["clean", m]) for m in (method, "vanilla"))
@@ -126,13 +126,12 @@ class Gains:
                 continue
             words = f"{ATTACKS[attack].label} ({show(verdict.gain.value, '+.1f')})"
             (ahead if verdict.word == SUPPORTED else others).append(words)
-        sentences = []
+        clauses = []
         if ahead:
-            sentences.append(f"{label} is ahead of vanilla under {wording.listed(ahead)}.")
+            clauses.append(f"is ahead of vanilla under {wording.listed(ahead)}")
         if others:
-            subject = "It" if ahead else label
-            sentences.append(f"{subject} shows no clear gain under {wording.listed(others)}.")
-        return " ".join(sentences)
+            clauses.append(f"shows no clear gain under {wording.listed(others)}")
+        return f"{label} {', but '.join(clauses)}." if clauses else ""
 
     def _heading(self, attack: str, method: str) -> Row:
         return {

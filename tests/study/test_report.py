@@ -92,7 +92,7 @@ def test_a_summary_follows_the_results():
         }
         return Gains(results, {"vanilla": "vanilla", "reit": "ReiT"}, 10).summary("reit")
 
-    assert "ahead of vanilla under Square (+20.0). It shows no clear gain" in summary(600, 500)
+    assert "ahead of vanilla under Square (+20.0), but shows no clear gain" in summary(600, 500)
     assert summary(600, 100) == "ReiT shows no clear gain under PGD-10 (+0.0) and Square (−20.0)."
     assert "too little learning" in summary(350, 500)
 

@@ -1,0 +1,80 @@
+"""The table in docs/deit.md, from whichever of the `deit` profile's attacks have been shipped."""
+
+from functools import cache
+from typing import NamedTuple
+
+from reit_audit.results import Result
+from reit_study.experiments.migrations import read_entry
+from reit_study.experiments.requests import Record
+from reit_study.report import verdicts
+from reit_study.report.tables import show
+from reit_study.resources import reported, shipped_results
+from reit_study.settings.profiles import profile_settings
+
+SETTINGS = profile_settings("deit")
+NOT_RUN = "not run yet"
+
+
+class Row(NamedTuple):
+    attack: str
+    images: int | None
+    queries: int | None = None  # stock Square's budget
+    adds_the_token: bool = False  # the released code's inference
+
+    def result(self, method: str) -> Result | None:
+        changes = {"inference": "token"} if self.adds_the_token and method == "reit" else {}
+        wanted = (self.attack, self.images, self.queries, method, changes)
+        for record in _shipped_attacks():
+            request, model = record["request"], record["request"]["model"]
+            queries = request["settings"].get("square", {}).get("n_queries")
+            asked = (request["attack"], request["images"], queries)
+            if (*asked, model["method"], model["at_inference"]) == wanted:
+                return Result(**record["result"][self.attack])
+        return None
+
+    def accuracy(self, method: str) -> str:
+        result = self.result(method)
+        return show(verdicts.accuracy(result).value) if result else NOT_RUN
+
+    def gain(self) -> str:
+        reit, vanilla = self.result("reit"), self.result("vanilla")
+        return show(verdicts.gain([reit], [vanilla]), "+.1f") if reit and vanilla else NOT_RUN
+
+
+CLEAN = Row("clean", SETTINGS.images)
+PGD = Row("eot_pgd20", SETTINGS.images)
+SQUARE = Row("square", SETTINGS.query_images, SETTINGS.queries)
+SHORT_SQUARE = Row("square", SETTINGS.released_code_images, 100)
+QUERY_ADAPTIVE = Row("query_adaptive", SETTINGS.query_audit_images)
+ADAPTIVE = Row("adaptive", SETTINGS.audit_images)
+ROWS = {
+    "clean": CLEAN,
+    "EoT PGD-10": Row("eot_pgd", SETTINGS.images),
+    "EoT PGD-20": PGD,
+    "OnePixel": Row("onepixel", SETTINGS.onepixel_images),
+    "Square, 5,000 queries": SQUARE,
+    "Square, 100 queries": SHORT_SQUARE,
+    "clean, adding the token": CLEAN._replace(adds_the_token=True),
+    "EoT PGD-20, adding the token": PGD._replace(adds_the_token=True),
+    "Square, 100 queries, adding the token": SHORT_SQUARE._replace(adds_the_token=True),
+    "`query_adaptive`": QUERY_ADAPTIVE,
+    "`adaptive`": ADAPTIVE,
+}
+
+
+@cache
+def _shipped_attacks() -> list[Record]:
+    return [read_entry(path) for path in shipped_results("deit").glob("records/attack-*.json")]
+
+
+def table() -> str:
+    lines = [
+        "| attack | images | vanilla | ReiT | gain | reported: vanilla, ReiT |",
+        "|---|---|---|---|---|---|",
+    ]
+    for label, row in ROWS.items():
+        papers = reported("table_s1")["accuracy"].get(row.attack, {})
+        cells = [label, show(row.images), row.accuracy("vanilla"), row.accuracy("reit"), row.gain()]
+        cells.append(", ".join(f"{accuracy:.2f}" for accuracy in papers.values()))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
