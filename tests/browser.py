@@ -82,6 +82,9 @@ def check_a_notebook_and_come_back(page, number):
     section.get_by_role("link").click()
     page.wait_for_url(f"**/notebooks/{name}.html")
     assert page.locator(".highlight").count() > 3
+    answer, code = (page.locator(kind).first for kind in (".summary", ".highlight"))
+    assert "Answer." in answer.inner_text()
+    assert answer.bounding_box()["y"] < code.bounding_box()["y"]
     assert not page.evaluate(CLIPPED, "html, .jp-InputArea-editor, .cm-editor, .highlight, pre")
     page.get_by_role("link", name="All results").click()
     page.wait_for_url(f"**/index.html#{name}")

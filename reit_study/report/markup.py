@@ -16,6 +16,7 @@ _COLOURS = {
 _UNDECIDED = "#5f6368"
 _FORMATS = {"csv": "CSV", "tex": "LaTeX", "md": "Markdown", "pdf": "PDF", "png": "PNG"}
 _NO_FORMULAS = "tex2jax_ignore mathjax_ignore"
+SUMMARY_TAG = f'<div class="summary {_NO_FORMULAS}"'
 
 
 def badge(verdict: str) -> str:
@@ -35,7 +36,7 @@ def summary_box(paragraphs: Mapping[str, str]) -> str:
         f'<p style="margin:0.4em 0"><strong>{escape(heading)}.</strong> {escape(text)}</p>'
         for heading, text in paragraphs.items()
     )
-    return f'<div class="summary {_NO_FORMULAS}" style="{style}">{"".join(lines)}</div>'
+    return f'{SUMMARY_TAG} style="{style}">{"".join(lines)}</div>'
 
 
 def files_line(stem: str, *suffixes: str) -> str:

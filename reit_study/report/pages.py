@@ -14,7 +14,7 @@ from nbconvert import HTMLExporter
 
 from reit_core.runtime.files import read_json, write_atomically
 from reit_study.report.explanations import explained, with_mathml
-from reit_study.report.markup import badge, summary_box
+from reit_study.report.markup import SUMMARY_TAG, badge, summary_box
 
 Page = dict[str, Any]
 READING_ORDER = (
@@ -83,6 +83,7 @@ def render_notebook(path: Path) -> None:
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = with_mathml(cell.source)
+    _move_the_answer_up(notebook.cells)
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
     page = re.sub(r"<script\b.*?</script>", "", page, flags=re.DOTALL)
@@ -93,6 +94,17 @@ def render_notebook(path: Path) -> None:
     page = page.replace("</head>", f"{_NOTEBOOK_STYLE}</head>", 1)
     page = page.replace("<main>", f"{navigation}<main>", 1)
     write_atomically(path.with_suffix(".html"), page)
+
+
+def _move_the_answer_up(cells: list[nbformat.NotebookNode]) -> None:
+    """A notebook must run its parameters first, but its page can answer right under the title."""
+    for cell in cells:
+        for place, output in enumerate(cell.get("outputs", [])):
+            if output.get("data", {}).get("text/html", "").startswith(SUMMARY_TAG):
+                cell.outputs, opening = cell.outputs[:place], cell.outputs[place:]
+                without_code = {"transient": {"remove_source": True}}
+                cells.insert(1, nbformat.v4.new_code_cell(outputs=opening, metadata=without_code))
+                return
 
 
 def write_index(out: Path) -> Path:
