@@ -1,5 +1,6 @@
 """The table of claims in docs/claims.md, and its summary in the README, from the shipped tables."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -194,12 +195,17 @@ def headline() -> str:
     return "\n".join([*header, *lines])
 
 
-def written_tables() -> dict[Path, str]:
-    return {README: headline(), CLAIMS: claims(), DEIT: deit.table()}
+def rewritten_pages() -> dict[Path, str]:
+    """Each page's text, with what the shipped records give between each START and its END."""
+    blocks = {README: [headline()], CLAIMS: [claims()], DEIT: [deit.table(), deit.fitting_budget()]}
+    pages = {}
+    for page, written in blocks.items():
+        first, *others = re.split(f"{START}.*?{END}", page.read_text("utf-8"), flags=re.DOTALL)
+        pairs = zip(written, others, strict=True)
+        pages[page] = first + "".join(f"{START}\n{block}\n{END}{after}" for block, after in pairs)
+    return pages
 
 
 def write_tables() -> None:
-    for page, table in written_tables().items():
-        before, start, rest = page.read_text(encoding="utf-8").partition(START)
-        after = rest[rest.index(END) :]
-        page.write_text(f"{before}{start}\n{table}\n{after}", encoding="utf-8")
+    for page, text in rewritten_pages().items():
+        page.write_text(text, encoding="utf-8")

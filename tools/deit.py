@@ -1,5 +1,6 @@
-"""The table in docs/deit.md, from whichever of the `deit` profile's attacks have been shipped."""
+"""The numbers in docs/deit.md, from whichever of the `deit` profile's attacks have been shipped."""
 
+import textwrap
 from functools import cache
 from typing import NamedTuple
 
@@ -7,12 +8,14 @@ from reit_audit.results import Result
 from reit_study.experiments.migrations import read_entry
 from reit_study.experiments.requests import Record
 from reit_study.report import verdicts
+from reit_study.report.square_curve import SquareCurve
 from reit_study.report.tables import show
 from reit_study.resources import reported, shipped_results
 from reit_study.settings.profiles import profile_settings
 
 SETTINGS = profile_settings("deit")
 NOT_RUN = "not run yet"
+BUDGETS = (10, 100, 1000, SETTINGS.queries)  # those of the table_s1 notebook
 
 
 class Row(NamedTuple):
@@ -31,6 +34,11 @@ class Row(NamedTuple):
             if (*asked, model["method"], model["at_inference"]) == wanted:
                 return Result(**record["result"][self.attack])
         return None
+
+    def shipped(self, method: str) -> Result:
+        result = self.result(method)
+        assert result is not None, f"{self} has no record for {method}"
+        return result
 
     def accuracy(self, method: str) -> str:
         result = self.result(method)
@@ -78,3 +86,13 @@ def table() -> str:
         cells.append(", ".join(f"{accuracy:.2f}" for accuracy in papers.values()))
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def fitting_budget() -> str:
+    """Vanilla under each of Square's budgets, and which of them fits the paper's numbers."""
+    results = {"vanilla": [SQUARE._replace(queries=n).shipped("vanilla") for n in BUDGETS]}
+    curve = SquareCurve(BUDGETS, results, PGD.shipped("vanilla"), reported("table_s1")["accuracy"])
+    lines = ["| queries | vanilla | its lead over PGD-20 |", "|---|---|---|"]
+    for budget, kept, lead in zip(BUDGETS, curve.accuracies["vanilla"], curve.leads, strict=True):
+        lines.append(f"| {budget:,} | {show(kept.value)} | {show(lead, '+.1f')} |")
+    return "\n".join([*lines, "", textwrap.fill(curve.summary(), 100)])

@@ -8,7 +8,7 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from claims import README, written_tables
+from claims import README, rewritten_pages
 from helpers import outputs_of, run
 from PIL import Image
 from ship import model_name
@@ -120,8 +120,8 @@ def test_an_edited_notebook_is_not_served_a_shipped_record():
 
 
 def test_the_readme_and_the_claims_follow_from_the_tables():
-    for page, table in written_tables().items():
-        assert table in page.read_text("utf-8"), "run `make redraw`"
+    for page, text in rewritten_pages().items():
+        assert text == page.read_text("utf-8"), "run `make redraw`"
 
 
 def test_the_shipped_weights_are_the_ones_that_were_attacked():
