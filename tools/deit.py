@@ -4,10 +4,11 @@ import textwrap
 from functools import cache
 from typing import NamedTuple
 
+from reit_audit.comparison import paired_gain
 from reit_audit.results import Result
 from reit_study.experiments.migrations import read_entry
 from reit_study.experiments.requests import Record
-from reit_study.report import verdicts
+from reit_study.report import verdicts, wording
 from reit_study.report.square_curve import SquareCurve
 from reit_study.report.tables import show
 from reit_study.resources import reported, shipped_results
@@ -95,4 +96,9 @@ def fitting_budget() -> str:
     lines = ["| queries | vanilla | its lead over PGD-20 |", "|---|---|---|"]
     for budget, kept, lead in zip(BUDGETS, curve.accuracies["vanilla"], curve.leads, strict=True):
         lines.append(f"| {budget:,} | {show(kept.value)} | {show(lead, '+.1f')} |")
-    return "\n".join([*lines, "", textwrap.fill(curve.summary(), 100)])
+    on_more = paired_gain([SHORT_SQUARE.shipped("vanilla")], [PGD.shipped("vanilla")])
+    text = (
+        f"{curve.summary()} On {SHORT_SQUARE.images:,} images, the lead at 100 queries is "
+        f"{wording.points(on_more)}."
+    )
+    return "\n".join([*lines, "", textwrap.fill(text, 100)])
