@@ -1,9 +1,10 @@
 """Execute notebooks from their .py, and rewrite all that follows from the shipped records.
 
-python tools/redraw.py [NAME ...]
+python tools/redraw.py [NAME ...]    NAME is a notebook, or `deit` for the figures of that profile
 """
 
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,9 @@ import nbformat
 from claims import write_tables
 from nbclient import NotebookClient
 
-from reit_study.resources import PAPER_NOTEBOOKS, ROOT, SHIPPED_RESULTS
+from reit_study.resources import PAPER_NOTEBOOKS, ROOT, SHIPPED_RESULTS, shipped_results
+
+DEIT_FIGURES = ("table_s1_queries.png",)  # those that docs/deit.md shows
 
 
 def execute(script: Path, out: Path) -> None:
@@ -42,6 +45,15 @@ def _is_a_progress_bar(output: nbformat.NotebookNode) -> bool:
     return is_widget or "\r" in output.get("text", "")
 
 
+def draw_the_papers_model(out: Path) -> None:
+    """The committed notebooks show the `cpu` profile, so `deit`'s figures are drawn apart."""
+    names = sorted(index.stem for index in shipped_results("deit").glob("*.json"))
+    command = ["reproduce", *names, "--profile", "deit", "--out", str(out)]
+    subprocess.run([sys.executable, "-m", "reit_study", *command], check=True)
+    for name in DEIT_FIGURES:
+        shutil.copy(out / "figures" / name, ROOT / "figures" / f"deit_{name}")
+
+
 def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for script in sorted((ROOT / "notebooks").glob("*/*.py")):
@@ -51,6 +63,8 @@ def main(names: list[str]) -> None:
         for kind, target in (("figures", ROOT / "figures"), ("tables", SHIPPED_RESULTS / "tables")):
             if Path(folder, kind).exists():
                 shutil.copytree(Path(folder, kind), target, dirs_exist_ok=True)
+        if not names or "deit" in names:
+            draw_the_papers_model(Path(folder, "deit"))
     write_tables()
 
 

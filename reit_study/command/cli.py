@@ -13,7 +13,7 @@ from reit_core.runtime.deadline import OutOfTime, set_time_limit
 from reit_core.runtime.settings import python_value
 from reit_study.command.arguments import parser
 from reit_study.command.garbage import collect_rarely
-from reit_study.resources import notebook_file
+from reit_study.resources import notebook_file, shipped_results
 from reit_study.settings.fields import Settings, method_name
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings
 from reit_study.settings.run import Run, results_folder, usable_cores
@@ -69,13 +69,23 @@ def _reproduce(args: Namespace) -> None:
         return
     usual = (*NOTEBOOKS, "pretrained") if "reit_calibrated" in settings.methods else NOTEBOOKS
     names = args.notebooks or list(usual)
-    parameters = overrides | {"recompute": True, "fresh": run.fresh}
+    draws = not (run.fresh or run.dry_run) and _is_the_shipped_deit_study(names, settings, out)
+    if draws:
+        print("Drawing the shipped records. To compute them anew, add --fresh.", file=sys.stderr)
+    parameters = overrides | {"recompute": not draws, "fresh": run.fresh}
     if run.keep is not None:
         parameters["keep"] = run.keep
     if run.dry_run:
         dry_run(names, parameters)
     else:
         reproduce(names, parameters, out, jobs)
+
+
+def _is_the_shipped_deit_study(names: list[str], settings: Settings, out: Path) -> bool:
+    """Computing it takes days of a CPU, so it is drawn, unless `out` holds a run of the user's."""
+    shipped = {index.stem for index in shipped_results("deit").glob("*.json")}
+    is_unchanged = settings == profile_settings("deit")
+    return is_unchanged and shipped.issuperset(names) and not (out / "store").exists()
 
 
 def _jobs(given: int | None, settings: Settings) -> int:

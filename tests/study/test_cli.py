@@ -2,6 +2,7 @@ import json
 import signal
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from helpers import run, same_weights
 from studies import photos
 
 from reit_core import load_checkpoint
+from reit_study.command import runner
 from reit_study.command.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
@@ -101,6 +103,28 @@ def test_a_notebook_runs_in_its_folder_and_typed_paths_mean_the_callers(cli, tmp
     threshold, *seen = (tmp_path / "lab" / "seen.txt").read_text().splitlines()
     assert seen == [str(tmp_path / name) for name in ("photos", "1.10", "idea.py:idea")]
     assert threshold == "100000"
+
+
+@pytest.mark.parametrize(
+    ("line", "computes"),
+    [
+        ("table_s1 --profile deit", False),
+        ("table_s1 --profile deit --set eps=8/255", False),
+        ("table_s1 --profile deit --fresh", True),
+        ("table_s1 --profile deit --set epochs=1", True),
+        ("table_s1 --profile deit --out begun", True),
+        ("table_s1 ablations --profile deit", True),
+        ("table_s1 --profile cpu", True),
+    ],
+)
+def test_only_the_shipped_deit_study_is_drawn_and_not_computed(line, computes, cli, monkeypatch):
+    Path("begun", "store").mkdir(parents=True)
+    asked = {}
+    monkeypatch.setattr(runner, "reproduce", lambda _, parameters, *__: asked.update(parameters))
+    status, _, error = cli(f"reproduce {line}")
+    assert status == 0
+    assert asked["recompute"] == computes
+    assert ("add --fresh" in error) != computes
 
 
 @pytest.mark.parametrize(

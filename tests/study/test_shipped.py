@@ -8,19 +8,22 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from claims import README, rewritten_pages
+from claims import DEIT, README, rewritten_pages
 from helpers import outputs_of, run
 from PIL import Image
+from redraw import DEIT_FIGURES
 from ship import model_name
 from studies import run_notebook
 
+from reit_audit.results import Estimate
 from reit_core import load_checkpoint
 from reit_core.runtime.files import read_json
 from reit_core.runtime.seeds import digest
 from reit_study import open_study
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.report.markup import summary_box
-from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_CHECKPOINTS, SHIPPED_RESULTS
+from reit_study.report.tables import show
+from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_RESULTS, shipped_checkpoints
 from reit_study.settings.profiles import ALL_NOTEBOOKS
 
 ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
@@ -58,6 +61,22 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
     for path in (p for p in tmp_path.glob("figures/*.png") if p.stem not in DRAWN_LIVE):
         ours, theirs = (_thumbnail(p) for p in (path, README.parent / "figures" / path.name))
         assert np.abs(ours - theirs).max() < 16, f"{path.name} is out of date: run `make redraw`"
+
+
+@pytest.mark.slow
+def test_the_command_draws_the_papers_model_as_the_docs_give_it(tmp_path):
+    command = [sys.executable, "-m", "reit_study", "reproduce", "table_s1", "--profile", "deit"]
+    run(command, cwd=tmp_path)
+    out, docs = tmp_path / "runs" / "deit", DEIT.read_text("utf-8")
+    assert "Redrawn from the shipped records" in (out / "index.html").read_text("utf-8")
+    assert not (out / "store").exists()
+    for name in ("table_s1_gains", "table_s1_released_gains"):
+        for row in pd.read_csv(out / "tables" / f"{name}.csv").itertuples():
+            assert show(Estimate(row.measured, row.measured_low, row.measured_high), "+.1f") in docs
+    for name in DEIT_FIGURES:
+        paths = out / "figures" / name, README.parent / "figures" / f"deit_{name}"
+        ours, theirs = map(_thumbnail, paths)
+        assert np.abs(ours - theirs).max() < 16, f"deit_{name} is out of date: run `make redraw`"
 
 
 @pytest.mark.slow
@@ -124,20 +143,23 @@ def test_the_readme_and_the_claims_follow_from_the_tables():
         assert text == page.read_text("utf-8"), "run `make redraw`"
 
 
-def test_the_shipped_weights_are_the_ones_that_were_attacked():
-    trained = {}
-    for notebook in ("table_s1", "audit", "ablations"):
-        study = open_study(notebook, {"profile": "cpu"})
+@pytest.mark.parametrize(
+    ("profile", "notebooks"), [("cpu", ["table_s1", "audit", "ablations"]), ("deit", ["table_s1"])]
+)
+def test_the_shipped_weights_are_the_ones_that_were_attacked(profile, notebooks):
+    trained, folder = {}, shipped_checkpoints(profile)
+    for notebook in notebooks:
+        study = open_study(notebook, {"profile": profile})
         for record in study.records.values():
             if record["request"]["kind"] == "train":
                 name = model_name(record["request"], study.index["settings"])
                 trained[f"{name}.safetensors"] = record["result"]["weights"]
-    paths = list(SHIPPED_CHECKPOINTS.glob("*.safetensors"))
+    paths = list(folder.glob("*.safetensors"))
     shipped = {path.name: digest(load_checkpoint(path).state_dict()) for path in paths}
     assert shipped.keys() >= {"vanilla.safetensors", "reit.safetensors"}
     assert shipped.items() <= trained.items()
     sums = {f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" for path in paths}
-    assert sums == set((SHIPPED_CHECKPOINTS / "SHA256SUMS").read_text().splitlines())
+    assert sums == set((folder / "SHA256SUMS").read_text().splitlines())
 
 
 def test_every_record_says_where_it_came_from():
