@@ -84,6 +84,7 @@ def execute(
             NOTEBOOK_VARIABLE: name,
             PARAMETERS_VARIABLE: json.dumps(parameters, default=str),
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in imports),
+            "PYDEVD_DISABLE_FILE_VALIDATION": "1",  # or ipykernel 6.17's debugger warns at length
         }
 
         def must_stop() -> bool:
