@@ -1,6 +1,6 @@
 """Execute notebooks from their .py, and rewrite all that follows from the shipped records.
 
-python tools/redraw.py [NAME ...]    NAME is a notebook, or `deit` for the figures of that profile
+python tools/redraw.py [NAME ...]    NAME is a notebook, or `deit` for that profile's results
 """
 
 import shutil
@@ -46,16 +46,19 @@ def _is_a_progress_bar(output: nbformat.NotebookNode) -> bool:
 
 
 def draw_the_papers_model(out: Path) -> None:
-    """The committed notebooks show the `cpu` profile, so `deit`'s figures are drawn apart."""
+    """The committed notebooks show the `cpu` profile, so `deit` is drawn apart."""
     names = sorted(index.stem for index in shipped_results("deit").glob("*.json"))
     command = ["reproduce", *names, "--profile", "deit", "--out", str(out)]
     subprocess.run([sys.executable, "-m", "reit_study", *command], check=True)
+    shutil.copytree(out / "tables", shipped_results("deit") / "tables", dirs_exist_ok=True)
     for name in DEIT_FIGURES:
         shutil.copy(out / "figures" / name, ROOT / "figures" / f"deit_{name}")
 
 
 def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
+        if not names or "deit" in names:  # first, since the audit's figure reads its table
+            draw_the_papers_model(Path(folder, "deit"))
         for script in sorted((ROOT / "notebooks").glob("*/*.py")):
             if not names or script.stem in names:
                 print(script.stem, flush=True)
@@ -63,8 +66,6 @@ def main(names: list[str]) -> None:
         for kind, target in (("figures", ROOT / "figures"), ("tables", SHIPPED_RESULTS / "tables")):
             if Path(folder, kind).exists():
                 shutil.copytree(Path(folder, kind), target, dirs_exist_ok=True)
-        if not names or "deit" in names:
-            draw_the_papers_model(Path(folder, "deit"))
     write_tables()
 
 

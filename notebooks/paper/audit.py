@@ -79,6 +79,7 @@ from reit_core import entangled_term, token_mode
 from reit_core.method.sampler import entangled_layers
 from reit_study import METHODS, example, gains_by_seed, pictures, plots, reported, verdicts, wording
 from reit_study.experiments.trace import closest_calls, luckiest, square_trace
+from reit_study.report import story
 
 # %% [markdown]
 # ## The gain to be explained
@@ -202,28 +203,22 @@ allowance = verdicts.ONE_SEED_ALLOWANCE
 contests = {m: Contest(labels[m], results_of(m), results_of("vanilla"), allowance) for m in rivals}
 square = reported("table_s1")["accuracy"]["square"]
 claimed = square["reit"] - square["vanilla"] if study.has_reported else None
-story = {
-    "square": "the paper's attack:\nstock Square",
-    "query_adaptive": "as many queries,\nallowing for the noise",
-    "adaptive": "an attacker who\nhas the weights",
-}
 
-figure, panel = plots.panels(height=2.4 + 0.4 * len(rivals))
-gains = {contest.name: [contest.gain(attack) for attack in story] for contest in contests.values()}
-places = plots.dots(panel, list(story.values()), gains, first=1)  # the first colour is vanilla's
-if claimed is not None:
-    label = "ReiT as reported (pretrained DeiT-T, CIFAR-10)"
-    panel.plot(claimed, places["ReiT"][0], "D", color="0.2", markerfacecolor="none", label=label)
-panel.axvline(0, color="0.3", linewidth=0.8)
-panel.set(xlabel="gain over vanilla (points of accuracy)")
-plots.legend(figure, columns=3)
+this_run = story.Model(
+    data=study.data_name,
+    name=study.describe()["model"],
+    seeds=len(audited_seeds),
+    gains={c.name: [c.gain(attack) for attack in story.ATTACKERS] for c in contests.values()},
+    images=[size(attack) for attack in story.ATTACKERS],
+)
+on_deit = story.shipped("deit") if study.has_reported and settings.profile != "deit" else []
 report.lead_figure(
     "audit_gains",
-    figure,
+    story.figure([*on_deit, this_run], claimed),
     "The gain under the paper's attack, and under two attackers who allow for the noise. Bars are "
     "95% intervals. A gain that comes from robustness stays as the attacker gets stronger.",
-    images=wording.listed(f"{size(attack):,}" for attack in story),
-    seeds=str(len(audited_seeds)),
+    data="",  # each panel names its own
+    model="",
 )
 
 # %% [markdown]

@@ -20,6 +20,8 @@ from reit_study.report.markup import files_line, summary_box, verdict_line
 from reit_study.report.tables import Table
 
 HEADING_INCHES = 0.22
+FOOTER_LETTERS_PER_INCH = 18.7
+SHOWN_DPI = 110
 
 
 class Report:
@@ -89,9 +91,11 @@ class Report:
     ) -> tuple[list[Any], list[str]]:
         """Write a figure's files. Return its outputs for a notebook, and its blocks for a page."""
         context = self._context(context)
-        _add_heading(figure, [context.pop(key) for key in ("data", "model") if key in context])
+        if heading := [context.pop(key) for key in ("data", "model") if key in context]:
+            _add_heading(figure, heading)
         about = _sentence(context)
-        figure.supxlabel(textwrap.fill(about, 140), fontsize=7, color="0.35", parse_math=False)
+        footer = textwrap.fill(about, round(FOOTER_LETTERS_PER_INCH * figure.get_figwidth()))
+        figure.supxlabel(footer, fontsize=7, color="0.35", parse_math=False)
 
         def rendered(kind: str, dpi: int, stamp: str) -> bytes:
             buffer = io.BytesIO()
@@ -103,7 +107,8 @@ class Report:
         if self.out is not None:
             self._write(f"figures/{name}.pdf", rendered("pdf", 300, "CreationDate"))
         plt.close(figure)
-        image = Image(picture, width=825, metadata={"alt": caption})  # Colab's Image has no alt=
+        width = round(SHOWN_DPI * figure.get_figwidth())
+        image = Image(picture, width=width, metadata={"alt": caption})  # Colab's Image has no alt=
         source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
         tag = f'<img alt="{html.escape(caption)}" src="{source}">'
         below = f'<p class="caption"><small>{html.escape(caption)}</small></p>'

@@ -5,6 +5,7 @@ import re
 
 import matplotlib.pyplot as plt
 import nbformat
+import pandas as pd
 import pytest
 import torch
 from browser import browser_page
@@ -18,10 +19,10 @@ from reit_core.runtime.files import write_json
 from reit_core.runtime.seeds import seeded
 from reit_study.command.arguments import parser
 from reit_study.experiments.trace import closest_calls, luckiest, square_trace
-from reit_study.report import pages, pictures, plots
+from reit_study.report import pages, pictures, plots, story
 from reit_study.report.gains import Gains
 from reit_study.report.report import Report
-from reit_study.resources import ROOT
+from reit_study.resources import ROOT, SHIPPED_RESULTS
 from reit_study.settings.fields import Settings
 from reit_study.settings.run import Run
 
@@ -128,6 +129,25 @@ def test_a_legend_lies_outside_every_panel_and_names_each_series_once():
 
 
 @torch.no_grad()
+def test_the_story_gives_each_model_its_own_gains_and_marks_the_reported_one_once():
+    [small] = story.shipped("cpu")
+    verdicts = pd.read_csv(SHIPPED_RESULTS / "tables" / "audit_verdicts.csv", index_col=1)
+    expected = verdicts.loc[["queries", "weights"]]
+    assert [gain.value for gain in small.gains["ReiT"][1:]] == list(expected["gain"])
+    assert small.images[1:] == list(expected["images"])
+
+    mine = story.Model("$5 notes", "vit_micro", 1, {"ReiT": small.gains["ReiT"][::-1]}, [7, 8, 9])
+    top, bottom = story.figure([small, mine], reported=6.98).axes
+    assert bottom.get_title("left") == "$5 notes · vit_micro · 1 seed"
+    for panel, model in ((top, small), (bottom, mine)):
+        assert list(panel.lines[0].get_xdata()) == [gain.value for gain in model.gains["ReiT"]]
+    marks = [
+        [*line.get_xdata()] for line in (*top.lines, *bottom.lines) if line.get_marker() == "D"
+    ]
+    assert marks == [[6.98]]
+    plt.close("all")
+
+
 def test_a_trace_hands_in_the_image_that_stock_square_does(trained, digits):
     model, (x, y) = trained["vanilla"], tensors_of(digits.test.head(64))
     x, y = closest_calls(model, x, y)

@@ -23,7 +23,12 @@ from reit_study import open_study
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.report.markup import summary_box
 from reit_study.report.tables import show
-from reit_study.resources import PAPER_NOTEBOOKS, SHIPPED_RESULTS, shipped_checkpoints
+from reit_study.resources import (
+    PAPER_NOTEBOOKS,
+    SHIPPED_RESULTS,
+    shipped_checkpoints,
+    shipped_results,
+)
 from reit_study.settings.profiles import ALL_NOTEBOOKS
 
 ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
@@ -73,6 +78,9 @@ def test_the_command_draws_the_papers_model_as_the_docs_give_it(tmp_path):
     for name in ("table_s1_gains", "table_s1_released_gains"):
         for row in pd.read_csv(out / "tables" / f"{name}.csv").itertuples():
             assert show(Estimate(row.measured, row.measured_low, row.measured_high), "+.1f") in docs
+    for path in out.glob("tables/*.csv"):
+        shipped = pd.read_csv(shipped_results("deit") / "tables" / path.name)
+        pd.testing.assert_frame_equal(pd.read_csv(path), shipped, atol=1e-7)
     for name in DEIT_FIGURES:
         paths = out / "figures" / name, README.parent / "figures" / f"deit_{name}"
         ours, theirs = map(_thumbnail, paths)

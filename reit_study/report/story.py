@@ -1,0 +1,75 @@
+"""The audit's main figure: for each model, the gain that each of three attackers leaves."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.results import Estimate
+from reit_study.data.parts import printable
+from reit_study.report import plots, wording
+from reit_study.report.tables import show
+from reit_study.resources import shipped_results
+from reit_study.settings.profiles import profile_settings
+
+ATTACKERS = {
+    "square": "the paper's attack:\nstock Square",
+    "query_adaptive": "as many queries,\nallowing for the noise",
+    "adaptive": "an attacker who\nhas the weights",
+}
+WIDTH = 5.4  # inches, so that a phone still shows its text
+
+
+class Model(NamedTuple):
+    """One panel. Each method's `gains`, and the numbers of `images`, follow ATTACKERS."""
+
+    data: str
+    name: str
+    seeds: int
+    gains: Mapping[str, Sequence[Estimate]]
+    images: Sequence[int]
+
+
+def shipped(profile: str) -> list[Model]:
+    """The model of that profile's shipped audit, if it has one."""
+    path = shipped_results(profile) / "tables" / "audit.csv"
+    if not path.exists():
+        return []
+    rows = pd.read_csv(path, index_col="attack").loc[[ATTACKS[name].label for name in ATTACKERS]]
+    gains = [Estimate(row.gain, row.gain_low, row.gain_high) for row in rows.itertuples()]
+    settings, first = profile_settings(profile), rows.iloc[0]
+    name, seeds = f"{first.model} (our shipped run)", len(settings.seeds[: settings.audit_seeds])
+    return [Model(first.data, name, seeds, {"ReiT": gains}, list(rows["images"]))]
+
+
+def figure(models: Sequence[Model], reported: float | None) -> Figure:
+    """`reported` is the paper's gain under stock Square, which is marked in the first panel."""
+    heights = [1.1 + 0.35 * len(model.gains) for model in models]
+    options = {"sharex": True, "squeeze": False, "height_ratios": heights}
+    drawing, axes = plots.panels(rows=len(models), height=0.8 + sum(heights), **options)
+    drawing.set_figwidth(WIDTH)
+    places = [_draw(panel, model) for panel, model in zip(axes.flat, models, strict=True)]
+    if reported is not None:
+        label = f"ReiT as reported for DeiT-T on CIFAR-10: {reported:+.2f}"
+        style = {"color": "0.2", "markerfacecolor": "none", "label": label}
+        axes.flat[0].plot(reported, places[0]["ReiT"][0], "D", **style)
+    axes.flat[-1].set(xlabel="gain over vanilla (points of accuracy)")
+    plots.legend(drawing, columns=2)
+    return drawing
+
+
+def _draw(panel: Any, model: Model) -> dict[str, Any]:
+    names = list(ATTACKERS.values())
+    places = plots.dots(panel, names, model.gains, first=1)  # the first colour is vanilla's
+    edge = panel.get_yaxis_transform()
+    for row, (gain, images) in enumerate(zip(model.gains["ReiT"], model.images, strict=True)):
+        text = f"ReiT {show(gain.value, '+.1f')}\n{images:,} images"
+        panel.text(1.02, row, text, transform=edge, va="center", fontsize="small")
+    panel.axvline(0, color="0.3", linewidth=0.8)
+    title = printable(f"{model.data} · {model.name} · {wording.counted(model.seeds, 'seed')}")
+    # From the left of the row names, where a long title has room.
+    panel.set_title(textwrap.fill(title, 64), x=-0.45, loc="left", weight="bold", parse_math=False)
+    return places
