@@ -48,8 +48,13 @@ def shipped(profile: str) -> list[Model]:
 def figure(models: Sequence[Model], reported: float | None) -> Figure:
     """`reported` is the paper's gain under stock Square, which is marked in the first panel."""
     heights = [1.1 + 0.35 * len(model.gains) for model in models]
-    options = {"sharex": True, "squeeze": False, "height_ratios": heights}
-    drawing, axes = plots.panels(rows=len(models), height=0.8 + sum(heights), **options)
+    drawing, axes = plots.panels(
+        rows=len(models),
+        height=0.8 + sum(heights),
+        height_ratios=heights,
+        sharex=True,
+        squeeze=False,
+    )
     drawing.set_figwidth(WIDTH)
     places = [_draw(panel, model) for panel, model in zip(axes.flat, models, strict=True)]
     if reported is not None:
