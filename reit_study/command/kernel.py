@@ -188,13 +188,16 @@ class _Terminal:
 
     def __init__(self, lines: TextIO, prefix: str) -> None:
         self.lines, self.prefix, self.live = lines, prefix, sys.stderr.isatty()
-        self.logged = time.monotonic()
+        self.logged, self.last_notice = time.monotonic(), ""
 
     def update(self, last: bool = False) -> None:
         for line in self.lines.read().splitlines():
             bar = self.prefix + line.removeprefix(BAR)
             if line.startswith(NOTICE):
-                say(self.prefix + line.removeprefix(NOTICE))
+                # Notebooks that share results wait for each other in turn, many times over.
+                if line != self.last_notice:
+                    say(self.prefix + line.removeprefix(NOTICE))
+                self.last_notice = line
             elif self.live:
                 say(bar[: shutil.get_terminal_size().columns - 1], end="")
             elif time.monotonic() - self.logged > SECONDS_BETWEEN_LOG_LINES:

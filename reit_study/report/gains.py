@@ -111,7 +111,7 @@ class Gains:
         return figure
 
     def summary(self, method: str) -> str:
-        """Where the method is ahead of vanilla and where it is not, in a sentence."""
+        """Where the method is ahead of vanilla, where it is behind, and where neither is clear."""
         label, clean = self.labels[method], self.verdicts["clean", method]
         if clean.word == NO_VERDICT:
             ours, base = (verdicts.accuracy(*self.results["clean", m]) for m in (method, "vanilla"))
@@ -120,18 +120,28 @@ class Gains:
                 f"{base.value:.0f}%, which is too little learning for a verdict."
             )
         ahead: list[str] = []
-        others: list[str] = []
+        unclear: list[str] = []
+        behind: list[str] = []
         for (attack, rival), verdict in self.verdicts.items():
             if rival != method or attack == "clean":
                 continue
             words = f"{ATTACKS[attack].label} ({show(verdict.gain.value, '+.1f')})"
-            (ahead if verdict.word == SUPPORTED else others).append(words)
+            if verdict.word == SUPPORTED:
+                ahead.append(words)
+            else:
+                (behind if verdict.gain.high < 0 else unclear).append(words)
         clauses = []
         if ahead:
             clauses.append(f"is ahead of vanilla under {wording.listed(ahead)}")
-        if others:
-            clauses.append(f"shows no clear gain under {wording.listed(others)}")
-        return f"{label} {', but '.join(clauses)}." if clauses else ""
+        if unclear:
+            clauses.append(f"shows no clear gain under {wording.listed(unclear)}")
+        sentences = [f"{label} {', but '.join(clauses)}."] if clauses else []
+        losses = [f"under {wording.listed(behind)}"] if behind else []
+        if clean.gain.high < 0:
+            losses.append(f"on clean images ({show(clean.gain.value, '+.1f')})")
+        if losses:
+            sentences.append(f"{label} is behind vanilla {' and '.join(losses)}.")
+        return " ".join(sentences)
 
     def _heading(self, attack: str, method: str) -> Row:
         return {

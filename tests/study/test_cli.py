@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import sys
 import warnings
@@ -103,6 +104,17 @@ def test_a_notebook_runs_in_its_folder_and_typed_paths_mean_the_callers(cli, tmp
     threshold, *seen = (tmp_path / "lab" / "seen.txt").read_text().splitlines()
     assert seen == [str(tmp_path / name) for name in ("photos", "1.10", "idea.py:idea")]
     assert threshold == "100000"
+
+
+@pytest.mark.slow
+def test_a_notice_that_repeats_the_last_is_left_out(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        '# %% tags=["parameters"]\n'
+        "from reit_core.runtime.progress import notice\n"
+        'for word in ("waiting", "waiting", "working", "waiting", "waiting"): notice(word)'
+    )
+    _, _, printed = cli("reproduce mine.py")
+    assert re.findall("waiting|working", printed) == ["waiting", "working", "waiting"]
 
 
 @pytest.mark.parametrize(

@@ -56,11 +56,15 @@ def test_the_first_cell_holds_parameters_that_papermill_can_see(name):
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory):
+def quick_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
     done = run(reit("reproduce", "--set", "seeds=0"), cwd=folder)  # more seeds run the same code
-    assert len([line for line in done.stderr.splitlines() if "%|" not in line]) < 45
-    return folder / "runs" / "quick"
+    return folder / "runs" / "quick", done.stderr
+
+
+@pytest.fixture(scope="module")
+def out(quick_run):
+    return quick_run[0]
 
 
 def table(out, name, *index):
@@ -71,6 +75,11 @@ def table(out, name, *index):
 
 @pytest.mark.slow
 class TestQuickProfile:
+    def test_the_terminal_has_a_few_lines_for_each_notebook(self, quick_run):
+        _, printed = quick_run
+        lines = [line for line in printed.splitlines() if "%|" not in line]
+        assert len(lines) < 45, "\n".join(lines)
+
     def test_derivation(self, out):
         checks = table(out, "derivation")
         assert len(checks) == 10

@@ -84,8 +84,8 @@ def test_the_index_sets_each_table_under_the_prose_that_explains_it(tmp_path):
 
 
 def test_a_summary_follows_the_results():
-    def summary(clean, square):
-        rights = {"clean": (clean, clean), "pgd": (300, 300), "square": (300, square)}
+    def summary(clean, square, clean_loss=0):
+        rights = {"clean": (clean, clean - clean_loss), "pgd": (300, 300), "square": (300, square)}
         results = {
             (attack, method): [Result(attack, 0.1, {}, 1, [1] * right + [0] * (1000 - right))]
             for attack, pair in rights.items()
@@ -94,7 +94,11 @@ def test_a_summary_follows_the_results():
         return Gains(results, {"vanilla": "vanilla", "reit": "ReiT"}, 10).summary("reit")
 
     assert "ahead of vanilla under Square (+20.0), but shows no clear gain" in summary(600, 500)
-    assert summary(600, 100) == "ReiT shows no clear gain under PGD-10 (+0.0) and Square (−20.0)."
+    assert summary(600, 295) == "ReiT shows no clear gain under PGD-10 (+0.0) and Square (−0.5)."
+    assert summary(600, 100, clean_loss=50) == (
+        "ReiT shows no clear gain under PGD-10 (+0.0). "
+        "ReiT is behind vanilla under Square (−20.0) and on clean images (−5.0)."
+    )
     assert "too little learning" in summary(350, 500)
 
 
