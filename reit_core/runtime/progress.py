@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tqdm import tqdm
 # `reit reproduce` names a file here, and shows in the terminal what its kernel appends to it.
 STATUS_VARIABLE = "REIT_STATUS_FILE"
 BAR, NOTICE = "bar ", "notice "
+GAUGE_FORMAT = "{l_bar}{bar}| {elapsed}"
 
 
 class _StatusFile:
@@ -58,13 +60,15 @@ class Gauge:
     """A bar over stages whose length is only estimated, such as attacks that may stop early.
 
     It moves with every bit of work, ever more slowly once the estimate is nearly used up, and
-    reaches the end of a stage only when that stage is over.
+    reaches the end of a stage only when that stage is over. The time left follows the pace of the
+    work, since the bar crawls through a long stage and jumps over a stored one.
     """
 
     def __init__(self, bar: Any) -> None:
         self.bar = bar
-        bar.bar_format = "{l_bar}{bar}| {elapsed}, about {remaining} left"
-        self.start = self.expected = self.done = 0.0
+        bar.bar_format = GAUGE_FORMAT
+        self.start = self.expected = self.done = self.done_in_all = 0.0
+        self.began = time.monotonic()
 
     def begin(self, expected: float) -> None:
         """End the present stage, and begin one that should take `expected` units of work."""
@@ -73,10 +77,16 @@ class Gauge:
 
     def advance(self, work: float) -> None:
         self.done += work
+        self.done_in_all += work
         share = self.done / self.expected
         if share > 0.8:
             share = 1 - 0.2 * math.exp(0.8 - share)
-        self.bar.update(min(self.start + share * self.expected, self.bar.total) - self.bar.n)
+        position = min(self.start + share * self.expected, self.bar.total)
+        if self.done_in_all:
+            pace = (time.monotonic() - self.began) / self.done_in_all
+            left = tqdm.format_interval(pace * (self.bar.total - position))
+            self.bar.bar_format = f"{GAUGE_FORMAT}, about {left} left"
+        self.bar.update(position - self.bar.n)
 
 
 def notice(message: str) -> None:
