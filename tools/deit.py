@@ -1,9 +1,10 @@
-"""The numbers in docs/deit.md, from whichever of the `deit` profile's attacks have been shipped."""
+"""The numbers in docs/deit.md, from the `deit` profile's shipped records."""
 
 import textwrap
 from functools import cache
 from typing import NamedTuple
 
+from reit_audit.combining import worst_case
 from reit_audit.comparison import paired_gain
 from reit_audit.results import Result
 from reit_study.experiments.migrations import read_entry
@@ -15,7 +16,6 @@ from reit_study.resources import reported, shipped_results
 from reit_study.settings.profiles import profile_settings
 
 SETTINGS = profile_settings("deit")
-NOT_RUN = "not run yet"
 BUDGETS = (10, 100, 1000, SETTINGS.queries)  # those of the table_s1 notebook
 
 
@@ -25,7 +25,8 @@ class Row(NamedTuple):
     queries: int | None = None  # stock Square's budget
     adds_the_token: bool = False  # the released code's inference
 
-    def result(self, method: str) -> Result | None:
+    def parts(self, method: str) -> dict[str, Result]:
+        """The attack's result, and those of the attacks that it chooses between."""
         changes = {"inference": "token"} if self.adds_the_token and method == "reit" else {}
         wanted = (self.attack, self.images, self.queries, method, changes)
         for record in _shipped_attacks():
@@ -33,21 +34,25 @@ class Row(NamedTuple):
             queries = request["settings"].get("square", {}).get("n_queries")
             asked = (request["attack"], request["images"], queries)
             if (*asked, model["method"], model["at_inference"]) == wanted:
-                return Result(**record["result"][self.attack])
-        return None
+                return {name: Result(**values) for name, values in record["result"].items()}
+        raise LookupError(f"{self} has no record for {method}.")
 
     def shipped(self, method: str) -> Result:
-        result = self.result(method)
-        assert result is not None, f"{self} has no record for {method}"
-        return result
+        result = self.parts(method)[self.attack]
+        if self != ADAPTIVE:
+            return result
+        # As in the audit notebook, whoever has the weights can also run every other attack.
+        found = {}
+        for row in (PGD, SQUARE, ADAPTIVE, QUERY_ADAPTIVE):
+            found |= row.parts(method)
+        others = [each for name, each in found.items() if name not in ("clean", "adaptive")]
+        return worst_case([each.head(self.images) for each in (result, *others)])
 
     def accuracy(self, method: str) -> str:
-        result = self.result(method)
-        return show(verdicts.accuracy(result).value) if result else NOT_RUN
+        return show(verdicts.accuracy(self.shipped(method)).value)
 
     def gain(self) -> str:
-        reit, vanilla = self.result("reit"), self.result("vanilla")
-        return show(verdicts.gain([reit], [vanilla]), "+.1f") if reit and vanilla else NOT_RUN
+        return show(verdicts.gain([self.shipped("reit")], [self.shipped("vanilla")]), "+.1f")
 
 
 CLEAN = Row("clean", SETTINGS.images)

@@ -211,7 +211,7 @@ this_run = story.Model(
     gains={c.name: [c.gain(attack) for attack in story.ATTACKERS] for c in contests.values()},
     images=[size(attack) for attack in story.ATTACKERS],
 )
-on_deit = story.shipped("deit") if study.has_reported and settings.profile != "deit" else []
+on_deit = [story.shipped("deit")] if study.has_reported and settings.profile != "deit" else []
 report.lead_figure(
     "audit_gains",
     story.figure([*on_deit, this_run], claimed),

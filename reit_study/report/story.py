@@ -33,16 +33,15 @@ class Model(NamedTuple):
     images: Sequence[int]
 
 
-def shipped(profile: str) -> list[Model]:
-    """The model of that profile's shipped audit, if it has one."""
+def shipped(profile: str) -> Model:
+    """The model of that profile's shipped audit."""
     path = shipped_results(profile) / "tables" / "audit.csv"
-    if not path.exists():
-        return []
     rows = pd.read_csv(path, index_col="attack").loc[[ATTACKS[name].label for name in ATTACKERS]]
     gains = [Estimate(row.gain, row.gain_low, row.gain_high) for row in rows.itertuples()]
-    settings, first = profile_settings(profile), rows.iloc[0]
-    name, seeds = f"{first.model} (our shipped run)", len(settings.seeds[: settings.audit_seeds])
-    return [Model(first.data, name, seeds, {"ReiT": gains}, list(rows["images"]))]
+    settings = profile_settings(profile)
+    name = f"{wording.backbone(settings.backbone)} (our shipped {profile} profile)"
+    seeds = len(settings.seeds[: settings.audit_seeds])
+    return Model(rows["data"].iloc[0], name, seeds, {"ReiT": gains}, list(rows["images"]))
 
 
 def figure(models: Sequence[Model], reported: float | None) -> Figure:

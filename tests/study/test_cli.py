@@ -120,7 +120,7 @@ def test_a_notice_that_repeats_the_last_is_left_out(cli, tmp_path):
 @pytest.mark.parametrize(
     ("line", "computes"),
     [
-        ("table_s1 --profile deit", False),
+        ("table_s1 audit --profile deit", False),
         ("table_s1 --profile deit --set eps=8/255", False),
         ("table_s1 --profile deit --fresh", True),
         ("table_s1 --profile deit --set epochs=1", True),

@@ -70,14 +70,16 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
 
 @pytest.mark.slow
 def test_the_command_draws_the_papers_model_as_the_docs_give_it(tmp_path):
-    command = [sys.executable, "-m", "reit_study", "reproduce", "table_s1", "--profile", "deit"]
-    run(command, cwd=tmp_path)
+    command = ["reproduce", "table_s1", "audit", "--profile", "deit"]
+    run([sys.executable, "-m", "reit_study", *command], cwd=tmp_path)
     out, docs = tmp_path / "runs" / "deit", DEIT.read_text("utf-8")
     assert "Redrawn from the shipped records" in (out / "index.html").read_text("utf-8")
     assert not (out / "store").exists()
     for name in ("table_s1_gains", "table_s1_released_gains"):
         for row in pd.read_csv(out / "tables" / f"{name}.csv").itertuples():
             assert show(Estimate(row.measured, row.measured_low, row.measured_high), "+.1f") in docs
+    for row in pd.read_csv(out / "tables" / "audit_verdicts.csv").itertuples():
+        assert show(Estimate(row.gain, row.gain_low, row.gain_high), "+.1f") in docs
     for path in out.glob("tables/*.csv"):
         shipped = pd.read_csv(shipped_results("deit") / "tables" / path.name)
         pd.testing.assert_frame_equal(pd.read_csv(path), shipped, atol=1e-7)
@@ -152,7 +154,8 @@ def test_the_readme_and_the_claims_follow_from_the_tables():
 
 
 @pytest.mark.parametrize(
-    ("profile", "notebooks"), [("cpu", ["table_s1", "audit", "ablations"]), ("deit", ["table_s1"])]
+    ("profile", "notebooks"),
+    [("cpu", ["table_s1", "audit", "ablations"]), ("deit", ["table_s1", "audit"])],
 )
 def test_the_shipped_weights_are_the_ones_that_were_attacked(profile, notebooks):
     trained, folder = {}, shipped_checkpoints(profile)
