@@ -4,7 +4,9 @@ import math
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from tqdm import tqdm
 STATUS_VARIABLE = "REIT_STATUS_FILE"
 BAR, NOTICE = "bar ", "notice "
 GAUGE_FORMAT = "{l_bar}{bar}| {elapsed}"
+_SHOWS_NOTICES = ContextVar("shows notices", default=True)
 
 
 class _StatusFile:
@@ -91,10 +94,19 @@ class Gauge:
 
 def notice(message: str) -> None:
     """Tell the user something about the run that is not a result."""
-    if not _first_rank():
+    if not (_first_rank() and _SHOWS_NOTICES.get()):
         return
     if STATUS_VARIABLE in os.environ:
         _StatusFile(NOTICE).write(message)
     else:
         in_jupyter = type(sys.stderr).__module__.startswith("ipykernel")  # it shows stderr in red
         tqdm.write(message, file=sys.stdout if in_jupyter else sys.stderr)
+
+
+@contextmanager
+def without_notices() -> Iterator[None]:
+    before = _SHOWS_NOTICES.set(False)
+    try:
+        yield
+    finally:
+        _SHOWS_NOTICES.reset(before)

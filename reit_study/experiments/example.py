@@ -3,14 +3,14 @@
 Records hold neither images nor weights, so a notebook that is drawn from records shows the digits.
 """
 
-import io
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from reit_core.runtime.devices import frozen
+from reit_core.runtime.progress import without_notices
 from reit_core.runtime.seeds import seeded
 from reit_core.training.checkpoints import load_checkpoint
 from reit_study.experiments.models import Trained, first_images
@@ -44,7 +44,7 @@ def example(study: Study, models: Mapping[str, Trained]) -> Iterator[Example]:
                 label: load_checkpoint(DIGITS_CHECKPOINTS / f"{method}.safetensors")
                 for method, label in METHODS.items()
             }
-            with redirect_stderr(io.StringIO()):  # announcing the digits would only confuse
+            with without_notices():  # announcing the digits would only confuse
                 about = study.describe() | {"changed": ""}
             about["data"] += ", since records hold no images"
         test = study.data.test.head(IMAGES)

@@ -63,9 +63,9 @@ img { max-width: 100% }
 minus vanilla's on the same images.</p>
 """
 _HOW_TO_READ = """<p><em>Measured</em> numbers come from this folder's runs. <em>Reported</em>
-numbers are the paper's, for a pretrained DeiT-T on CIFAR-10, and a run on another model or other
-data cannot confirm or refute them. Brackets and bands are 95% intervals, unless a caption says
-otherwise.</p>"""
+numbers are the paper's, for a pretrained DeiT-T after 40 epochs on CIFAR-10. A run with another
+model, data set or recipe cannot confirm or refute them. Brackets and bands are 95% intervals,
+unless a caption says otherwise.</p>"""
 _NOTEBOOK_STYLE = """<link rel="icon" href="data:,"><style>
 body > nav, body > main { max-width: 64rem; margin: auto }
 body > nav { font: 15px system-ui, sans-serif; padding: 0.5rem 0.3rem }

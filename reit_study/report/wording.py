@@ -43,15 +43,19 @@ def setting(settings: Settings, data_name: str) -> str:
     data = "scikit-learn's 8 × 8 digits" if data_name == "digits" else data_name
     model = backbone(settings.backbone)
     return (
-        f"{model[0].upper()}{model[1:]}, {origin} on {data}. An attacker may move each pixel by "
-        f"{radius(settings.eps)}."
+        f"{model[0].upper()}{model[1:]}, {origin} on {data} for {_length(settings)}. An attacker "
+        f"may move each pixel by {radius(settings.eps)}."
     )
 
 
-def recipe(settings: Settings) -> dict[str, str]:
-    length = counted(settings.epochs, "epoch")
+def _length(settings: Settings) -> str:
+    epochs = counted(settings.epochs, "epoch")
     if settings.max_steps:
-        length += f", or {counted(settings.max_steps, 'step')} if that is fewer"
+        return f"{epochs}, or {counted(settings.max_steps, 'step')} if that is fewer"
+    return epochs
+
+
+def recipe(settings: Settings) -> dict[str, str]:
     drops = listed(map(str, settings.milestones))
     schedule = f"÷ 10 at epochs {drops}" if settings.schedule == "step" else "up, then down to 0"
     augmentations = ["crops"] * (settings.crop_padding > 0) + ["flips"] * settings.flip
@@ -61,7 +65,7 @@ def recipe(settings: Settings) -> dict[str, str]:
         "starting weights": "pretrained" if settings.weights else "random",
         "trained against": _TRAINERS[settings.trainer].format(steps=settings.attack_steps),
         "size of the attack": radius(settings.eps),
-        "length": f"{length}, in batches of {settings.batch_size}",
+        "length": f"{_length(settings)}, in batches of {settings.batch_size}",
         "optimiser": f"{_OPTIMIZERS[settings.optimizer]} at a rate of {settings.lr:g}, {schedule}",
         "augmentation": listed(augmentations) or "none",
         "ReiT's token": tokens,

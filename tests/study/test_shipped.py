@@ -71,9 +71,12 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
 @pytest.mark.slow
 def test_the_command_draws_the_papers_model_as_the_docs_give_it(tmp_path):
     command = ["reproduce", "table_s1", "audit", "--profile", "deit"]
-    run([sys.executable, "-m", "reit_study", *command], cwd=tmp_path)
+    printed = run([sys.executable, "-m", "reit_study", *command], cwd=tmp_path)
     out, docs = tmp_path / "runs" / "deit", DEIT.read_text("utf-8")
-    assert "Redrawn from the shipped records" in (out / "index.html").read_text("utf-8")
+    page = (out / "index.html").read_text("utf-8")
+    assert "Redrawn from the shipped records" in page
+    assert "on CIFAR-10 for 2 epochs" in page
+    assert "digits" not in printed.stdout + printed.stderr  # they only stand in for the pictures
     assert not (out / "store").exists()
     for name in ("table_s1_gains", "table_s1_released_gains"):
         for row in pd.read_csv(out / "tables" / f"{name}.csv").itertuples():
