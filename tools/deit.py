@@ -42,11 +42,11 @@ class Row(NamedTuple):
         if self != ADAPTIVE:
             return result
         # As in the audit notebook, whoever has the weights can also run every other attack.
-        found = {}
+        found: dict[str, Result] = {}
         for row in (PGD, SQUARE, ADAPTIVE, QUERY_ADAPTIVE):
             found |= row.parts(method)
         others = [each for name, each in found.items() if name not in ("clean", "adaptive")]
-        return worst_case([each.head(self.images) for each in (result, *others)])
+        return worst_case([each.head(len(result.correct)) for each in (result, *others)])
 
     def accuracy(self, method: str) -> str:
         return show(verdicts.accuracy(self.shipped(method)).value)
