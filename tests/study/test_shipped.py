@@ -168,6 +168,11 @@ def test_the_shipped_weights_are_the_ones_that_were_attacked(profile, notebooks)
             if record["request"]["kind"] == "train":
                 name = model_name(record["request"], study.index["settings"])
                 trained[f"{name}.safetensors"] = record["result"]["weights"]
+    for path in shipped_results(profile).glob("records/attack-*.json"):
+        record = read_json(path, "record")
+        if record["request"]["model"]["method"] == "reit_calibrated":  # which no notebook names
+            weights = record["inputs"]["the weights"][0]
+            assert trained.setdefault("reit_calibrated.safetensors", weights) == weights
     paths = list(folder.glob("*.safetensors"))
     shipped = {path.name: digest(load_checkpoint(path).state_dict()) for path in paths}
     assert shipped.keys() >= {"vanilla.safetensors", "reit.safetensors"}
