@@ -197,7 +197,11 @@ def headline() -> str:
 
 def rewritten_pages() -> dict[Path, str]:
     """Each page's text, with what the shipped records give between each START and its END."""
-    blocks = {README: [headline()], CLAIMS: [claims()], DEIT: [deit.table(), deit.fitting_budget()]}
+    blocks = {
+        README: [headline()],
+        CLAIMS: [claims()],
+        DEIT: [deit.table(), deit.calibrated(), deit.fitting_budget()],
+    }
     pages = {}
     for page, written in blocks.items():
         first, *others = re.split(f"{START}.*?{END}", page.read_text("utf-8"), flags=re.DOTALL)

@@ -51,8 +51,8 @@ class Row(NamedTuple):
     def accuracy(self, method: str) -> str:
         return show(verdicts.accuracy(self.shipped(method)).value)
 
-    def gain(self) -> str:
-        return show(verdicts.gain([self.shipped("reit")], [self.shipped("vanilla")]), "+.1f")
+    def gain(self, method: str = "reit") -> str:
+        return show(verdicts.gain([self.shipped(method)], [self.shipped("vanilla")]), "+.1f")
 
 
 CLEAN = Row("clean", SETTINGS.images)
@@ -91,6 +91,15 @@ def table() -> str:
         cells = [label, show(row.images), row.accuracy("vanilla"), row.accuracy("reit"), row.gain()]
         cells.append(", ".join(f"{accuracy:.2f}" for accuracy in papers.values()))
         lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def calibrated() -> str:
+    lines = ["| attack | images | ReiT calibrated | its gain over vanilla |", "|---|---|---|---|"]
+    for label, row in ROWS.items():
+        if row in (CLEAN, PGD):
+            accuracy, gain = row.accuracy("reit_calibrated"), row.gain("reit_calibrated")
+            lines.append(f"| {label} | {show(row.images)} | {accuracy} | {gain} |")
     return "\n".join(lines)
 
 

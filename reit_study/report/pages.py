@@ -44,6 +44,7 @@ th, td { padding: 0.2rem 0.6rem; text-align: left }
 th { border-bottom: 1px solid #333; vertical-align: bottom }
 tbody tr:nth-child(even) { background: #f4f4f4 }
 img { max-width: 100% }
+.lead img { width: 36rem }  /* so that it fits the first screen */
 .caption, .files, details { color: #555 }
 .caption { margin-bottom: 0 }
 .files { margin: 0 0 1.5rem }
@@ -62,10 +63,10 @@ img { max-width: 100% }
 <em>Vanilla</em> is the same training without the token, and a <em>gain</em> is ReiT's accuracy
 minus vanilla's on the same images.</p>
 """
-_HOW_TO_READ = """<p><em>Measured</em> numbers come from this folder's runs. <em>Reported</em>
-numbers are the paper's, for a pretrained DeiT-T after 40 epochs on CIFAR-10. A run with another
-model, data set or recipe cannot confirm or refute them. Brackets and bands are 95% intervals,
-unless a caption says otherwise.</p>"""
+_HOW_TO_READ = """<p><em>Measured</em> numbers come from this folder's runs, except where they are
+marked as shipped. <em>Reported</em> numbers are the paper's, for a pretrained DeiT-T after 40
+epochs on CIFAR-10. A run with another model, data set or recipe cannot confirm or refute them.
+Brackets and bands are 95% intervals, unless a caption says otherwise.</p>"""
 _NOTEBOOK_STYLE = """<link rel="icon" href="data:,"><style>
 body > nav, body > main { max-width: 64rem; margin: auto }
 body > nav { font: 15px system-ui, sans-serif; padding: 0.5rem 0.3rem }
@@ -167,7 +168,7 @@ def _leads(pages: dict[str, Page]) -> Iterator[str]:
         if page.get("lead"):
             if answer := page["summary"].get("Answer"):
                 yield summary_box({"The main finding": answer})
-            yield from page["lead"]
+            yield from ('<div class="lead">', *page["lead"], "</div>")
 
 
 def _claims(pages: dict[str, Page], titles: dict[str, str]) -> str:
