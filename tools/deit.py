@@ -97,7 +97,7 @@ def table() -> str:
 def calibrated() -> str:
     lines = ["| attack | images | ReiT calibrated | its gain over vanilla |", "|---|---|---|---|"]
     for label, row in ROWS.items():
-        if row in (CLEAN, PGD):
+        if row in (CLEAN, PGD, SHORT_SQUARE):
             accuracy, gain = row.accuracy("reit_calibrated"), row.gain("reit_calibrated")
             lines.append(f"| {label} | {show(row.images)} | {accuracy} | {gain} |")
     return "\n".join(lines)
