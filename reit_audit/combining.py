@@ -38,6 +38,7 @@ def worst_case(results: Iterable[Result], name: str = "adaptive") -> Result:
         correct=np.where(lower, lowest, usual).tolist(),
         distance=strongest.distance,  # the results hold no distance for each image
         adversarial=None,
+        unchanged=None,
         warnings=list(results[0].warnings),
         checks=list(results[0].checks),
         spent={key: sum(r.spent.get(key, 0) for r in results) for key in results[0].spent},

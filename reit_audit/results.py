@@ -61,6 +61,8 @@ class Result:
     spent: dict[str, float] = field(default_factory=dict)
     gradient: str | None = None  # for an attack that has the weights: "sound", "zero", ...
     marks: str = field(default="", repr=False)  # of every image and label, against a false pairing
+    # For each image, 1 if the attack handed back the clean image. None if that was not recorded.
+    unchanged: list[int] | None = field(default=None, repr=False)
 
     @property
     def outcomes(self) -> NDArray[np.float64]:
@@ -94,7 +96,9 @@ class Result:
     def head(self, count: int) -> "Result":
         """The outcomes of the first images only."""
         correct = self.correct[:count]
-        return replace(self, correct=correct, marks=self.marks[: MARK * len(correct)])
+        marks = self.marks[: MARK * len(correct)]
+        unchanged = None if self.unchanged is None else self.unchanged[:count]
+        return replace(self, correct=correct, marks=marks, unchanged=unchanged)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON. `Result(**values)` reads them back."""

@@ -265,6 +265,7 @@ class Session:
             spent=dict(zip(SPENDING, spent.round(decimals=2).tolist(), strict=True)),
             gradient=self.gradient.word if self.gradient and attack.sees == "weights" else None,
             marks=self._marks[: MARK * count],
+            unchanged=(whole["distance"] == 0).int().tolist(),
         )
 
     @cached_property
@@ -308,5 +309,9 @@ def _no_weaker(worst_case: Result, rivals: Sequence[Result]) -> Result:
     """
     best = min([worst_case, *rivals], key=lambda result: sum(result.correct))
     return replace(
-        worst_case, correct=list(best.correct), distance=best.distance, adversarial=best.adversarial
+        worst_case,
+        correct=list(best.correct),
+        distance=best.distance,
+        adversarial=best.adversarial,
+        unchanged=best.unchanged,
     )

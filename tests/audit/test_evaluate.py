@@ -219,3 +219,12 @@ def test_tf32_is_used_on_request_on_a_gpu_by_square_and_never_for_scores(monkeyp
             == 1
         )
         assert set(used) == {tf32}
+
+
+def test_a_result_says_which_images_came_back_unchanged(trained, digits):
+    x, y = tensors_of(digits.test.head(4))
+    attacked = x.clone()
+    attacked[[1, 3], 0, 0, 0] = 0.01
+    result = evaluate(trained["vanilla"], x, y, attacks=attacked, progress=False)["images"]
+    assert result.unchanged == [1, 0, 1, 0]
+    assert result.head(2).unchanged == [1, 0]
