@@ -37,7 +37,16 @@ def family_megabytes(pid: int) -> float:
 def peak_megabytes(count: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         make_folder(Path(folder, "data"), count)
-        command = [sys.executable, "-m", "reit_core", "train", "--method", "reit", "--data", "data"]
+        command = [
+            sys.executable,
+            "-m",
+            "reit_study",
+            "train",
+            "--method",
+            "reit",
+            "--data",
+            "data",
+        ]
         command += ["--profile", "cpu", "--set", "dataset=imagenette", "workers=2", "epochs=1"]
         command += ["trainer=natural", "batch_size=32", "validation_images=32", "crop_padding=4"]
         environment = os.environ | {"XDG_CACHE_HOME": folder}

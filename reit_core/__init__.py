@@ -6,8 +6,6 @@ To learn the method, read method/layer.py and then method/tokens.py.
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from reit_core import compat
-
 if TYPE_CHECKING:
     from reit_core.method.architectures import register_attention as register_attention
     from reit_core.method.backbones import build_classifier as build_classifier
@@ -25,8 +23,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-compat.install()
-
 # Imported on first use, so that `reit --help` does not wait for torch.
 _HOMES = {
     "entangle": "method.entangling",
@@ -43,13 +39,13 @@ _HOMES = {
     "save_checkpoint": "training.checkpoints",
     "load_checkpoint": "training.checkpoints",
 }
-__all__ = [*_HOMES, *compat.lost_names(__name__)]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
-    return compat.forwarding(__name__)(name)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return resolve_name(f"{__name__}.{_HOMES[name]}:{name}")
 
 
 def __dir__() -> list[str]:

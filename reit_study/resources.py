@@ -19,7 +19,6 @@ HARNESS = Path(__file__).parent
 # A wheel carries copies inside the package. A checkout has the originals beside it.
 ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
-FIRST_AUDIT = ROOT / "data" / "released" / "audit.py"
 SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
 DIGITS_CHECKPOINTS = ROOT / "data" / "checkpoints" / "quick"
@@ -34,16 +33,8 @@ def shipped_checkpoints(profile: str) -> Path:
     return SHIPPED_CHECKPOINTS.parent / profile
 
 
-def notebook_file(name: str, records: Path | None = None) -> Path:
-    """One of the paper's notebooks by its name, or the user's own by its path.
-
-    `records` is the results folder that it is to draw, if any.
-    """
-    if name == "audit" and records is not None:
-        from reit_study.experiments.migrations import holds_the_first_audit  # it loads torch
-
-        if holds_the_first_audit(records):
-            return FIRST_AUDIT
+def notebook_file(name: str) -> Path:
+    """One of the paper's notebooks by its name, or the user's own by its path."""
     if name in ALL_NOTEBOOKS:
         return PAPER_NOTEBOOKS / f"{name}.ipynb"
     path = Path(name).expanduser()

@@ -9,6 +9,7 @@ import torch
 from helpers import pictures, tiny
 from torch.utils.data import TensorDataset
 
+import reit_audit
 import reit_core
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
@@ -78,7 +79,7 @@ def trained(trainer, optimizer):
 def attacked(name, settings):
     plain, x = tiny(depth=1), pictures(10)
     labels, surrogates = plain(x).argmax(1), [tiny(depth=1)] * (name == "transfer")
-    result = reit_core.evaluate(
+    result = reit_audit.evaluate(
         reit_core.entangle(plain),
         x,
         labels,

@@ -28,10 +28,11 @@
 import matplotlib.pyplot as plt
 import torch
 
+import reit_audit
 import reit_core
-from reit_study import plots, verdicts
+from reit_study import load_data, plots, verdicts
 
-digits = reit_core.load_data("digits")
+digits = load_data("digits")
 eps = 2 / 16
 recipe = {"optimizer": "muon", "lr": 0.01, "schedule": "linear", "epochs": 12, "batch_size": 128}
 recipe |= {"eps": eps, "eps_ramp": (0.1, 0.4), "crop_padding": 0, "flip": False}
@@ -60,7 +61,7 @@ for name, trainer in {"natural": "natural", "vanilla": "fgsm_rs", "ReiT": "fgsm_
 # %%
 attacks = {"clean": "clean", "eot_pgd20": "EoT PGD-20"}
 results = {
-    name: reit_core.evaluate(
+    name: reit_audit.evaluate(
         model, digits.test, attacks=list(attacks), eps=eps, keep_images=True, progress=False
     )
     for name, model in models.items()

@@ -25,7 +25,7 @@ from reit_core.runtime.files import write_atomically
 from reit_core.runtime.progress import BAR, NOTICE, STATUS_VARIABLE
 from reit_core.runtime.settings import python_value, read_value
 from reit_core.runtime.signals import stop_requests
-from reit_study.resources import FIRST_AUDIT, PAPER_NOTEBOOKS
+from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.fields import Methods, is_weights_path
 from reit_study.settings.run import NOTEBOOK_VARIABLE, PARAMETERS_VARIABLE
 
@@ -70,7 +70,7 @@ def execute(
     """Run the notebook, and leave it in `executed` as far as it got."""
     name, launch = path.stem, launch or Launch()
     # A user's notebook runs in its own folder, as in Jupyter. Ours read no files beside them.
-    is_ours = path.parent == PAPER_NOTEBOOKS or path == FIRST_AUDIT
+    is_ours = path.parent == PAPER_NOTEBOOKS
     home = Path.cwd() if is_ours else path.parent.absolute()
     parameters = _with_absolute_paths(parameters)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)

@@ -15,7 +15,7 @@ from reit_core.runtime.signals import stop_requests
 from reit_study.command.kernel import Launch, execute, read_notebook, say
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.resources import notebook_file
-from reit_study.settings.run import STARTED_VARIABLE, results_folder, usable_cores
+from reit_study.settings.run import STARTED_VARIABLE, usable_cores
 
 TIMED = "cost"  # the notebook that needs the machine to itself
 LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")
@@ -28,7 +28,7 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
     A name is one of the paper's notebooks, or the path of the user's own. Up to `jobs` of them
     run at once, each on its share of the cores.
     """
-    paths = _notebooks(names, parameters)
+    paths = _notebooks(names)
     if jobs > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("Under torchrun, notebooks run one at a time. Leave out --jobs.")
     command = " ".join(["reproduce", *names])
@@ -97,7 +97,7 @@ def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
     lines = [f"{'':<12}{'training':>12}{'attacks':>12}{'other':>12}"]
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
-        for path in _notebooks(names, parameters):
+        for path in _notebooks(names):
             notice(f"timing {path.stem} ...")
             execute(path, parameters | {"out": folder, "dry_run": True}, None)
             stages = {"train": 0.0, "attack": 0.0, "measure": 0.0}
@@ -115,10 +115,9 @@ def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
     )
 
 
-def _notebooks(names: list[str], parameters: dict[str, Any]) -> list[Path]:
+def _notebooks(names: list[str]) -> list[Path]:
     """Find the notebooks' files, and check them all before the first one runs."""
-    records = results_folder(parameters["records"]) if parameters.get("records") else None
-    paths = list(dict.fromkeys(notebook_file(name, records) for name in names))
+    paths = list(dict.fromkeys(map(notebook_file, names)))
     for path in paths:
         read_notebook(path)
         if sum(other.stem == path.stem for other in paths) > 1:

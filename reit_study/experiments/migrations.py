@@ -6,14 +6,13 @@ those of ad4df92 have none. Format 2 has a witness in their place.
 
 import inspect
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from reit_audit.results import Result
 from reit_core.runtime.files import read_json, read_tensors
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
@@ -173,38 +172,9 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
     return profile_settings(**lacking | known)
 
 
-def holds_the_first_audit(results: Path) -> bool:
-    """Whether ad4df92 made the audit there, which lacks attacks that today's notebook draws."""
-    index = results / "audit.json"
-    return index.exists() and "audit_seeds" not in read_json(index, "study")["settings"]
-
-
 def measured_by(record: Record, function: Callable[..., Any]) -> bool:
     """Whether a measurement of format 1 was made by this text of its function."""
     if "source" not in record["request"]:
         return False
     source = digest(bare_code(textwrap.dedent(inspect.getsource(function))).split())
     return bool(record["request"]["source"] == _REWRITTEN.get(source, source))
-
-
-def averaged_square_of_the_first_audit(
-    request: Request, records: Iterable[Record]
-) -> Record | None:
-    """ad4df92's audit notebook asks for attacks that later records hold within `query_adaptive`."""
-    if request.get("attack") != "averaged_square" or request["images"] is None:
-        return None
-    part, settings = "averaged_square", dict(request["settings"]["averaged_square"])
-    if settings["draws"] == 1:
-        part, settings = "single_square", {"n_queries": settings["n_queries"]}
-    for record in records:
-        theirs = record["request"]
-        is_a_part = theirs.get("attack") == "query_adaptive" and part in record["result"]
-        if not is_a_part or theirs["settings"][part] != settings:
-            continue
-        as_asked = theirs | {key: request[key] for key in ("attack", "images", "settings")}
-        result = Result(**record["result"][part])
-        if request_id(as_asked) == request_id(request) and len(result.correct) >= request["images"]:
-            return record | {
-                "result": {"averaged_square": result.head(request["images"]).to_dict()}
-            }
-    return None

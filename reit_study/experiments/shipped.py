@@ -112,7 +112,6 @@ class ShippedStudy(Study):
         if "text" in request:  # a measurement, which `_measure` looks up with its function
             return super()._serve(label, request, get)
         record = self.records.get(request_id(request))
-        record = record or migrations.averaged_square_of_the_first_audit(request, self._all_records)
         if record is None:
             raise self._missing(label)
         return super()._serve(label, request, lambda: (record, self.origin))
@@ -130,6 +129,4 @@ class ShippedStudy(Study):
 
     def _missing(self, label: str) -> ValueError:
         advice = "To compute it, set recompute = True in the first cell."
-        if self.name == "audit" and migrations.holds_the_first_audit(self.folder):
-            advice = f"Draw this older audit with `reit reproduce audit --records {self.folder}`."
         return ValueError(f"No {self.origin} record answers for {label}. {advice}")

@@ -3,7 +3,6 @@
 import ast
 from dataclasses import replace
 from graphlib import TopologicalSorter
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -65,10 +64,8 @@ def run():
 
 
 def test_an_attack_may_borrow_a_search_by_name(run):
-    released = import_module("reit_core.evaluation.adaptive").eot_apgd
     expected = run(ATTACKS["eot_apgd"], steps=2, draws=1)
     assert torch.equal(run(Attack("mine", search="eot_apgd"), steps=2, draws=1), expected)
-    assert torch.equal(run(lambda *data: released(*data, EPS, 2, 1)[0]), expected)
 
 
 @pytest.mark.parametrize(

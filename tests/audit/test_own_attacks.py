@@ -11,12 +11,13 @@ from helpers import tiny
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+import reit_audit
 import reit_core
 from reit_audit import Attack, Result, accuracy_curve, paired_difference
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 EPS = 0.01
-evaluate = partial(reit_core.evaluate, eps=EPS, sanity=False, progress=False)
+evaluate = partial(reit_audit.evaluate, eps=EPS, sanity=False, progress=False)
 FEEBLE = {
     "eot_apgd": {"steps": 1},
     "mean_field": {"steps": 1, "n_queries": 1},

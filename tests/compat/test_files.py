@@ -1,15 +1,15 @@
-"""What release 0.1.0 wrote still opens and resumes, and its notebooks still run."""
+"""What earlier releases stored still opens and resumes."""
 
 import re
-import runpy
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import stored_runs
 import torch
 from helpers import same_weights
-from studies import TINY, run_notebook, statuses_of
+from studies import run_notebook, statuses_of
 
 from reit_core import load_checkpoint, token_mode, train
 from reit_core.method.entangling import token_settings
@@ -18,13 +18,13 @@ from reit_core.runtime.seeds import digest
 from reit_study.experiments.migrations import recorded_settings
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
-from reit_study.resources import FIRST_AUDIT, notebook_file
-from reit_study.settings.profiles import NOTEBOOKS, profile_settings
+from reit_study.resources import notebook_file
+from reit_study.settings.profiles import profile_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 RELEASE = Path(__file__).parents[1] / "data" / "release"
 SECOND_RELEASE = RELEASE.with_name("release_5e6a4a3")
-MADE = runpy.run_path(str(RELEASE / "make.py"))
+THIRD_RELEASE = RELEASE.with_name("release_ba1cb4c")
 VALUES = read_json(RELEASE / "values.json", "record")
 
 
@@ -43,7 +43,7 @@ def out(tmp_path):
 
 
 def study_in(out, keep=None, **changes):
-    settings = profile_settings("quick", device="cpu", **MADE["SETTINGS"] | changes)
+    settings = profile_settings("quick", device="cpu", **stored_runs.SETTINGS | changes)
     return Study("test", settings, out, keep=keep)
 
 
@@ -56,9 +56,9 @@ def test_a_checkpoint_gives_the_logits_that_it_gave(digits):
 
 
 def test_an_unfinished_call_of_train_ends_where_the_release_ended(tmp_path):
-    data, model = study_in(tmp_path).data, MADE["small_model"]()
+    data, model = study_in(tmp_path).data, stored_runs.small_model()
     folder = shutil.copytree(RELEASE / "run", tmp_path / "run")
-    assert train(model, data.train, data.validation, out=folder, **MADE["RECIPE"]).resumed
+    assert train(model, data.train, data.validation, out=folder, **stored_runs.RECIPE).resumed
     expected = load_checkpoint(RELEASE / "model.safetensors")
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
         assert torch.allclose(ours, theirs, atol=1e-4)
@@ -113,13 +113,12 @@ def test_a_store_under_the_first_quick_profile_is_pointed_out(tmp_path, capsys, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["audit", "cost"])
-def test_the_first_releases_records_are_drawn(name, tmp_path):
+def test_the_first_releases_records_are_drawn(tmp_path):
     records = RELEASE / "quick" / "results"
-    script = notebook_file(name, records).with_suffix(".py")
+    script = notebook_file("cost").with_suffix(".py")
     study = run_notebook(script, records=str(records), out=str(tmp_path))["study"]
     assert len(study.served) == len(study.records)
-    assert (tmp_path / "figures" / f"{name}.png").exists()
+    assert (tmp_path / "figures" / "cost.png").exists()
 
 
 def test_records_are_drawn_and_say_that_the_code_has_changed():
@@ -134,22 +133,3 @@ def test_records_are_drawn_and_say_that_the_code_has_changed():
 def test_a_released_cpu_run_keeps_the_size_of_its_audit():
     settings = recorded_settings({"profile": "cpu", "audit_seeds": 1, "audit_images": 256})
     assert (settings.audit_seeds, settings.query_audit_images) == (1, 256)
-
-
-@pytest.fixture(scope="module")
-def shared_out(tmp_path_factory):
-    return tmp_path_factory.mktemp("released")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_released_notebook_runs(name, shared_out):
-    parameters = {"out": str(shared_out)}
-    if name == "derivation":  # it reaches into a model, so it must compute
-        parameters |= TINY | {"profile": "quick"}
-    script = FIRST_AUDIT if name == "audit" else RELEASE / "notebooks" / f"{name}.py.txt"
-    study = run_notebook(script, **parameters)["study"]
-    page = "".join(read_json(shared_out / "pages" / f"{name}.json", "page")["blocks"])
-    assert study.served
-    assert 'class="verdict"' in page
-    assert "<img" in page

@@ -23,8 +23,8 @@ print(len(run.history))
 
 
 def imports():
-    """For each module but the packages' tops and `compat`, the modules of ours that it imports."""
-    files = [f for f in ROOT.glob("reit_*/**/*.py") if "compat" not in f.parts]
+    """For each module, the modules of ours that it imports."""
+    files = ROOT.glob("reit_*/**/*.py")
     modules = {".".join(f.relative_to(ROOT).with_suffix("").parts): f for f in files}
     found = {}
     for module, file in modules.items():

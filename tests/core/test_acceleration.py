@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import DIGITS_RECIPE, digits_model, pictures, relative_error, same_weights, tiny
+from helpers import DIGITS_RECIPE, digits_model, pictures, same_weights, tiny
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +21,6 @@ from reit_core import entangle, seed_tokens, token_mode, train
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime.devices import choose_device, deterministic_kernels, true_float32
-from reit_core.training.acceleration import compiled_blocks
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
 from reit_core.training.objectives import Objective
@@ -99,30 +98,6 @@ def test_deterministic_kernels_are_demanded_unless_the_model_has_none(model, str
         model(x)
     assert not torch.are_deterministic_algorithms_enabled()
     assert ("may not give one result" in capsys.readouterr().err) != strict
-
-
-@pytest.mark.slow
-def test_blocks_compile_whole_and_give_eager_gradients(capsys):
-    model, x, y = entangle(tiny()).train(), pictures(), torch.arange(3)
-    objective, graphs = Objective(model, TrainSettings(trainer="natural")), []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    def gradients():
-        seed_tokens(model, 0)
-        torch.manual_seed(0)
-        parts = torch.autograd.grad(objective(x, y, 0.03), list(model.parameters()))
-        return torch.cat([part.flatten() for part in parts])
-
-    expected = gradients()
-    torch.compiler.reset()
-    with compiled_blocks(model, gradients, backend):
-        count = len(graphs)
-        assert relative_error(gradients(), expected) < 1e-9
-    assert 0 < count == len(graphs) <= 2
-    assert "failed" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def cli(capsys, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_help_has_examples_and_does_not_wait_for_torch():
-    done = run([sys.executable, "-X", "importtime", "-m", "reit_core", "--help"])
+    done = run([sys.executable, "-X", "importtime", "-m", "reit_study", "--help"])
     assert "reit reproduce table_s1" in done.stdout
     assert "torch" not in done.stderr
 

@@ -22,12 +22,8 @@ FORGET = "from reit_study import forget_settings\nforget_settings(globals())\n"
 BARE = 'profile = "quick"\nrecompute = False\nfresh = False\nepochs = ...\nimages = ...\n'
 CELL = FORGET + BARE
 OPEN = 'from reit_study import open_study\nstudy = open_study("x", globals())'
-RELEASED_OPEN = OPEN.replace("reit_study", "reit_study.settings.parameters")
 LATER = (
     "import statistics\nrows = [1, 2]\nbackbone = 'swin_micro'\nfor epoch in range(3): n = epoch"
-)
-in_both_forms = pytest.mark.parametrize(
-    ("cell", "opening"), [(CELL, OPEN), (BARE, RELEASED_OPEN)], ids=["today", "released"]
 )
 
 
@@ -71,41 +67,37 @@ def test_keywords_are_the_settings_and_go_on_top_of_variables():
     assert (settings.std, settings.lr) == (0.4, 0.5)
 
 
-@in_both_forms
-def test_a_loop_or_a_timed_cell_sets_a_value_like_any_other(shell, cell, opening, capsys):
-    load, call = opening.splitlines()
+def test_a_loop_or_a_timed_cell_sets_a_value_like_any_other(shell, capsys):
+    load, call = OPEN.splitlines()
     loop = (
         f"{load}\nused = []\nfor std in (0.05, 0.3):\n    {call}\n    used += [study.settings.std]"
     )
     for _ in range(2):
-        study = run(shell, cell, "%%time\nlr = 0.5", loop)
+        study = run(shell, CELL, "%%time\nlr = 0.5", loop)
         assert (shell.user_ns["used"], study.settings.lr) == ([0.05, 0.3], 0.5)
     assert "Warning" not in capsys.readouterr().err
 
 
-@in_both_forms
-def test_a_deleted_line_and_a_later_cell_are_forgotten(shell, cell, opening):
+def test_a_deleted_line_and_a_later_cell_are_forgotten(shell):
     for _ in range(2):
-        study = run(shell, cell + "std = 0.5", opening, LATER)
+        study = run(shell, CELL + "std = 0.5", OPEN, LATER)
         assert study.settings == profile_settings("quick", std=0.5)
-    assert run(shell, cell + "# std = 0.5", opening, LATER).settings == profile_settings("quick")
-    assert run(shell, cell + "std = 0.5", cell, opening).settings.std == 0.1
+    assert run(shell, CELL + "# std = 0.5", OPEN, LATER).settings == profile_settings("quick")
+    assert run(shell, CELL + "std = 0.5", CELL, OPEN).settings.std == 0.1
 
 
-@in_both_forms
-def test_a_misspelt_line_is_refused_on_any_run_and_only_while_it_stands(shell, cell, opening):
+def test_a_misspelt_line_is_refused_on_any_run_and_only_while_it_stands(shell):
     for _ in range(2):
-        assert "Did you mean 'epochs'" in str(run(shell, cell + "epoch = 5", opening))
-        assert "Did you mean 'epochs'" in str(run(shell, opening))
-        assert "Did you mean 'epochs'" in str(run(shell, cell + "epoch = 5", opening))
-        assert run(shell, cell + "epochs = 5", opening, LATER).settings.epochs == 5
+        assert "Did you mean 'epochs'" in str(run(shell, CELL + "epoch = 5", OPEN))
+        assert "Did you mean 'epochs'" in str(run(shell, OPEN))
+        assert "Did you mean 'epochs'" in str(run(shell, CELL + "epoch = 5", OPEN))
+        assert run(shell, CELL + "epochs = 5", OPEN, LATER).settings.epochs == 5
 
 
-@in_both_forms
-def test_cells_run_out_of_turn_name_what_they_read(shell, cell, opening, capsys):
-    assert run(shell, cell + "epochs = 2", 'profile = "cpu"', opening, LATER).settings.epochs == 2
+def test_cells_run_out_of_turn_name_what_they_read(shell, capsys):
+    assert run(shell, CELL + "epochs = 2", 'profile = "cpu"', OPEN, LATER).settings.epochs == 2
     capsys.readouterr()
-    assert run(shell, opening).settings.backbone == "swin_micro"
+    assert run(shell, OPEN).settings.backbone == "swin_micro"
     assert "backbone as the kernel holds them" in capsys.readouterr().err
 
 
@@ -114,20 +106,15 @@ def test_a_setting_above_the_line_that_forgets_is_named(shell, capsys):
     assert "not used: std" in capsys.readouterr().err
 
 
-def test_none_means_none_except_in_the_blanks_of_a_released_notebook(shell):
+def test_none_means_none(shell):
     settings = run(shell, CELL + "images = retrained_stds = lr = None", OPEN).settings
     assert (settings.images, settings.retrained_stds, settings.lr) == (None, (), 0.01)
-    first = BARE.replace("...", "None") + "retrained_stds = None"
-    opening = OPEN.replace("reit_study", "reit_core.study.parameters")
-    assert run(shell, first, opening).settings == profile_settings("quick")
-    assert run(shell, first, injected(images=None), opening).settings.images is None
 
 
-@in_both_forms
 @pytest.mark.parametrize("own", ["std = 0.5", '# Parameters\nprofile = "cpu"\nstd = 0.5'])
-def test_papermills_cell_adds_to_a_users_own(own, shell, cell, opening):
+def test_papermills_cell_adds_to_a_users_own(own, shell):
     added = injected(profile="quick", fresh=False, epochs=3)
-    assert run(shell, own, added, opening).settings == profile_settings("quick", std=0.5, epochs=3)
+    assert run(shell, own, added, OPEN).settings == profile_settings("quick", std=0.5, epochs=3)
 
 
 @pytest.mark.parametrize("command", ["papermill", "reit reproduce"])
