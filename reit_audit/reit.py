@@ -44,6 +44,13 @@ def mean_field_of(model: nn.Module) -> Callable[[], AbstractContextManager[None]
     return partial(mean_mode, model, expectations(model))
 
 
+def search_pass(
+    model: nn.Module, batch_size: int, device: torch.device, compile: bool | None
+) -> Pass | None:
+    """The faster pass that `evaluate`'s argument `compile` asks for. None is the model's own."""
+    return FastPass(model, batch_size) if wants_compile(compile, device) else None
+
+
 def search_passes(
     model: nn.Module, batch_size: int, device: torch.device, compile: bool | None, precision: str
 ) -> SearchPasses:

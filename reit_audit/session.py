@@ -62,6 +62,7 @@ class Session:
     attacks: Mapping[str, Attack] = field(default_factory=lambda: ATTACKS)
     gradient: Finding | None = None
     search_passes: SearchPasses = field(default_factory=SearchPasses)
+    search_pass: Pass | None = None
     reshaped_scores: bool = False  # whether the scores lead away from the decision boundary
 
     def run(self, name: str, eps: float, settings: Settings, count: int) -> dict[str, Result]:
@@ -215,7 +216,7 @@ class Session:
     def _search_pass(self, attack: Attack) -> Pass | None:
         if attack.float16 and self.search_passes.coarse:
             return self.search_passes.coarse
-        return self.search_passes.exact
+        return self.search_pass or self.search_passes.exact
 
     def _worst_case(self, run: _Run, name: str, block: Chunk, candidates: list[Tensors]) -> Tensors:
         """Each image takes the outcome of the candidate that does worst on selection draws.
