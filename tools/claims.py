@@ -165,7 +165,7 @@ def headline() -> str:
             deit.SQUARE.gain(),
             _points(square, "measured", 1),
         ),
-        "the same at 100 queries, as in the authors' code": ("", deit.SHORT_SQUARE.gain(), ""),
+        "the same at 100 queries": ("", deit.SHORT_SQUARE.gain(), ""),
         "the paper's EoT PGD-20, which has the weights": (
             f"{pgd.reported:+.2f}",
             deit.PGD.gain(),

@@ -242,9 +242,9 @@ for (attack, method), verdict in gains.verdicts.items():
 # %% [markdown]
 # ## As the authors' code runs it
 #
-# The released code differs from the supplement in two ways that bear on this table. At inference
-# it adds the token $r$ itself, where training adds the term $R(X, r)$. And its default for Square
-# is 100 queries, where the supplement says 5,000. We attack the first seed's weights in both ways.
+# The code behind Table S1 was not released. The code that was released adds the token $r$ itself
+# at inference, where training adds the term $R(X, r)$. And it is our hypothesis that Table S1's
+# Square had far fewer than its stated 5,000 queries. We attack the first seed's weights both ways.
 
 # %%
 follows_the_code = settings.released_code_images and {"vanilla", "reit"} <= labels.keys()
