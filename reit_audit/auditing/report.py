@@ -13,7 +13,7 @@ from reit_audit.auditing.sentences import ATTACKERS, Contest, without_baseline
 from reit_audit.comparison import accuracy
 from reit_audit.results import Estimate, Result
 from reit_audit.verdicts import has_learned
-from reit_core.runtime.files import write_atomically
+from reit_core.runtime.outputs import Outputs
 
 DEFENDED, BASELINE, NOISE = "defended", "baseline", "pixel noise"
 ATTACKS = ("clean", *ATTACKERS)
@@ -59,9 +59,8 @@ class AuditReport:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML page that needs no other file and no network."""
-        path = Path(path).expanduser()
-        write_atomically(path, page.document(self.title, self._repr_html_()))
-        return path
+        path = Path(path)
+        return Outputs(path.parent).write(path.name, page.document(self.title, self._repr_html_()))
 
     def _repr_html_(self) -> str:
         return page.article(

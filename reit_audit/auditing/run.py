@@ -160,7 +160,7 @@ def audit(
         runs: dict[str, dict[int, dict[str, Result]]] = {name: {} for name in models}
         for number, (budget, name) in enumerate(product(stages, models), 1):
             heading = f"{number} of {len(stages) * len(models)}: {name}, {budget:,} queries"
-            folder = None if out is None else Path(out, name.replace(" ", "_"))
+            folder = None if out is None else Path(out, name.replace(" ", "_")).expanduser()
             runs[name][budget] = run(
                 name, **stages[budget], out=folder, progress=progress and heading
             )

@@ -58,12 +58,16 @@ def write_atomically(path: Path, content: bytes | str, *, backup: Path | None = 
 
 
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+    write_atomically(path, json_text(kind, content))
+
+
+def json_text(kind: str, content: Mapping[str, Any]) -> str:
     """One top-level key to a line, so that a long list of outcomes stays one line."""
     lines = (
         f" {json.dumps(key)}: {json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
         for key, value in _stamped(kind, content, {}).items()
     )
-    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:

@@ -5,33 +5,17 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 from tqdm import tqdm
 
-# `reit reproduce` names a file here, and shows in the terminal what its kernel appends to it.
-STATUS_VARIABLE = "REIT_STATUS_FILE"
-BAR, NOTICE = "bar ", "notice "
+# Set in the kernels of `reit reproduce`, which show progress in its terminal after this prefix.
+PREFIX_VARIABLE = "REIT_PREFIX"
 GAUGE_FORMAT = "{l_bar}{bar}| {elapsed}"
 _SHOWS_NOTICES = ContextVar("shows notices", default=True)
-
-
-class _StatusFile:
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-
-    def write(self, text: str) -> None:
-        if line := " ".join(text.split()):
-            # A full disk is for the job's own write to report.
-            path = Path(os.environ[STATUS_VARIABLE])
-            with suppress(OSError), path.open("a", encoding="utf-8") as file:
-                file.write(f"{self.prefix}{line}\n")
-
-    def flush(self) -> None:
-        pass
 
 
 def _first_rank() -> bool:
@@ -40,15 +24,16 @@ def _first_rank() -> bool:
 
 def progress_bar(title: str, total: int, unit: str, *, done: int = 0, show: bool = True) -> Any:
     """A tqdm bar that stays silent for short jobs, and writes to a log twice a minute."""
-    options: dict[str, Any]
-    if STATUS_VARIABLE in os.environ:
-        options = {"file": _StatusFile(BAR), "mininterval": 1, "delay": 0.5, "ascii": " #"}
-    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
+    prefix = os.environ.get(PREFIX_VARIABLE)
+    file: Any = sys.stderr if prefix is None else sys.__stderr__
+    options: dict[str, Any] = {"mininterval": 30, "maxinterval": 60, "delay": 30}
+    if file.isatty():
+        options = {"mininterval": 0.5, "delay": 2, "dynamic_ncols": True}
+    elif prefix is None and "ipykernel" in sys.modules:
         options = {"mininterval": 0.5, "delay": 2}
-    else:
-        options = {"mininterval": 30, "maxinterval": 60, "delay": 30}
     return tqdm(
-        desc=title,
+        desc=f"{prefix or ''}{title}",
+        file=file,
         total=total,
         initial=done,
         unit=unit,
@@ -96,11 +81,25 @@ def notice(message: str) -> None:
     """Tell the user something about the run that is not a result."""
     if not (_first_rank() and _SHOWS_NOTICES.get()):
         return
-    if STATUS_VARIABLE in os.environ:
-        _StatusFile(NOTICE).write(message)
+    if (prefix := os.environ.get(PREFIX_VARIABLE)) is not None:
+        _once_in_a_row(prefix + message)
     else:
         in_jupyter = type(sys.stderr).__module__.startswith("ipykernel")  # it shows stderr in red
         tqdm.write(message, file=sys.stdout if in_jupyter else sys.stderr)
+
+
+@lru_cache(maxsize=1)
+def _once_in_a_row(line: str) -> None:
+    """Notebooks that share results wait for each other in turn, many times over."""
+    say(line, sys.__stderr__)
+
+
+def say(line: str, file: Any = None) -> None:
+    """Print a line over any kernel's bar, in one write, since several kernels print."""
+    file = file or sys.stderr
+    if _first_rank():
+        erase = "\r\033[K" if file.isatty() else ""
+        print(f"{erase}{line}\n", end="", file=file, flush=True)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from reit_audit.callables import as_module
 from reit_core.method.backbones import Classifier
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device
-from reit_core.runtime.files import write_atomically
+from reit_core.runtime.outputs import Outputs
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import ImageSize, read_value, unknown
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
@@ -30,6 +30,8 @@ from reit_study.data.datasets import Data
 
 def audit_command(args: Namespace) -> None:
     out = output_folder(args)
+    outputs = Outputs(out)
+    outputs.check("audit.csv", "audit.html")
     typed = [args.model, *([args.baseline] if args.baseline else [])]
     checkpoints = [name for name in typed if not _is_python(name)]
     saved = checkpoint_settings(checkpoints[0]) if checkpoints else {}
@@ -59,7 +61,7 @@ def audit_command(args: Namespace) -> None:
         **effort,
     )
     if ranks.rank() == 0:
-        write_atomically(out / "audit.csv", report.table.to_csv(float_format="%.8g"))
+        outputs.write("audit.csv", report.table.to_csv(float_format="%.8g"))
         page = report.save(out / "audit.html")
         print(f"{report}\n\nThe page is {page}")
 

@@ -58,8 +58,8 @@ def _reproduce(args: Namespace) -> None:
     from reit_study.command.runner import dry_run, reproduce
 
     if run.records is not None:
-        if run.fresh or run.dry_run:
-            raise ValueError("--records computes nothing, so it takes no --fresh or --dry-run.")
+        if run.fresh or run.dry_run or run.recompute:
+            raise ValueError("--records computes nothing: leave out fresh, dry-run and recompute.")
         folder = results_folder(run.records)
         names = args.notebooks or [n for n in ALL_NOTEBOOKS if (folder / f"{n}.json").exists()]
         if not names:
@@ -69,8 +69,10 @@ def _reproduce(args: Namespace) -> None:
         return
     usual = (*NOTEBOOKS, "pretrained") if "reit_calibrated" in settings.methods else NOTEBOOKS
     names = args.notebooks or list(usual)
-    draws = not (run.fresh or run.dry_run) and _is_the_shipped_deit_study(names, settings, out)
-    if draws:
+    draws = "recompute" in run.model_fields_set and not run.recompute
+    computes = run.fresh or run.dry_run or run.recompute
+    if not (draws or computes) and _is_the_shipped_deit_study(names, settings, out):
+        draws = True
         print("Drawing the shipped records. To compute them anew, add --fresh.", file=sys.stderr)
     parameters = overrides | {"recompute": not draws, "fresh": run.fresh}
     if run.keep is not None:
@@ -101,6 +103,8 @@ def _jobs(given: int | None, settings: Settings) -> int:
 def _train(args: Namespace) -> None:
     run, method = _run_of(args), method_name(args.method)
     settings = profile_settings(**_overrides(args))
+    if run.records is not None or run.dry_run:
+        raise ValueError("`records` and `dry_run` are for notebooks: use `reit reproduce`.")
     out = run.folder(settings)
     # The default folder is shared by all methods, so each gets a subfolder for its checkpoint.
     folder = out if run.out else out / method.rpartition(":")[2]
@@ -155,16 +159,24 @@ _COMMANDS: dict[str, Any] = {
 
 
 def _run_of(args: Namespace) -> Run:
-    return Run.read({key: value for key, value in vars(args).items() if key in Run.model_fields})
+    """Where and whether to compute. A flag and its name under --set mean the same."""
+    flags = {key: value for key, value in vars(args).items() if value}
+    return Run.read({k: v for k, v in (flags | _typed(args)).items() if k in Run.model_fields})
 
 
-def _overrides(args: Namespace) -> dict[str, Any]:
-    values = {"profile": args.profile}
-    for item in args.set:
+def _typed(args: Namespace) -> dict[str, Any]:
+    values = {}
+    for item in getattr(args, "set", ()):
         key, equals, value = (part.strip() for part in item.partition("="))
         if not equals:
             raise ValueError(f"--set takes KEY=VALUE with no spaces, not {item!r}.")
         values[key.replace("-", "_")] = value
+    return values
+
+
+def _overrides(args: Namespace) -> dict[str, Any]:
+    values = {"profile": args.profile}
+    values |= {key: value for key, value in _typed(args).items() if key not in Run.model_fields}
     for key in ("data", "splits", "classes"):
         if getattr(args, key):
             values[key] = getattr(args, key)

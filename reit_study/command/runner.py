@@ -10,15 +10,20 @@ from typing import Any
 
 from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
-from reit_core.runtime.progress import notice
+from reit_core.runtime.outputs import Outputs
+from reit_core.runtime.progress import notice, say
+from reit_core.runtime.seeds import digest
 from reit_core.runtime.signals import stop_requests
-from reit_study.command.kernel import Launch, execute, read_notebook, say
+from reit_study.command.kernel import Launch, execute
+from reit_study.command.notebooks import newer_script, read_notebook
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
+from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.resources import notebook_file
-from reit_study.settings.run import STARTED_VARIABLE, usable_cores
+from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
 
 TIMED = "cost"  # the notebook that needs the machine to itself
 LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")
+_HOW_IT_RUNS = Run.model_fields.keys() - {"records"}  # these change no result
 _WRITING_PAGES = threading.Lock()
 
 
@@ -31,6 +36,9 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
     paths = _notebooks(names)
     if jobs > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("Under torchrun, notebooks run one at a time. Leave out --jobs.")
+    if _writes():
+        for path in paths:
+            _check_outputs(path, Outputs(out))
     command = " ".join(["reproduce", *names])
     began = begin_fresh_run(out, command) if parameters.get("fresh") else time.time()
     together = [path for path in paths if jobs == 1 or path.stem != TIMED]
@@ -57,7 +65,7 @@ def _run_group(
         if errors:
             return
         try:
-            _run_notebook(path, parameters, out, launch)
+            _run_notebook(path, parameters, Outputs(out, began), launch)
         except BaseException as error:
             errors.append(error)
             if not isinstance(error, OutOfTime):  # at the time limit each stops by itself
@@ -70,18 +78,24 @@ def _run_group(
         raise errors[0]
 
 
-def _run_notebook(path: Path, parameters: dict[str, Any], out: Path, launch: Launch) -> None:
+def _run_notebook(path: Path, parameters: dict[str, Any], outputs: Outputs, launch: Launch) -> None:
     if launch.stop.is_set():  # before its earlier pages are cleared
         raise KeyboardInterrupt
     say(f"{path.stem} ...")
-    start = time.monotonic()
-    executed = _cleared_place(out, path) if _writes() else None
-    try:
-        execute(path, parameters | {"out": str(out)}, executed, launch)
-    finally:
-        if executed is not None and executed.exists():
-            with _WRITING_PAGES:
-                _write_pages(executed, out)
+    start, copy = time.monotonic(), f"notebooks/{path.stem}"
+    settings = digest(sorted(item for item in parameters.items() if item[0] not in _HOW_IT_RUNS))
+    request = digest(settings, _code(path))
+
+    def save(executed: str) -> None:
+        with _WRITING_PAGES:
+            _write_pages(
+                outputs.write(f"{copy}.ipynb", executed, request), outputs, request, settings
+            )
+
+    if _writes():  # or a run that fails would show the last one's findings
+        outputs.clear(f"{copy}.html", request)
+        outputs.clear(f"pages/{path.stem}.json", ANY_REQUEST)
+    execute(path, parameters | {"out": str(outputs.folder)}, save if _writes() else None, launch)
     say(f"  {path.stem} done in {_duration(time.monotonic() - start)}")
 
 
@@ -120,32 +134,36 @@ def _notebooks(names: list[str]) -> list[Path]:
     paths = list(dict.fromkeys(map(notebook_file, names)))
     for path in paths:
         read_notebook(path)
+        if script := newer_script(path):
+            say(f"{script} is newer than the notebook that it is paired with, so it is what runs.")
         if sum(other.stem == path.stem for other in paths) > 1:
             raise ValueError(f"Two notebooks are called {path.stem}, and would share their pages.")
     return paths
 
 
-def _cleared_place(out: Path, notebook: Path) -> Path:
-    """Remove the notebook's old pages, and return the path for its executed copy."""
-    executed = out / "notebooks" / f"{notebook.stem}.ipynb"
+def _code(notebook: Path) -> str:
+    return "\n".join(cell.source for cell in read_notebook(notebook).cells)
+
+
+def _check_outputs(notebook: Path, outputs: Outputs) -> None:
+    copy = f"notebooks/{notebook.stem}"
+    executed = outputs.folder / f"{copy}.ipynb"
     if executed.resolve() in (notebook.resolve(), notebook.with_suffix(".ipynb").resolve()):
         raise ValueError(f"The run would write over {executed}. Choose another --out.")
-    executed.parent.mkdir(parents=True, exist_ok=True)
-    executed.with_suffix(".html").unlink(missing_ok=True)
-    (out / "pages" / f"{notebook.stem}.json").unlink(missing_ok=True)
-    return executed
+    planned = planned_files(notebook.stem, _code(notebook))
+    outputs.check("index.html", f"{copy}.ipynb", f"{copy}.html", *planned)
 
 
-def _write_pages(executed: Path, out: Path) -> None:
+def _write_pages(executed: Path, outputs: Outputs, request: str, settings: str) -> None:
     """A page that fails must neither end the run nor hide the notebook's own error."""
-    from reit_study.report.pages import render_notebook, write_index  # slow, and kernels need none
+    from reit_study.report.pages import render_index, render_notebook  # slow to import
 
-    for page, write in (
-        (executed.with_suffix(".html"), lambda: render_notebook(executed)),
-        (out / "index.html", lambda: write_index(out)),
+    for page, render, asked in (
+        (f"notebooks/{executed.stem}.html", lambda: render_notebook(executed), request),
+        ("index.html", lambda: render_index(outputs.folder), settings),
     ):
         try:
-            write()
+            outputs.write(page, render(), asked)
         except Exception as error:  # nbconvert's failures have no common base
             notice(f"Warning: {page} was not written ({type(error).__name__}: {error}).")
 

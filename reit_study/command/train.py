@@ -1,10 +1,12 @@
 """`reit train`: one model, through the store."""
 
+import filecmp
 from pathlib import Path
 
 from reit_core.runtime import ranks
-from reit_core.runtime.files import write_atomically
+from reit_core.runtime.outputs import Outputs
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
+from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
 from reit_study.settings.profiles import Settings, changed_settings
 
@@ -12,6 +14,10 @@ from reit_study.settings.profiles import Settings, changed_settings
 def train_command(
     method: str, settings: Settings, out: Path, fresh: bool, to: Path, keep: str | None = None
 ) -> None:
+    outputs = Outputs(to.parent)
+    if to.is_file():
+        _check_replaceable(to, outputs, settings, out / "store")
+    outputs.check(to.name)
     command = f"train {method}"
     since = begin_fresh_run(out, command) if fresh else None
     study = Study("train", changed_settings(settings, methods=[method]), out, since, keep)
@@ -20,7 +26,7 @@ def train_command(
     if ranks.rank() > 0:
         return
     assert model.path is not None
-    write_atomically(to, model.path.read_bytes())
+    outputs.write(to.name, model.path.read_bytes())
     end_fresh_run(out, command)
     ((_, record, status),) = study.served.values()
     best = model.history[record["result"]["best_epoch"] - 1]
@@ -29,3 +35,14 @@ def train_command(
         f"{best['clean']:.1%} clean and {best['robust']:.1%} under PGD-10 on the validation split."
     )
     print(to)
+
+
+def _check_replaceable(file: Path, outputs: Outputs, settings: Settings, store: Path) -> None:
+    start = settings.weights and Path(settings.weights).expanduser().resolve()
+    if start in (file.resolve(), file.parent.resolve()):
+        raise ValueError(
+            f"The run starts from {file}, and would write its result there. Choose another --out."
+        )
+    # A copy of a stored model is ours, even in a folder that has no list of our files.
+    if any(filecmp.cmp(file, stored, shallow=False) for stored in store.glob(f"*/{CHECKPOINT}")):
+        outputs.claim(file.name, file.read_bytes())

@@ -12,7 +12,8 @@ from urllib.parse import quote
 import nbformat
 from nbconvert import HTMLExporter
 
-from reit_core.runtime.files import read_json, write_atomically
+from reit_core.runtime.files import read_json
+from reit_core.runtime.outputs import Outputs
 from reit_study.report.explanations import explained, with_mathml
 from reit_study.report.markup import SUMMARY_TAG, badge, summary_box
 
@@ -78,8 +79,8 @@ nav a { color: #0b5cad; text-decoration: underline }
 </style>"""
 
 
-def render_notebook(path: Path) -> None:
-    """Write the notebook as HTML beside it, with equations in MathML in place of MathJax."""
+def render_notebook(path: Path) -> str:
+    """The notebook as a page that lies beside it, with equations in MathML in place of MathJax."""
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
@@ -93,8 +94,7 @@ def render_notebook(path: Path) -> None:
         f'<a href="{quote(path.name)}" download>This notebook as .ipynb</a></nav>'
     )
     page = page.replace("</head>", f"{_NOTEBOOK_STYLE}</head>", 1)
-    page = page.replace("<main>", f"{navigation}<main>", 1)
-    write_atomically(path.with_suffix(".html"), page)
+    return page.replace("<main>", f"{navigation}<main>", 1)
 
 
 def _move_the_answer_up(cells: list[nbformat.NotebookNode]) -> None:
@@ -108,10 +108,10 @@ def _move_the_answer_up(cells: list[nbformat.NotebookNode]) -> None:
                 return
 
 
-def write_index(out: Path) -> Path:
+def render_index(out: Path) -> str:
     """One page of all that the notebooks under `out` found, the paper's before the user's own."""
-    files = {path.stem: path for path in sorted(out.glob("notebooks/*.ipynb"))}
-    files |= {path.stem: path for path in sorted(out.glob("notebooks/*.html"))}
+    found = [*sorted(out.glob("notebooks/*.ipynb")), *sorted(out.glob("notebooks/*.html"))]
+    files = {path.stem: path for path in found if Outputs(out).owns(f"notebooks/{path.name}")}
     names = dict.fromkeys([*(name for name in READING_ORDER if name in files), *files])
     pages = {name: _page(out, name) for name in names}
     cells = {name: _cells(files[name].with_suffix(".ipynb")) for name in names}
@@ -123,8 +123,7 @@ def write_index(out: Path) -> Path:
         parts.append(f'<h2 id="{quote(name)}">{titles[name]} {notebook}</h2>')
         summary = summary_box(page["summary"]) if page.get("summary") else ""
         parts += explained([] if "problem" in page else cells[name], page["blocks"], summary)
-    write_atomically(out / "index.html", "\n".join([*parts, "</html>\n"]))
-    return out / "index.html"
+    return "\n".join([*parts, "</html>\n"])
 
 
 def _page(out: Path, name: str) -> Page:

@@ -13,11 +13,15 @@ import matplotlib.pyplot as plt
 from IPython.display import HTML, Image, display
 from matplotlib.figure import Figure
 
-from reit_core.runtime.files import write_atomically, write_json
-from reit_core.runtime.progress import STATUS_VARIABLE, notice
+from reit_core.runtime.files import json_text
+from reit_core.runtime.outputs import Outputs
+from reit_core.runtime.progress import PREFIX_VARIABLE, notice
 from reit_study.data.parts import printable
 from reit_study.report.markup import files_line, summary_box, verdict_line
+from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.report.tables import Table
+from reit_study.resources import PAPER_NOTEBOOKS
+from reit_study.settings.run import STARTED_VARIABLE
 
 HEADING_INCHES = 0.22
 FOOTER_LETTERS_PER_INCH = 18.7
@@ -29,7 +33,13 @@ class Report:
 
     def __init__(self, name: str, describe: Callable[[], dict[str, str]], out: Path | None) -> None:
         self.name, self.describe = name, describe
-        self.out = out if os.environ.get("RANK", "0") == "0" else None
+        self.outputs = None
+        if out is not None and os.environ.get("RANK", "0") == "0":
+            began = os.environ.get(STARTED_VARIABLE)
+            self.outputs = Outputs(out, float(began) if began else None)
+            script = PAPER_NOTEBOOKS / f"{name}.py"
+            code = script.read_text("utf-8") if script.exists() else ""
+            self.outputs.check(*planned_files(name, code))
         self.blocks: list[str] = []
         self.lead: list[str] = []  # the blocks that open index.html
         self.changed = ""  # the settings that differ from the profile
@@ -61,9 +71,9 @@ class Report:
     ) -> None:
         context = self._context(context)
         table = Table(list(rows), f"{caption} {_sentence(context)}", formats or {})
-        self._write(f"tables/{name}.csv", table.csv(context))
-        self._write(f"tables/{name}.md", table.markdown())
-        self._write(f"tables/{name}.tex", table.latex())
+        self.write(f"tables/{name}.csv", table.csv(context))
+        self.write(f"tables/{name}.md", table.markdown())
+        self.write(f"tables/{name}.tex", table.latex())
         self._add(table.html())
         self.blocks.append(files_line(f"tables/{name}", "csv", "tex", "md"))
 
@@ -103,9 +113,9 @@ class Report:
             return buffer.getvalue()
 
         picture = rendered("png", 160, "Software")
-        self._write(f"figures/{name}.png", picture)
-        if self.out is not None:
-            self._write(f"figures/{name}.pdf", rendered("pdf", 300, "CreationDate"))
+        self.write(f"figures/{name}.png", picture)
+        if self.outputs is not None:
+            self.write(f"figures/{name}.pdf", rendered("pdf", 300, "CreationDate"))
         plt.close(figure)
         width = round(SHOWN_DPI * figure.get_figwidth())
         image = Image(picture, width=width, metadata={"alt": caption})  # Colab's Image has no alt=
@@ -137,12 +147,16 @@ class Report:
     def finish(self, summary: str, provenance: list[dict[str, Any]]) -> None:
         table = Table(provenance, "Where each result came from.", {}).html() if provenance else ""
         self._add(f"<details><summary>{html.escape(summary)}</summary>{table}</details>")
-        if self.out is not None:
-            keys = "blocks", "lead", "claims", "summary", "setting"
-            page = {key: getattr(self, key) for key in keys}
-            write_json(self.out / "pages" / f"{self.name}.json", "page", page)
-        if STATUS_VARIABLE in os.environ:
+        keys = "blocks", "lead", "claims", "summary", "setting"
+        page = json_text("page", {key: getattr(self, key) for key in keys})
+        self.write(f"pages/{self.name}.json", page, ANY_REQUEST)
+        if PREFIX_VARIABLE in os.environ:
             notice(summary)
+
+    def write(self, name: str, content: bytes | str, request: str | None = None) -> None:
+        """A file under `out`, by the rule of `Outputs`."""
+        if self.outputs is not None:
+            self.outputs.write(name, content, request)
 
     def _context(self, given: dict[str, str]) -> dict[str, str]:
         # A notebook that names all three needs no data set loaded.
@@ -153,10 +167,6 @@ class Report:
     def _add(self, block: str) -> None:
         self.blocks.append(block)
         display(HTML(block))
-
-    def _write(self, name: str, content: bytes | str) -> None:
-        if self.out is not None:
-            write_atomically(self.out / name, content)
 
 
 def _add_heading(figure: Figure, words: list[str]) -> None:

@@ -1,8 +1,6 @@
 import json
 import re
-import signal
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,6 @@ from studies import photos
 
 from reit_core import load_checkpoint
 from reit_study.command import runner
-from reit_study.command.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 NOTEBOOK = """# %% tags=["parameters"]
@@ -25,23 +22,6 @@ import beside
 with open(beside.NAME, "w") as file:
     print(gc.get_threshold()[0], data, out, *methods, sep="\\n", file=file)
 """
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    before = signal.getsignal(signal.SIGTERM)
-
-    def call(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    yield call
-    signal.signal(signal.SIGTERM, before)
 
 
 @pytest.mark.slow
@@ -127,6 +107,9 @@ def test_a_notice_that_repeats_the_last_is_left_out(cli, tmp_path):
         ("table_s1 --profile deit --out begun", True),
         ("table_s1 ablations --profile deit", True),
         ("table_s1 --profile cpu", True),
+        ("table_s1 --profile deit --set recompute=true", True),
+        ("table_s1 --profile deit --set fresh=yes", True),
+        ("table_s1 --profile deit --set out=begun keep=all time_limit=1h records=none", True),
     ],
 )
 def test_only_the_shipped_deit_study_is_drawn_and_not_computed(line, computes, cli, monkeypatch):
@@ -151,6 +134,8 @@ def test_only_the_shipped_deit_study_is_drawn_and_not_computed(line, computes, c
         ("reproduce --jobs 0", "1 or more"),
         ("reproduce --time-limit 30", "with its unit"),
         ("reproduce --records .", "no records/"),
+        ("reproduce --set records=.", "no records/"),
+        ("train --method reit --set dry_run=true", "for notebooks"),
         ("reproduce --data . --out results", "inside the data folder"),
         ("train", "--method"),
         ("train --method riet", "Did you mean 'reit'"),

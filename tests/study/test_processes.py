@@ -28,6 +28,16 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Validation accuracy stays"),
 ]
 CPU = {"device": "cpu"}
+SAYS_WHEN_IT_TRAINS = """# %% tags=["parameters"]
+from pathlib import Path
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from reit_study import open_study
+
+# %%
+study = open_study("mine")
+with register_optimizer_step_post_hook(lambda *_: Path("training").touch()):
+    study.train("vanilla")
+"""
 
 
 def arguments(settings):
@@ -70,11 +80,9 @@ def test_kill_9_then_two_runs_at_once_end_on_the_unbroken_weights(tmp_path):
 
 def test_sigterm_stops_the_notebooks_kernel_after_it_has_saved(tmp_path):
     settings = {"epochs": 1000, "save_seconds": 10_000}
-    process = start(
-        reit("reproduce", "table_s1", "--out", tmp_path, *arguments(settings)),
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-    )
-    wait_until(lambda: any("step" in f.read_text() for f in tmp_path.glob("*/status")), process)
+    (tmp_path / "mine.py").write_text(SAYS_WHEN_IT_TRAINS)
+    process = start(reit("reproduce", "mine.py", "--out", ".", *arguments(settings)), cwd=tmp_path)
+    wait_until((tmp_path / "training").exists, process)
     process.send_signal(signal.SIGTERM)
     text, _ = process.communicate(timeout=120)  # the kernel shares the pipe, so it has ended too
     assert process.returncode == 130

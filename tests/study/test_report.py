@@ -16,6 +16,7 @@ from reit_audit.attacks.square import Square
 from reit_audit.target import Target, margin
 from reit_core import token_mode
 from reit_core.runtime.files import write_json
+from reit_core.runtime.outputs import Outputs
 from reit_core.runtime.seeds import seeded
 from reit_study.command.arguments import parser
 from reit_study.experiments.trace import closest_calls, luckiest, square_trace
@@ -30,9 +31,8 @@ HOSTILE = "<img src=x onerror=alert(1)> & $x$"
 
 
 def finished(out, name, title, setting):
-    (out / "notebooks").mkdir(exist_ok=True)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_markdown_cell(f"# {title}")])
-    nbformat.write(notebook, out / "notebooks" / f"{name}.ipynb")
+    Outputs(out).write(f"notebooks/{name}.ipynb", nbformat.writes(notebook))
     report = Report(name, dict, out)
     report.setting = setting
     return report
@@ -47,7 +47,7 @@ def test_a_users_text_stays_text_in_a_browser(tmp_path):
     report.answer(HOSTILE)
     report.finish("", [])
     with browser_page() as page:
-        page.goto(pages.write_index(tmp_path).as_uri())
+        page.goto(Outputs(tmp_path).write("index.html", pages.render_index(tmp_path)).as_uri())
         assert page.locator("img").count() == 0
         assert page.locator("#claims td").all_inner_texts() == [HOSTILE] * 3
         assert page.get_by_role("link", name="CSV").get_attribute("href") == "tables/c%20%23d.csv"
@@ -58,7 +58,7 @@ def test_the_index_tells_runs_apart_and_still_shows_a_released_page(tmp_path):
     finished(tmp_path, "table_s1", "Two?", "A large model.").finish("", [])
     finished(tmp_path, "cost", "Three", "")
     write_json(tmp_path / "pages" / "cost.json", "page", {"blocks": ["<p>as released</p>"]})
-    text = re.sub("<[^>]+>", "", pages.write_index(tmp_path).read_text("utf-8"))
+    text = re.sub("<[^>]+>", "", pages.render_index(tmp_path))
     assert "In audit. A small model." in text
     assert "In table_s1. A large model." in text
     assert "Three notebook\nas released" in text
@@ -74,7 +74,7 @@ def test_the_index_sets_each_table_under_the_prose_that_explains_it(tmp_path):
         cells.append(nbformat.v4.new_code_cell("hidden()", outputs=[shown]))
     report.finish("The end.", [])
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "notebooks" / "mine.ipynb")
-    page = pages.write_index(tmp_path).read_text("utf-8")
+    page = pages.render_index(tmp_path)
     in_order = (
         "The opening.*<h3>On the first.*<msub>.*The first table.*first.csv"
         ".*<h3>On the second.*The second table.*second.csv.*The end"
