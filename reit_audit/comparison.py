@@ -7,12 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from reit_audit.results import Estimate, Result, bootstrap, same_images, settled
+from reit_audit.results import Estimate, Result, bounded_mean, same_images, settled
 from reit_core.runtime.settings import unknown
 
 # What `evaluate` returns, or a part of it. A sequence has one entry for each training seed.
 Evaluation = Result | Mapping[Any, Result | Sequence[Result]]
 Evaluations = Evaluation | Sequence[Evaluation]
+
+IMAGES_ALONE = "images alone"
+THESE_TWO = "for these two trained models"
 
 
 def percent(estimate: Estimate) -> Estimate:
@@ -22,32 +25,26 @@ def percent(estimate: Estimate) -> Estimate:
 def accuracy(*seeds: Result) -> Estimate:
     """Percent, averaged over training seeds. The interval is over images alone."""
     _require_same_images(seeds)
-    return percent(bootstrap(_mean_outcomes(seeds)))
+    return percent(bounded_mean(_mean_outcomes(seeds)))
 
 
-def paired_gain(
-    ours: Sequence[Result], baseline: Sequence[Result], *, one_seed_allowance: float = 0.0
-) -> Estimate:
+def paired_gain(ours: Sequence[Result], baseline: Sequence[Result]) -> Estimate:
     """Points by which `ours` is ahead on the same images, from one result per training seed.
 
-    The interval joins, in quadrature, a bootstrap over images and Student's t over seeds. One
-    seed on each side shows no spread, so `one_seed_allowance` (in points) stands in for it.
+    The interval joins, in quadrature, that over images and Student's t over seeds. With one seed on
+    each side it is about those two trained models, and says nothing of another training.
     """
     _require_same_images([*ours, *baseline])
     differences = _mean_outcomes(ours) - _mean_outcomes(baseline)
-    value, low, high = percent(bootstrap(differences, lowest=-1))
-    if len(ours) == len(baseline) == 1:
-        spread = one_seed_allowance
-    else:
-        spread = _seed_half_width(ours, baseline)
-    below, above = np.hypot([value - low, high - value], spread).tolist()
-    return Estimate(value, settled(value - below), settled(value + above))
+    value, low, high = percent(bounded_mean(differences, lowest=-1))
+    below, above = np.hypot([value - low, high - value], _seed_half_width(ours, baseline)).tolist()
+    return Estimate(value, settled(max(value - below, -100)), settled(min(value + above, 100)))
 
 
 def interval_over(ours: Sequence[Result], baseline: Sequence[Result]) -> str:
     """What the interval of `paired_gain` has measured."""
     if len(ours) == len(baseline) == 1:
-        return "images alone"
+        return IMAGES_ALONE
     if len(ours) == 1 or len(baseline) == 1:
         return "images and one model's seeds"
     return "images and seeds"
@@ -95,19 +92,19 @@ def as_table(comparison: pd.DataFrame, decimals: int = 1) -> pd.DataFrame:
     """A frame from `compare` as a paper prints it. Follow with `.to_latex(escape=True)`."""
 
     def cell(row: Any, column: str, sign: str = "") -> str:
-        parts = (row[column], row[f"{column}_low"], row[f"{column}_high"])
-        return "{} [{}, {}]".format(*(f"{part:{sign}z.{decimals}f}" for part in parts))
+        estimate = Estimate(row[column], row[f"{column}_low"], row[f"{column}_high"])
+        return f"{estimate:{sign}.{decimals}f}".replace("−", "-")  # which pdflatex can set
 
     rows = []
     for _, row in comparison.iterrows():
-        has_gain = pd.notna(row["gain"])
+        over = row["gain_over"] if pd.notna(row["gain_over"]) else ""
         rows.append(
             {
                 "attack": str(row["attack"]),
                 "model": str(row["model"]),
                 "accuracy [95% over images]": cell(row, "accuracy"),
-                "gain [95%]": cell(row, "gain", "+") if has_gain else "",
-                "gain's interval is over": row["gain_over"] if pd.notna(row["gain_over"]) else "",
+                "gain [95%]": cell(row, "gain", "+") if pd.notna(row["gain"]) else "",
+                "gain's interval is over": f"{over}, {THESE_TWO}" if over == IMAGES_ALONE else over,
             }
         )
     return pd.DataFrame(rows).set_index(["attack", "model"])

@@ -1,44 +1,76 @@
 """Outcomes per image, and the intervals that follow from them."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import comb
+from scipy.special import betaincinv, comb
 
-RESAMPLES = 10_000
-UNITS = 10**11  # of an outcome of 1; the sum over 90 million images still fits 64 bits
 MARK = 4  # hex digits for each image in `Result.marks`
+AHEAD, BEHIND, UNCLEAR = "ahead", "behind", "unclear"
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% interval."""
+    """A value and its 95% interval. In an f-string, `{gain:+.1f}` gives "+1.2 [−0.3, +2.7]"."""
 
     value: float
     low: float
     high: float
 
+    @property
+    def standing(self) -> str:
+        """For a difference: ahead or behind if it is statistically significant, or else unclear."""
+        return AHEAD if self.low > 0 else BEHIND if self.high < 0 else UNCLEAR
 
-def bootstrap(outcomes: ArrayLike, lowest: float = 0.0) -> Estimate:
-    """The mean of outcomes in [`lowest`, 1], with a percentile interval over images."""
-    # Whole numbers add up to the same sum in any order, and so on any processor.
-    units = np.rint(np.asarray(outcomes, float) * UNITS).astype(np.int64)
-    values, counts = np.unique(units, return_counts=True)
-    n = int(counts.sum())
-    mean = settled(int(values @ counts) / n / UNITS)
-    if len(values) == 1:
-        # Resampling sees no spread, yet up to this share of images could differ unseen.
-        unseen = float(1 - 0.025 ** (1 / n))
-        return Estimate(mean, mean - unseen * (mean - lowest), mean + unseen * (1 - mean))
-    sums = np.random.default_rng(0).multinomial(n, counts / n, RESAMPLES) @ values
-    low, high = np.quantile(sums / n / UNITS, [0.025, 0.975])
-    return Estimate(mean, settled(low), settled(high))
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        return "{} [{}, {}]".format(*(number(part, spec) for part in self))
+
+
+def number(value: float, spec: str = ".1f") -> str:
+    """As `format`, with a true minus sign, and none before a zero."""
+    is_tiny = abs(value) < 1e-4  # such as a relative error, whose digits `settled` would cut
+    without_negative_zero = re.sub(r"^[-+ ]?(?!z)", r"\g<0>z", spec, count=1)
+    return format(value if is_tiny else settled(value), without_negative_zero).replace("-", "−")
+
+
+def points(gain: Estimate, spec: str = "+.1f") -> str:
+    """A gain in a sentence, as in "+1.2 points [−0.3, +2.7]"."""
+    return format(gain, spec).replace(" [", " points [")
 
 
 def settled(value: float) -> float:
-    """The value without the rounding errors of its sum, which would decide how −0.05 prints."""
+    """The value without rounding errors, which would let the processor decide how −0.05 prints."""
     return round(float(value), 10) + 0.0  # adding 0.0 turns −0.0 into 0.0
+
+
+def bounded_mean(outcomes: ArrayLike, lowest: float = 0.0) -> Estimate:
+    """The mean of independent outcomes in [`lowest`, 1], with Gaffke's interval."""
+    values = np.asarray(outcomes, float)
+    low, high = -_upper_limit(-values, -lowest), _upper_limit(values, 1.0)
+    return Estimate(settled(values.mean()), settled(low), settled(high))
+
+
+bootstrap = bounded_mean  # until test_evaluate.py has switched
+
+
+def _upper_limit(values: NDArray[np.float64], bound: float) -> float:
+    """The 97.5% quantile of the mean under random (Dirichlet) weights, with one more at `bound`.
+
+    That one stands for the images that a sample can miss. The quantile is read from the Beta
+    distribution of the same range, mean and variance, so nothing is sampled. On outcomes of 0 and
+    1 that is exact, and gives Clopper and Pearson's limit.
+    """
+    least = values.min()
+    if least >= bound:
+        return bound
+    shares = (np.append(values, bound) - least) / (bound - least)
+    mean, variance = shares.mean(), shares.var() / (len(shares) + 1)
+    size = mean * (1 - mean) / variance - 1
+    return float(least + (bound - least) * betaincinv(mean * size, (1 - mean) * size, 0.975))
 
 
 @dataclass
@@ -75,7 +107,7 @@ class Result:
 
     @property
     def estimate(self) -> Estimate:
-        return bootstrap(self.outcomes)
+        return bounded_mean(self.outcomes)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -91,7 +123,7 @@ class Result:
         if count < 1 or 1 < self.draws < count:
             raise ValueError(f"{self.draws} draws cannot tell about {count} resubmissions.")
         count = min(count, self.draws)
-        return bootstrap(comb(self.correct, count) / comb(self.draws, count))
+        return bounded_mean(comb(self.correct, count) / comb(self.draws, count))
 
     def head(self, count: int) -> "Result":
         """The outcomes of the first images only."""
@@ -118,4 +150,4 @@ def paired_difference(first: Result, second: Result) -> Estimate:
     """Accuracy of `first` minus that of `second`, image by image."""
     if not same_images(first, second):
         raise ValueError("A paired difference needs the same images in the same order.")
-    return bootstrap(first.outcomes - second.outcomes, lowest=-1)
+    return bounded_mean(first.outcomes - second.outcomes, lowest=-1)

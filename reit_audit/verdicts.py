@@ -5,57 +5,58 @@ from dataclasses import dataclass
 
 from scipy import stats
 
-from reit_audit.comparison import interval_over, paired_gain
-from reit_audit.results import Estimate, Result
+from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.comparison import IMAGES_ALONE, THESE_TWO, interval_over, paired_gain
+from reit_audit.results import AHEAD, BEHIND, Estimate, Result, number, points
 
-ONE_SEED_ALLOWANCE = 2.0  # points, for the spread over trainings that one seed cannot show
 LEARNED = 1 / 3  # of the way from chance to 100%, in clean accuracy
 POWER = 0.8  # a run resolves a gain that it would detect this often
+MUCH_LESS = 0.5  # of the gain under stock Square
 
 SUPPORTED = "supported"
-MOSTLY_LOST = "mostly lost"  # the audit's word for a gain above 0 that has shrunk by over half
+UNCONFIRMED = "unconfirmed"
+MOSTLY_LOST = "mostly lost"
+LOWERS = "lowers accuracy"
 INCONCLUSIVE = "inconclusive"
 NO_GAIN = "no gain detected on this model"
 CONTRADICTED = "contradicted"
 NO_VERDICT = "no verdict"
 
 RULE = (
-    "The gain is ReiT minus vanilla on the same images. Its 95% interval joins, in quadrature, "
-    "a bootstrap over images and Student's t over training seeds "
-    f"(with one seed, a fixed {ONE_SEED_ALLOWANCE:g} points). A gain on this model is supported "
-    "if the interval lies above 0, and inconclusive if it reaches both 0 and the claimed gain. "
-    f'Otherwise the verdict is "{NO_GAIN}": only the model that a claim is about can contradict '
-    "it. There is no verdict where a model's clean accuracy is less than a third of the way from "
-    "chance to 100%."
+    "A gain is a method's accuracy minus vanilla's on the same images. It is statistically "
+    "significant if its 95% interval does not include 0. A significant gain is called "
+    f'"{SUPPORTED}", or "{UNCONFIRMED}" if the attack is known to overstate the accuracy of such '
+    f'a model. A significant loss is called "{LOWERS}". Any other result is "{INCONCLUSIVE}", or '
+    f"\"{NO_GAIN}\" if the interval ends below the paper's gain. Only the paper's own model and "
+    "recipe, with several training seeds, can contradict the paper. With one seed, the interval "
+    "and the verdict are about the two models that we trained. There is no verdict where a "
+    "model's clean accuracy is less than a third of the way from chance to 100%."
 )
 
 
 @dataclass(frozen=True)
 class Verdict:
-    word: str
+    finding: str  # SUPPORTED, LOWERS, ...
+    scope: str  # the models that it is about, if one training seed limits it
     gain: Estimate  # in points
     over: str  # what the gain's interval counts
     too_small: bool  # whether the run could miss a gain of the reported size
     evidence: str  # the numbers and their limits, in sentences
 
+    @property
+    def word(self) -> str:
+        """The finding with its scope, as in "supported for these two trained models"."""
+        if self.finding in (INCONCLUSIVE, NO_GAIN, NO_VERDICT):
+            return self.finding
+        return f"{self.finding} {self.scope}".strip()
+
     def __str__(self) -> str:
-        return (
-            f"{self.word} (too small a run for the reported gain)" if self.too_small else self.word
-        )
-
-
-def gain(reit: Sequence[Result], vanilla: Sequence[Result]) -> Estimate:
-    """Points, from one result per training seed. The interval counts images and seeds."""
-    return paired_gain(reit, vanilla, one_seed_allowance=ONE_SEED_ALLOWANCE)
-
-
-def verdict(measured: Estimate, claimed: float = 0.0, *, same_model: bool = False) -> str:
-    """The word for a gain. `claimed` is about another model unless `same_model`, or it is 0."""
-    if measured.low > 0:
-        return SUPPORTED
-    if measured.high >= claimed:
-        return INCONCLUSIVE
-    return CONTRADICTED if same_model or claimed == 0 else NO_GAIN
+        """For a table, which may be read without the evidence."""
+        if self.finding == UNCONFIRMED:
+            return f"{self.word} (the gain may be the attack's failure)"
+        if self.too_small:
+            return f"{self.word} (too small a run for the reported gain)"
+        return self.word
 
 
 def has_learned(clean_accuracy: float, classes: int) -> bool:
@@ -70,6 +71,18 @@ def smallest_resolved(measured: Estimate) -> float:
     return float(standard_error * (stats.norm.ppf(0.975) + stats.norm.ppf(POWER)))
 
 
+def share_left(gain: Estimate, under_square: Estimate) -> float | None:
+    """What is left of the gain under stock Square, if that is significant and has shrunk."""
+    if under_square.standing == AHEAD and gain.value < under_square.value:
+        return max(gain.value, 0) / under_square.value
+    return None
+
+
+def is_mostly_lost(gain: Estimate, under_square: Estimate) -> bool:
+    share = share_left(gain, under_square)
+    return share is not None and share < MUCH_LESS
+
+
 def judge(
     ours: Sequence[Result],
     baseline: Sequence[Result],
@@ -77,6 +90,7 @@ def judge(
     clean: Iterable[Result],
     classes: int,
     reported: float | None = None,
+    under_square: Estimate | None = None,
     same_model: bool = False,
     same_weights: bool = False,
 ) -> Verdict:
@@ -84,33 +98,50 @@ def judge(
 
     `clean` holds the clean results of all these models. `reported` is a published gain in points,
     and `same_model` says that this run has the model, data and recipe that it was reported for.
-    With `same_weights` both sides are one trained model, so nothing is allowed for seeds.
+    `under_square` is the gain under stock Square, where `ours` met an adaptive attack. With
+    `same_weights` both sides are one trained model, so the luck of a training plays no part.
     """
-    measured = paired_gain(ours, baseline) if same_weights else gain(ours, baseline)
-    over = interval_over(ours, baseline)
-    if len(ours) == len(baseline) == 1 and not same_weights:
-        over = f"images, with {ONE_SEED_ALLOWANCE:g} points allowed for the one training seed"
-    value, low, high = (f"{part:+z.2f}".replace("-", "−") for part in measured)
-    evidence = f"The gain is {value} points [{low}, {high}]; the interval is over {over}."
+    gain, over, scope = paired_gain(ours, baseline), interval_over(ours, baseline), ""
+    if not same_weights and 1 in (len(ours), len(baseline)):
+        scope = THESE_TWO if over == IMAGES_ALONE else "for these trained models"
+        over = f"{over}, {scope}"
+    sentences = [f"The gain is {points(gain, '+.2f')}; the interval is over {over}."]
 
-    weakest = min(result.accuracy for result in clean)
+    too_small, weakest = False, min(result.accuracy for result in clean)
     if not has_learned(weakest, classes):
-        evidence += (
-            f" A model here has barely learned: {weakest:.1%} of clean images, where chance is "
-            f"{1 / classes:.1%}."
+        finding = NO_VERDICT
+        sentences.append(
+            f"A model here has barely learned: it is right on {weakest:.1%} of clean images, where "
+            f"chance is {1 / classes:.1%}."
         )
-        return Verdict(NO_VERDICT, measured, over, False, evidence)
-
-    word = verdict(measured, reported or 0.0, same_model=same_model)
-    resolved = smallest_resolved(measured)
-    too_small = reported is not None and word != SUPPORTED and resolved > abs(reported)
-    if too_small:
-        evidence += (
-            f" This run is too small to resolve the reported {reported:+.2f}: it would detect "
-            f"{resolved:.2f} points or more."
+    elif gain.standing == BEHIND:
+        finding = LOWERS
+    elif gain.standing == AHEAD and any(map(_is_overstated, ours)):
+        finding = UNCONFIRMED
+        sentences.append(
+            "This attack can overstate the accuracy of such a model, so only an adaptive attack "
+            "can confirm the gain."
         )
-        if word == CONTRADICTED:
-            word = INCONCLUSIVE
+    elif gain.standing == AHEAD:
+        finding = MOSTLY_LOST if under_square and is_mostly_lost(gain, under_square) else SUPPORTED
+    else:
+        finding, resolved = INCONCLUSIVE, smallest_resolved(gain)
+        too_small = reported is not None and resolved > abs(reported)
+        if too_small:
+            sentences.append(
+                f"This run is too small to detect the reported {number(reported or 0, '+.2f')}: it "
+                f"would reliably detect only {resolved:.2f} points or more."
+            )
+        if reported is not None and gain.high < reported:
+            finding = CONTRADICTED if same_model and not scope and not too_small else NO_GAIN
     if reported is not None and not same_model:
-        evidence += " The reported gain is another model's, which this run does not test."
-    return Verdict(word, measured, over, too_small, evidence)
+        sentences.append("The reported gain is another model's, which this run does not test.")
+    return Verdict(finding, scope, gain, over, too_small, " ".join(sentences))
+
+
+def _is_overstated(result: Result) -> bool:
+    """Whether noise misleads this attack, or `evaluate` warned that something else may."""
+    attack = ATTACKS.get(result.attack)
+    if attack is not None and attack.misleads and result.draws > 1:
+        return True
+    return any("overstate" in warning for warning in result.warnings)

@@ -61,7 +61,6 @@ study.introduce(
 report.room_for_the_lead()
 
 # %%
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -70,11 +69,11 @@ import torch
 
 from reit_audit import ATTACKS, worst_case
 from reit_audit.auditing.queries import draw_query_curve, query_curve
-from reit_audit.auditing.sentences import MUCH_LESS, Contest
+from reit_audit.auditing.sentences import Contest
 from reit_audit.defences import PixelNoise, disagreement, match_strength
 from reit_audit.sanity import SANITY_IMAGES, query_check
 from reit_audit.target import margin
-from reit_audit.verdicts import MOSTLY_LOST, SUPPORTED, has_learned
+from reit_audit.verdicts import has_learned
 from reit_core import entangled_term, token_mode
 from reit_core.method.sampler import entangled_layers
 from reit_study import METHODS, example, gains_by_seed, pictures, plots, reported, verdicts, wording
@@ -199,8 +198,7 @@ runs["adaptive"] = {method: worst_of_all(method) for method in labels}
 # The figure at the top of the page has the gain against each of the three attackers.
 
 # %%
-allowance = verdicts.ONE_SEED_ALLOWANCE
-contests = {m: Contest(labels[m], results_of(m), results_of("vanilla"), allowance) for m in rivals}
+contests = {m: Contest(labels[m], results_of(m), results_of("vanilla")) for m in rivals}
 square = reported("table_s1")["accuracy"]["square"]
 claimed = square["reit"] - square["vanilla"] if study.has_reported else None
 
@@ -234,10 +232,9 @@ for method, attack in product(rivals, means):
     sides = runs[attack][method], runs[attack]["vanilla"]
     clean = runs["clean"][method] + runs["clean"]["vanilla"]
     papers = claimed if method == "reit" else None
-    verdict = verdicts.judge(*sides, clean=clean, classes=study.classes, reported=papers)
+    given = {"reported": papers, "under_square": contests[method].gain("square")}
+    verdict = verdicts.judge(*sides, clean=clean, classes=study.classes, **given)
     share = contests[method].share_left(attack)
-    if verdict.word == SUPPORTED and share is not None and share < MUCH_LESS:
-        verdict = replace(verdict, word=MOSTLY_LOST)
     left = "" if share is None else f"{share:.0%} of the gain under stock Square is left. "
     claim = f"{labels[method]} keeps its gain against our attacker who has {means[attack]}"
     report.verdict(claim, verdict.word, left + verdict.evidence)
@@ -565,7 +562,7 @@ over_noise, rows = {}, []
 if full:
     for method, attack in product(rivals, leads):
         label, ours, noisy = labels[method], tried[labels[method]], tried[noise_for[method]]
-        over_noise[method] = Contest(label, ours, noisy, allowance)
+        over_noise[method] = Contest(label, ours, noisy)
         clean = ours["clean"] + noisy["clean"]
         verdict = verdicts.judge(ours[attack], noisy[attack], clean=clean, classes=study.classes)
         claim = f"{label} beats pixel noise of the same clean cost, under the {columns[attack]}"

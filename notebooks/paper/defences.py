@@ -162,11 +162,8 @@ for name, found in results.items():
 # the luck of a training as well.
 
 # %%
-allowance = verdicts.ONE_SEED_ALLOWANCE
 over_vanilla = {
-    name: Contest(name, results[name], results["vanilla"], allowance if name == "ReiT" else 0)
-    for name in models
-    if name != "vanilla"
+    name: Contest(name, results[name], results["vanilla"]) for name in models if name != "vanilla"
 }
 figure, axes = plots.panels(len(attackers), sharex=True, sharey=True)
 for panel, (attack, label) in zip(axes, attackers.items(), strict=True):
@@ -190,7 +187,7 @@ report.figure(
 # training seed, and the table makes many comparisons, so take a narrow lead as one to follow up.
 
 # %%
-against = {name: Contest("ReiT", results["ReiT"], results[name], allowance) for name in matched}
+against = {name: Contest("ReiT", results["ReiT"], results[name]) for name in matched}
 report.table(
     "defences_leads",
     [
@@ -198,7 +195,7 @@ report.table(
         for name, contest in against.items()
     ],
     "ReiT's accuracy minus that of each defence, in points. The 95% intervals are paired over "
-    f"images, with {allowance:g} points allowed for the one training seed.",
+    "images, and are about these trained models.",
     dict.fromkeys(columns.values(), "+.1f"),
     images=images,
 )

@@ -1,152 +1,166 @@
-"""An audit's findings in plain words. Every word follows from a number or its 95% interval."""
+"""Findings in plain words. Every word follows from a number or its 95% interval."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from reit_audit.comparison import accuracy, paired_gain
-from reit_audit.results import Estimate, Result, bootstrap, paired_difference
-from reit_audit.verdicts import smallest_resolved
+from reit_audit.results import AHEAD, BEHIND, UNCLEAR, Estimate, Result, number, points
+from reit_audit.verdicts import is_mostly_lost, share_left, smallest_resolved
 
-# From the weakest to the strongest.
-ATTACKERS = {
-    "square": "a standard query attack (stock Square)",
-    "query_adaptive": "an adaptive query attack",
-    "adaptive": "an attacker who has the weights",
+NAMES = {
+    "square": "stock Square",
+    "label_adaptive": "the adaptive label-only attack",
+    "query_adaptive": "the adaptive black-box attack",
+    "adaptive": "the adaptive white-box attack",
 }
-MUCH_LESS = 0.5  # of the gain under stock Square
-_SQUARE = "stock Square, which sees only the model's outputs"
-_ADAPTIVE = "an adaptive attack with as many queries, which allows for noise and misleading scores"
-_NO_EFFECT, _NO_LEAD = "makes no clear difference", "is not clearly better or worse"
+ATTACKERS = ("square", "query_adaptive", "adaptive")  # of every audit, from the weakest up
+
+_NO_DIFFERENCE = "shows no statistically significant difference"
+STANDINGS = {AHEAD: "is ahead of", BEHIND: "is behind", UNCLEAR: f"{_NO_DIFFERENCE} from"}
+_EFFECTS = {AHEAD: "helps", BEHIND: "lowers accuracy", UNCLEAR: _NO_DIFFERENCE}
+_OVER_NOISE = {AHEAD: "does better", BEHIND: "does worse", UNCLEAR: _NO_DIFFERENCE}
+_CHANGES = {
+    AHEAD: "a statistically significant gain",
+    BEHIND: "a statistically significant loss",
+    UNCLEAR: "not statistically significant",
+}
+Side = Mapping[str, Sequence[Result]]  # by attack, a result for each training seed
 
 
 @dataclass(frozen=True)
 class Contest:
-    """A defence, called `name`, against a baseline on the same images.
-
-    Each side has a result for each training seed, by attack. `one_seed_allowance` widens the
-    intervals where there is one seed, as in `paired_gain`.
-    """
+    """A defence, called `name`, against a baseline on the same images."""
 
     name: str
-    ours: Mapping[str, Sequence[Result]]
-    baseline: Mapping[str, Sequence[Result]]
-    one_seed_allowance: float = 0.0
+    ours: Side
+    baseline: Side
 
     def gain(self, attack: str) -> Estimate:
-        sides = self.ours[attack], self.baseline[attack]
-        return paired_gain(*sides, one_seed_allowance=self.one_seed_allowance)
+        return paired_gain(self.ours[attack], self.baseline[attack])
 
     def share_left(self, attack: str) -> float | None:
-        """What is left of a clear gain under stock Square, if there is one and it has shrunk."""
-        first, left = self.gain("square"), self.gain(attack)
-        if first.low > 0 and left.value < first.value:
-            return max(left.value, 0) / first.value
-        return None
+        return share_left(self.gain(attack), self.gain("square"))
 
     def headline(self) -> str:
         """Whether the defence helps, and against whom."""
-        effects = self._effects("helps", "lowers accuracy", _NO_EFFECT)
-        for attack, effect in effects.items():
-            if effect == "helps" and (self.share_left(attack) or 1) < MUCH_LESS:
-                effects[attack] = "helps much less"
-        return f"{self.name} {_clauses(effects)}."
+        gains, effects = self._gains(), {}
+        for attack, gain in gains.items():
+            has_shrunk = gain.standing == AHEAD and is_mostly_lost(gain, gains["square"])
+            effect = "helps much less" if has_shrunk else _EFFECTS[gain.standing]
+            effects[NAMES[attack]] = f"{effect} against"
+        headline = f"{self.name} {clauses(effects)}."
+        square, adaptive = gains["square"], gains["query_adaptive"]
+        if is_mostly_lost(adaptive, square) and adaptive.high < square.low:
+            headline += " So most of the gain under stock Square is a failure of that attack."
+        return headline
 
-    def gains(self) -> str:
-        """The gain under stock Square, and what the adaptive attackers leave of it."""
-        return (
-            f"Under {_SQUARE}, accuracy goes {self._change('square')}. Under {_ADAPTIVE}, it goes "
-            f"{self._change('query_adaptive')}{self._share('query_adaptive')}. Against an attacker "
-            f"who has the weights, it goes {self._change('adaptive')}{self._share('adaptive')}."
+    def line(self, attack: str) -> str:
+        """What the defence changes under one attack, or on "clean" images."""
+        before, after = (accuracy(*side[attack]).value for side in (self.baseline, self.ours))
+        gain = self.gain(attack)
+        line = (
+            f"{_heading(attack)}: accuracy goes from {number(before)}% to {number(after)}%. That "
+            f"is {points(gain)}, which is {_CHANGES[gain.standing]}."
         )
+        if attack != "clean" and gain.standing == AHEAD and (share := self.share_left(attack)):
+            line += f" It is {share:.0%} of the gain under stock Square."
+        return line
 
     def gains_in_brief(self) -> str:
-        """The same in one sentence, without the accuracies."""
-        square, queried, worst = (points(self.gain(attack)) for attack in ATTACKERS)
-        shares = [self.share_left(attack) for attack in ("query_adaptive", "adaptive")]
-        queried_left, worst_left = (f" ({s:.0%} of the first)" if s else "" for s in shares)
-        return (
-            f"It changes accuracy by {square} under stock Square, by {queried}{queried_left} when "
-            f"an attacker with as many queries allows for the noise, and by {worst}{worst_left} "
-            "against one who has the weights."
-        )
+        gains = (f"{points(gain)} under {NAMES[attack]}" for attack, gain in self._gains().items())
+        return f"It changes accuracy by {listed(gains)}."
 
-    def clean_cost(self) -> str:
-        effect = "has a cost" if self.gain("clean").high < 0 else "has no clear cost"
-        return f"{self.name} {effect} on clean images, where accuracy goes {self._change('clean')}."
-
-    def over_noise(self) -> str:
-        """For a contest whose baseline is pixel noise."""
-        clauses = _clauses(self._effects("does better", "does worse", _NO_LEAD))
-        return f"Compared with plain pixel noise of the same cost on clean images, it {clauses}."
+    def over_control(self, noise: Side) -> str:
+        """The defence against the baseline with pixel `noise`, where that noise is of any use."""
+        control = replace(self, ours=noise)._gains()
+        useless = [NAMES[attack] for attack, gain in control.items() if gain.value <= 0]
+        effects = {
+            NAMES[attack]: f"{_OVER_NOISE[lead.standing]} against"
+            for attack, lead in replace(self, baseline=noise)._gains().items()
+            if NAMES[attack] not in useless
+        }
+        sentences = []
+        if effects:
+            sentences.append(
+                "Compared with pixel noise that costs as much on clean images, it "
+                f"{clauses(effects)}."
+            )
+        if useless:
+            sentences.append(
+                f"Pixel noise does no better than no defence against {listed(useless, 'or')}, so "
+                "beating it there would show nothing."
+            )
+        return " ".join(sentences)
 
     def limits(self) -> str:
         """What a run of this size could have missed."""
         images = len(self.ours["adaptive"][0].correct)
-        # Where few images differ, the bootstrap's interval is too narrow to go by.
-        unseen = 100 * bootstrap([0] * images).high
         resolved = [smallest_resolved(self.gain(name)) for name in ("query_adaptive", "adaptive")]
-        missed = min(max(unseen, *resolved), 100)
         return (
-            f"Brackets are 95% intervals. With {images:,} images, this run could have missed a "
-            f"gain or a loss of up to {missed:.0f} points, and a stronger attack could remove a "
-            "gain that it found."
+            f"Brackets are 95% intervals for these two models. With {images:,} images, this run "
+            f"could have missed a gain or a loss of up to {min(max(resolved), 100):.0f} points, "
+            "and a stronger attack could remove a gain that it found."
         )
 
-    def _change(self, attack: str) -> str:
-        before, after = (accuracy(*side[attack]).value for side in (self.baseline, self.ours))
-        return f"from {before:.1f}% to {after:.1f}%, or {points(self.gain(attack))}"
+    def gains(self) -> str:  # until report.py has switched
+        return " ".join(map(self.line, ATTACKERS))
 
-    def _share(self, attack: str) -> str:
-        share = self.share_left(attack)
-        return f", which is {share:.0%} of the gain under stock Square" if share else ""
+    def clean_cost(self) -> str:  # until report.py has switched
+        return self.line("clean")
 
-    def _effects(self, above: str, below: str, unclear: str) -> dict[str, str]:
-        """For each attacker, the words for an interval above 0, below it, or across it."""
-        gains = {attack: self.gain(attack) for attack in ATTACKERS if attack in self.ours}
-        return {
-            attack: above if gain.low > 0 else below if gain.high < 0 else unclear
-            for attack, gain in gains.items()
-        }
+    def over_noise(self) -> str:  # until report.py has switched
+        leads = {NAMES[a]: f"{_OVER_NOISE[g.standing]} against" for a, g in self._gains().items()}
+        return f"Compared with pixel noise, it {clauses(leads)}."
+
+    def _gains(self) -> dict[str, Estimate]:
+        return {a: self.gain(a) for a in NAMES if a in self.ours and a in self.baseline}
 
 
-def without_baseline(results: Mapping[str, Result]) -> list[str]:
-    """What can be said of one model by itself."""
-    clean, square, queried, worst = (accuracy(results[name]) for name in ("clean", *ATTACKERS))
-    sentences = [
-        f"The model is right on {clean.value:.1f}% of clean images, and on {worst.value:.1f}% "
-        "against an attacker who has the weights.",
-        f"It keeps {square.value:.1f}% under {_SQUARE}, and {queried.value:.1f}% under "
-        f"{_ADAPTIVE}.",
-    ]
-    if paired_difference(results["square"], results["query_adaptive"]).low > 0:
-        excess = square.value - queried.value
-        sentences[-1] += f" So stock Square overstates its accuracy by {excess:.1f} points."
-    return [
-        *sentences,
-        f"With {len(results['clean'].correct):,} images, the accuracy against the attacker with "
-        f"the weights could lie anywhere from {worst.low:.0f}% to {worst.high:.0f}%, and a "
-        "stronger attack could lower it.",
+def alone(results: Mapping[str, Result]) -> tuple[str, list[str], list[str]]:
+    """What can be said of one model by itself: a headline, a line for each attack, and limits."""
+    found = {name: accuracy(results[name]) for name in ("clean", *NAMES) if name in results}
+    headline = (
+        f"The model is right on {number(found['clean'].value)}% of clean images, and on "
+        f"{number(found['adaptive'].value)}% under {NAMES['adaptive']}."
+    )
+    excess = paired_gain([results["square"]], [results["query_adaptive"]])
+    if excess.standing == AHEAD:
+        headline += f" Stock Square overstates its accuracy by {number(excess.value)} points."
+    lines = [f"{_heading(name)}: {each:.1f}.".replace(" [", "% [") for name, each in found.items()]
+    limits = [
+        f"Brackets are 95% intervals from {len(results['clean'].correct):,} images. A stronger "
+        "attack could lower any of these accuracies.",
         "To learn whether the defence helps, what it costs and whether it beats pixel noise, give "
         "the model without the defence as the baseline.",
     ]
+    return headline, lines, limits
 
 
-def signed(value: float) -> str:
-    return f"{value:+z.1f}".replace("-", "−")
-
-
-def points(gain: Estimate) -> str:
-    return "{} points [{}, {}]".format(*map(signed, gain))
-
-
-def _clauses(effects: Mapping[str, str]) -> str:
-    """As in "helps against A and B, but lowers accuracy against C"."""
-    clauses = []
-    for effect in dict.fromkeys(effects.values()):
-        names = [ATTACKERS[attack] for attack in effects if effects[attack] == effect]
-        is_denial = effect in (_NO_EFFECT, _NO_LEAD)
-        if len(names) == len(ATTACKERS):
-            names = ["any of the three attackers" if is_denial else "all three attackers"]
-        clauses.append(f"{effect} against {(' or ' if is_denial else ' and ').join(names)}")
-    *first, last = clauses
+def clauses(phrases: Mapping[str, str]) -> str:
+    """From a phrase for each name: "helps against A and B, but lowers accuracy against C"."""
+    parts = []
+    for phrase in dict.fromkeys(phrases.values()):
+        names = [name for name in phrases if phrases[name] == phrase]
+        parts.append(f"{phrase} {listed(names, 'or' if _NO_DIFFERENCE in phrase else 'and')}")
+    *first, last = parts
     return f"{', '.join(first)}, but {last}" if first else last
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    words = list(words)
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if words[1:] else "".join(words)
+
+
+def _heading(attack: str) -> str:
+    if attack in ("clean", "square"):
+        return "No attack" if attack == "clean" else "Stock Square"
+    return f"{NAMES[attack].capitalize()} (`{attack}`)"
+
+
+def without_baseline(results: Mapping[str, Result]) -> list[str]:  # until report.py has switched
+    headline, lines, limits = alone(results)
+    return [headline, *lines, *limits]
+
+
+def signed(value: float) -> str:  # until page.py has switched
+    return number(value, "+.1f")

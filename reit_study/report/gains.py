@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.auditing.sentences import NAMES, STANDINGS, clauses
 from reit_audit.results import Estimate, Result
-from reit_audit.verdicts import NO_VERDICT, SUPPORTED
+from reit_audit.verdicts import NO_VERDICT, UNCONFIRMED
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.tables import show
 
@@ -113,34 +114,32 @@ class Gains:
     def summary(self, method: str) -> str:
         """Where the method is ahead of vanilla, where it is behind, and where neither is clear."""
         label, clean = self.labels[method], self.verdicts["clean", method]
-        if clean.word == NO_VERDICT:
+        if clean.finding == NO_VERDICT:
             ours, base = (verdicts.accuracy(*self.results["clean", m]) for m in (method, "vanilla"))
             return (
                 f"{label} is right on {ours.value:.0f}% of clean images and vanilla on "
                 f"{base.value:.0f}%, which is too little learning for a verdict."
             )
-        ahead: list[str] = []
-        unclear: list[str] = []
-        behind: list[str] = []
-        for (attack, rival), verdict in self.verdicts.items():
-            if rival != method or attack == "clean":
-                continue
-            words = f"{ATTACKS[attack].label} ({show(verdict.gain.value, '+.1f')})"
-            if verdict.word == SUPPORTED:
-                ahead.append(words)
-            else:
-                (behind if verdict.gain.high < 0 else unclear).append(words)
-        clauses = []
-        if ahead:
-            clauses.append(f"is ahead of vanilla under {wording.listed(ahead)}")
-        if unclear:
-            clauses.append(f"shows no clear gain under {wording.listed(unclear)}")
-        sentences = [f"{label} {', but '.join(clauses)}."] if clauses else []
-        losses = [f"under {wording.listed(behind)}"] if behind else []
-        if clean.gain.high < 0:
-            losses.append(f"on clean images ({show(clean.gain.value, '+.1f')})")
-        if losses:
-            sentences.append(f"{label} is behind vanilla {' and '.join(losses)}.")
+        found = {
+            NAMES.get(attack, ATTACKS[attack].label): verdict
+            for (attack, rival), verdict in self.verdicts.items()
+            if rival == method and attack != "clean"
+        }
+        standings = {
+            f"{name} ({show(verdict.gain.value, '+.1f')})": (
+                f"{STANDINGS[verdict.gain.standing]} vanilla under"
+            )
+            for name, verdict in found.items()
+        }
+        sentences = [f"{label} {clauses(standings)}."] if found else []
+        if doubtful := [name for name, verdict in found.items() if verdict.finding == UNCONFIRMED]:
+            sentences.append(
+                f"The gain under {wording.listed(doubtful)} may be the attack's failure, and only "
+                "an adaptive attack can confirm it."
+            )
+        sentences.append(
+            f"On clean images, {label} changes accuracy by {wording.points(clean.gain)}."
+        )
         return " ".join(sentences)
 
     def _heading(self, attack: str, method: str) -> Row:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit.results import Estimate, settled
+from reit_audit.results import Estimate, number
 from reit_study.report.escaping import csv_text, latex_text, markdown_text, one_line
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]
@@ -27,14 +27,11 @@ def show(value: Any, spec: str = ".1f") -> str:
     if value is None:
         return ""
     if isinstance(value, Estimate):
-        middle, low, high = (show(part, spec) for part in value)
-        return f"{middle} [{low}, {high}]"
+        return format(value, spec)
     if value == 0 and spec.endswith("e"):
         return "0"
     if isinstance(value, float):
-        without_negative_zero = spec.replace(".", "z.", 1)
-        is_tiny = abs(value) < 1e-4  # such as a relative error, whose digits `settled` would cut
-        return format(value if is_tiny else settled(value), without_negative_zero).replace("-", "−")
+        return number(value, spec)
     return f"{value:,}" if type(value) is int else str(value)
 
 

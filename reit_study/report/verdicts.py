@@ -1,15 +1,7 @@
 """The library's statistics and verdicts, under the one name that the notebooks import."""
 
 from reit_audit.comparison import accuracy, percent
-from reit_audit.verdicts import ONE_SEED_ALLOWANCE, RULE, Verdict, gain, judge, verdict
+from reit_audit.comparison import paired_gain as gain
+from reit_audit.verdicts import RULE, Verdict, judge
 
-__all__ = [
-    "ONE_SEED_ALLOWANCE",
-    "RULE",
-    "Verdict",
-    "accuracy",
-    "gain",
-    "judge",
-    "percent",
-    "verdict",
-]
+__all__ = ["RULE", "Verdict", "accuracy", "gain", "judge", "percent"]

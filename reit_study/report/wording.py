@@ -1,10 +1,8 @@
 """Settings and results in words, for a reader who has not seen the code."""
 
-from collections.abc import Iterable
-
-from reit_audit.results import Estimate
+from reit_audit.auditing.sentences import listed as listed
+from reit_audit.results import points as points
 from reit_core.method.backbones import PAPER_BACKBONES, SMALL_BACKBONES
-from reit_study.report.tables import show
 from reit_study.settings.fields import Settings
 
 _PRETRAINED = {"dinov2_s": "DINOv2-small", "dinov2_s4": "the first 4 blocks of DINOv2-small"}
@@ -72,15 +70,5 @@ def recipe(settings: Settings) -> dict[str, str]:
     }
 
 
-def points(gain: Estimate) -> str:
-    """A gain with its interval, as in "+1.2 points [−0.3, +2.7]"."""
-    return show(gain, "+.1f").replace(" ", " points ", 1)
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(words: Iterable[str]) -> str:
-    words = list(words)
-    return " and ".join([", ".join(words[:-1]), words[-1]]) if len(words) > 1 else "".join(words)

@@ -8,7 +8,7 @@ from scipy import stats
 
 from reit_audit.comparison import as_table, compare, paired_gain
 from reit_audit.results import Estimate, Result, paired_difference
-from reit_audit.verdicts import judge, smallest_resolved, verdict
+from reit_audit.verdicts import judge, smallest_resolved
 
 
 def run(share, count=10_000, attack="pgd", eps=0.03, digest=""):
@@ -96,7 +96,10 @@ def test_names_stay_text_in_latex():
     table = as_table(compare({"a_b": run(0.4), "50% & more": run(0.43)}))
     latex = table.to_latex(escape=True)
     assert r"a\_b" in latex
-    assert r"50\% \& more & 43.0 [42.0, 44.0] & +3.0 [+2.7, +3.3] & images alone" in latex
+    assert (
+        r"50\% \& more & 43.0 [42.0, 44.0] & +3.0 [+2.7, +3.4] & images alone, for these two"
+        in latex
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,37 +122,66 @@ def judged(ours, baseline, clean=0.6, **options):
     return judge(ours, baseline, clean=runs(0.9, clean), classes=10, **options)
 
 
-def test_only_the_claims_own_model_contradicts_it():
+def test_only_the_claims_own_model_contradicts_it_and_never_on_one_seed():
     level = runs(0.5, 0.5, 0.5)
     assert str(judged(level, level, reported=7)) == "no gain detected on this model"
     assert judged(level, level, reported=7, same_model=True).word == "contradicted"
-    assert verdict(Estimate(0.01, -0.63, 0.65), 0.66) == "no gain detected on this model"
-    assert verdict(Estimate(-3, -4, -2), 0.66) == "no gain detected on this model"
-    assert verdict(Estimate(-3, -4, -2)) == "contradicted"
+    assert judged(level[:1], level[:1], reported=7, same_model=True).word.startswith("no gain")
+    assert judged(level, level).word == "inconclusive"
+
+
+@pytest.mark.parametrize("options", [{}, {"reported": 0.1}, {"reported": 7, "same_model": True}])
+def test_a_loss_is_called_a_loss(options):
+    assert str(judged(runs(0.3, 0.31), runs(0.5, 0.51), **options)) == "lowers accuracy"
+
+
+def test_a_gain_under_an_attack_that_is_misled_is_never_supported():
+    def twice(share, attack, draws=1, warnings=()):
+        result = run(share, attack=attack)
+        counts = [draws * right for right in result.correct]
+        return 2 * [replace(result, draws=draws, correct=counts, warnings=list(warnings))]
+
+    def said(attack, **ours):
+        return str(judged(twice(0.7, attack, **ours), twice(0.5, attack)))
+
+    doubt = "unconfirmed (the gain may be the attack's failure)"
+    assert said("square", draws=20) == said("onepixel", draws=20) == doubt
+    assert said("pgd", warnings=["If PGD follows it, it overstates the accuracy."]) == doubt
+    assert said("square") == said("eot_pgd20", draws=20) == said("mine", draws=20) == "supported"
+
+
+def test_a_gain_is_mostly_lost_below_half_of_a_significant_gain_under_square():
+    def word(under_square):
+        return judged(runs(0.55, 0.55), runs(0.5, 0.5), under_square=under_square).word
+
+    assert word(Estimate(11, 9, 13)) == "mostly lost"
+    assert word(Estimate(9, 7, 11)) == word(Estimate(11, -1, 23)) == "supported"
 
 
 def test_a_model_that_has_barely_learned_gets_no_verdict():
     ahead, behind = runs(0.3), runs(0.1)
-    assert judged(ahead, behind, clean=0.41).word == "supported"
+    assert judged(ahead, behind, clean=0.41).finding == "supported"
     weak = judged(ahead, behind, clean=0.39)
     assert weak.word == "no verdict"
     assert "39.0%" in weak.evidence
     assert judge(ahead, behind, clean=runs(0.6), classes=2).word == "no verdict"
 
 
-def test_one_seed_needs_a_larger_gain_unless_the_weights_are_the_same():
-    assert judged(runs(0.51), runs(0.5)).word == "inconclusive"
-    same = judged(runs(0.51), runs(0.5), same_weights=True)
-    assert same.word == "supported"
-    assert "over images alone" in same.evidence
-    assert same.gain == paired_gain(runs(0.51), runs(0.5))
+def test_with_one_seed_the_verdict_is_about_those_two_models():
+    ours, baseline = runs(0.51), runs(0.5)
+    one = judged(ours, baseline)
+    assert str(one) == "supported for these two trained models"
+    assert one.over == "images alone, for these two trained models"
+    assert one.gain == paired_gain(ours, baseline)
+    assert judged(baseline, ours).word == "lowers accuracy for these two trained models"
+    assert judged(2 * ours, baseline).word == "supported for these trained models"
+    assert judged(ours, baseline, same_weights=True).word == "supported"
 
 
 def test_a_small_run_says_that_it_is_too_small_and_contradicts_nothing():
-    small = judged(runs(0.48), runs(0.5), reported=0.6, same_model=True)
-    assert small.gain.high < 0.6
-    assert (small.word, small.too_small) == ("inconclusive", True)
-    assert "too small" in str(small)
+    small = judged(runs(0.496, 0.495), runs(0.5, 0.5), reported=0.6, same_model=True)
+    assert small.gain.low < 0 < small.gain.high < 0.6
+    assert str(small) == "no gain detected on this model (too small a run for the reported gain)"
 
 
 def test_the_smallest_resolved_gain_is_detected_four_times_in_five():
