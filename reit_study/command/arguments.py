@@ -102,7 +102,11 @@ def _audit(command: argparse.ArgumentParser) -> None:
     add("model", help="the defended model: a checkpoint, or FILE.py:MODEL")
     add("--baseline", metavar="MODEL", help="the model without the defence, given the same way")
     add("--images", metavar="N", default=100, help="use the first N test images (100)")
-    add("--image-size", metavar="PX", help="for your own model (the size of the files)")
+    add(
+        "--image-size",
+        metavar="PX",
+        help="such as 32 or 24x32 (the size of the files)",
+    )
     add("--eps", metavar="E", help="the radius (the checkpoint's, or 8/255)")
     add("--queries", metavar="N", help="of each query attack, for an image (1000)")
     add("--steps", metavar="N", help="of each gradient attack (40)")

@@ -28,22 +28,13 @@ def loosely(name: str) -> str | Decimal:
     return MISSPELT.get(plain, plain)
 
 
-def in_order(names: Collection[str], numbered: bool) -> list[str]:
+def in_order(names: Collection[str]) -> list[str]:
     """Numbers by value, and any other names as text, which is torchvision's order."""
     as_text = sorted(names)
     spellings = Counter(map(loosely, names))
     if alike := [repr(name) for name in as_text if spellings[loosely(name)] > 1]:
         warn(f"{some(alike)} are separate classes, though their names are nearly the same.")
-    if not all(map(is_number, names)):
-        return as_text
-    by_value = sorted(as_text, key=Decimal)
-    if by_value != as_text and not numbered:
-        warn(
-            f"The classes are ordered as numbers ({some(by_value, 3)}). torchvision orders them as "
-            f"text ({some(as_text, 3)}): for a model that was trained so, give "
-            "classes=sorted(names). A checkpoint's classes are matched by name."
-        )
-    return by_value
+    return sorted(as_text, key=Decimal) if all(map(is_number, names)) else as_text
 
 
 def corrected(declared: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 from reit_core.runtime.settings import Count, ImageSize, read_value
 from reit_study.data.classes import Classes, given_classes
+from reit_study.data.images import Size
 from reit_study.data.layout import Splits
 from reit_study.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, printable, some, warn
 from reit_study.data.sources import Found, find_images, labelled
@@ -46,7 +47,7 @@ class Data:
 
     @property
     def marks(self) -> list[str]:
-        """A sample of the training images' hashes, by which `load_test_images` knows them again."""
+        """A sample of the training images' hashes, by which `only_test_split` knows them again."""
         return self.train.hashes[:MARKS]
 
     def require_training(self) -> None:
@@ -77,7 +78,8 @@ def load_data(
     `validate_every_class` adds an image of each class that a held-out validation split lacks.
     """
     validation_images = read_value("validation_images", validation_images, Count)
-    found, size = _find(source, image_size, splits, classes, for_testing=False)
+    side = read_value("image_size", image_size, ImageSize)
+    found, size = _find(source, splits, classes, for_testing=False), _size(source, (side, side))
     train, notes = ordered(found.train, size), {}
     if found.test:
         test = ordered(found.test, size)
@@ -104,22 +106,22 @@ def load_data(
     return data
 
 
-def load_test_images(
-    source: str | os.PathLike[str],
-    *,
-    image_size: int,
-    classes: Classes | None,
-    statistics: Statistics,
-    marks: Collection[str] | None,
-    splits: Splits | None = None,
+def find_test_images(
+    source: str | os.PathLike[str], splits: Splits | None, classes: Classes | None
+) -> Found:
+    """The images that `only_test_split` needs, labelled for a model with these `classes`."""
+    return _find(source, splits, classes, for_testing=True)
+
+
+def only_test_split(
+    source: str | os.PathLike[str], found: Found, size: Size, marks: Collection[str] | None
 ) -> Data:
-    """Only the test split, labelled for a trained model with these `classes`.
+    """The test images for a trained model, which does its own normalising.
 
     `marks` is `Data.marks` of what the model was trained on, or None if that is not known. A
     source with no test split is all test images, unless the model may have been trained on it.
     """
-    found, size = _find(source, image_size, splits, classes, for_testing=True)
-    test, notes = ordered(found.test or found.train, size), {}
+    test, notes = ordered(found.test or found.train, _size(source, size)), {}
     may_be_seen = marks is None or source == "digits" or set(marks) & set(test.hashes)
     if not found.test and may_be_seen:
         test = split_off(test)[1]
@@ -134,30 +136,31 @@ def load_test_images(
             f"{len(marks or ())} of its training images. Its accuracy here is too high."
         )
     name = _name(source, is_cifar10=test.digest == CIFAR10_TEST_DIGEST)
-    data = Data(name, found.classes, statistics, test.head(0), test.head(0), test)
+    data = Data(name, found.classes, ((0,), (1,)), test.head(0), test.head(0), test)
     _announce(data, notes)
     return data
 
 
 def _find(
     source: str | os.PathLike[str],
-    size: int,
     splits: Splits | None,
     classes: Classes | None,
     for_testing: bool,
-) -> tuple[Found, int]:
-    """The images, and the size at which they are read."""
-    size = read_value("image_size", size, ImageSize)
+) -> Found:
     names = None if classes is None else given_classes(classes)
     if splits is not None and (source == "digits" or source in HUB):
         raise ValueError(f"{source} has its own splits. `splits` is for a folder or a file.")
     if source == "digits":
-        return _digits(names), 8
+        return _digits(names)
     if source in HUB:
         train, test = _from_hub(str(source))
         source, splits = train, {"train": train, "test": test}
     path = Path(source).expanduser()
-    return find_images(path, splits=splits, classes=names, for_testing=for_testing), size
+    return find_images(path, splits=splits, classes=names, for_testing=for_testing)
+
+
+def _size(source: str | os.PathLike[str], asked: Size) -> Size:
+    return (8, 8) if source == "digits" else asked
 
 
 def _name(source: str | os.PathLike[str], is_cifar10: bool) -> str:
@@ -187,10 +190,11 @@ def _announce(data: Data, notes: dict[str, str]) -> None:
         if len(split)
     )
     shown = 6 if len(data.classes) <= 6 else 3
+    sides = "x".join(map(str, dict.fromkeys(data.test.size)))
+    normalising = f"; models normalise by {described(data.statistics)} by default"
     data.summary = printable(
-        f"{data.name}: images at {data.test.size} px, {counts}; {len(data.classes):,} classes "
-        f"({some(data.classes, shown)}); models normalise by {described(data.statistics)}"
-        + (" by default." if len(data.train) else ".")
+        f"{data.name}: images at {sides} px, {counts}; {len(data.classes):,} classes "
+        f"({some(data.classes, shown)}){normalising if len(data.train) else ''}."
     )
     notice(data.summary)
 
@@ -220,7 +224,7 @@ def _digits(classes: list[str] | None) -> Found:
     images = (torch.from_numpy(digits.images)[:, None] * 255 / 16).round().byte()
     rows = Rows(names=[str(digit) for digit in digits.target], numbered=True)
     found = labelled({"train": rows}, classes)
-    return Found(found.classes, (images, found.train[1]), None)
+    return replace(found, train=(images, found.train[1]))
 
 
 def _from_hub(name: str) -> list[Path]:

@@ -38,6 +38,8 @@ class Found:
     train: Labelled
     test: Labelled | None  # None if the test images are yet to be split off
     validation: Labelled | None = None
+    listed: bool = False  # whether a file lists the classes in their order
+    numbered: bool = False  # whether the labels were stored as numbers
 
 
 def find_images(
@@ -69,10 +71,12 @@ def find_images(
             "files need a folder for each class, and there must be two or more classes."
         )
     report_left_out(tree, chosen)
-    return labelled(rows, classes)
+    return labelled(rows, classes, for_testing)
 
 
-def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
+def labelled(
+    rows: Mapping[str, Rows], given: Sequence[str] | None, for_testing: bool = False
+) -> Found:
     """Number the classes: as given, or as the files list them, or by their names."""
     first = rows.get("train") or rows.get("test") or rows["validation"]
     names = {name for split in rows.values() for name in split.names if name is not None}
@@ -82,7 +86,9 @@ def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
                 f"The labels are {some(sorted(names))}, which name splits and not classes. Export "
                 "the data with its real labels, or if these are meant, list them in classes=."
             )
-        classes = class_names.corrected(first.declared) or _own_classes(first, "train" in rows)
+        classes = class_names.corrected(first.declared) or _own_classes(first)
+        if not first.declared and not for_testing:  # the caller then has a model to go by
+            _warn_of_the_order(classes, first.numbered, "train" in rows)
         label_of = class_names.match(names, classes)
     else:
         classes = list(given)
@@ -103,22 +109,31 @@ def labelled(rows: Mapping[str, Rows], given: Sequence[str] | None) -> Found:
         for split, found in rows.items()
     }
     train = numbered.get("train", ([], []))
-    return Found(classes, train, numbered.get("test"), numbered.get("validation"))
+    test, validation = numbered.get("test"), numbered.get("validation")
+    return Found(classes, train, test, validation, bool(first.declared), first.numbered)
 
 
-def _own_classes(rows: Rows, is_training: bool) -> list[str]:
+def _own_classes(rows: Rows) -> list[str]:
     names = {name for name in rows.names if name is not None}
     class_names.require_few(names)
     if len(names) < 2:
         raise ValueError(f"The data has the one class {some(names)}, and two or more are needed.")
-    classes = class_names.in_order(names, rows.numbered)
+    return class_names.in_order(names)
+
+
+def _warn_of_the_order(classes: list[str], numbered: bool, is_training: bool) -> None:
+    if classes != sorted(classes) and not numbered:
+        warn(
+            f"The classes are ordered as numbers ({some(classes, 3)}). torchvision orders them as "
+            f"text ({some(sorted(classes), 3)}): for a model that was trained so, give "
+            "classes=sorted(names). A checkpoint's classes are matched by name."
+        )
     has_gaps = all(map(str.isdecimal, classes)) and int(classes[-1]) != len(classes) - 1
     if has_gaps and not is_training:
         warn(
             f"The classes {some(classes)} get the labels 0 to {len(classes) - 1}. To keep their "
             "numbers, give classes=range(N) with the model's number of outputs."
         )
-    return classes
 
 
 def read_splits(

@@ -1,12 +1,13 @@
 """A split: images in the order of their pixels' hashes, in memory or streamed."""
 
 import hashlib
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from reit_core.runtime.files import read_json, write_json
 from reit_core.runtime.progress import progress_bar
 from reit_core.runtime.seeds import digest
 from reit_core.training.image_set import ImageSet
-from reit_study.data.images import Source, decode, resized, to_pixels
+from reit_study.data.images import Size, Source, decode, resized, stored_shape, to_pixels
 from reit_study.data.limits import require_room
 from reit_study.data.sources import Labelled
 
@@ -32,15 +33,17 @@ class Split(ImageSet):
     images: Tensor | list[Source]  # uint8 (N, C, H, W), or files that are decoded on demand
     labels: Tensor
     hashes: list[str]
-    size: int
+    size: Size
+    channels: int = 3  # of a streamed image
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = self.images[index]
-        pixels = image if isinstance(image, Tensor) else to_pixels(decode(image), self.size)
-        return pixels / 255, int(self.labels[index])
+        if not isinstance(image, Tensor):
+            image = to_pixels(decode(image), self.size)[: self.channels]
+        return image / 255, int(self.labels[index])
 
     def random_crop(self, index: int) -> tuple[Tensor, int]:
         """A streamed image under the paper's random resized crop."""
@@ -51,7 +54,16 @@ class Split(ImageSet):
     def take(self, indices: Sequence[int]) -> "Split":
         rows, images = list(indices), self.images
         images = images[rows] if isinstance(images, Tensor) else [images[row] for row in rows]
-        return Split(images, self.labels[rows], [self.hashes[row] for row in rows], self.size)
+        hashes = [self.hashes[row] for row in rows]
+        return replace(self, images=images, labels=self.labels[rows], hashes=hashes)
+
+    def as_grey(self) -> "Split | None":
+        """The images with one channel, or None if some have colour. Files are read as RGB."""
+        if not isinstance(self.images, Tensor):
+            has_colour = any(stored_shape(image)[0] > 1 for image in self.images)
+            return None if has_colour else replace(self, channels=1)
+        first = self.images[:, :1]
+        return replace(self, images=first) if (self.images == first).all() else None
 
     def head(self, count: int | None) -> "Split":
         """The first images: a fair sample, as the order is that of the pixels' hashes."""
@@ -62,10 +74,10 @@ class Split(ImageSet):
         return digest(self.hashes, self.labels)
 
 
-def ordered(found: Labelled, size: int) -> Split:
+def ordered(found: Labelled, size: Size) -> Split:
     """Decode every image once, so that a bad one is named now, and sort by the pixels' hashes."""
     images, labels = found
-    if not isinstance(images, Tensor) and size <= LARGEST_IN_MEMORY:
+    if not isinstance(images, Tensor) and max(size) <= LARGEST_IN_MEMORY:
         images = _decoded(images, size)
     hashes = (
         list(map(_hash, images.numpy())) if isinstance(images, Tensor) else _index(images, size)
@@ -74,9 +86,10 @@ def ordered(found: Labelled, size: int) -> Split:
     return Split(images, torch.tensor(labels, dtype=torch.long), hashes, size).take(order)
 
 
-def _decoded(sources: list[Source], size: int) -> Tensor:
-    require_room(f"A split at {size} px", len(sources), len(sources) * 3 * size**2)
-    pixels = np.empty((len(sources), 3, size, size), np.uint8)
+def _decoded(sources: list[Source], size: Size) -> Tensor:
+    shape = (len(sources), 3, *size)
+    require_room(f"A split at {max(size)} px", len(sources), math.prod(shape))
+    pixels = np.empty(shape, np.uint8)
     with progress_bar("reading images", len(sources), "image") as bar:
         for row, source in enumerate(sources):
             pixels[row] = resized(decode(source), size)
@@ -88,7 +101,7 @@ def _hash(pixels: np.ndarray) -> str:
     return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
 
 
-def _index(sources: list[Source], size: int) -> list[str]:
+def _index(sources: list[Source], size: Size) -> list[str]:
     """The hashes of streamed images. They are cached until a file's size or date changes."""
     stamps = hashlib.sha256(str(size).encode())
     for source in sources:

@@ -96,9 +96,9 @@ def test_a_checkpoint_brings_its_data_and_noise_is_set_on_other_images(
     [
         ("mine.py --data grey", "as in mine.py:model"),
         ("mine.py:modul --data grey", "Did you mean 'module'"),
-        ("yours.py:module --data grey", "no file yours.py"),
+        ("yours.py:module --data grey", "There is no file"),
         ("mine.py:module", "Give --data"),
-        ("mine.py:module --data grey --image-size 8", "cannot take images of shape (3, 8, 8)"),
+        ("mine.py:module --data grey --image-size 8", "cannot take images of shape (1, 8, 8)"),
         ("mine.py:module --data grey --out grey/out", "inside the data folder"),
     ],
 )

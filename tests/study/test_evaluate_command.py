@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from test_layouts import PETS, folders
 
-from reit_core import save_checkpoint
+from reit_core import build_classifier, save_checkpoint
 from reit_study import load_data
 from reit_study.command.cli import main
 from reit_study.data.parts import DataWarning
@@ -77,6 +77,13 @@ def test_numbered_arrays_count_along_a_models_named_classes(evaluated, model, di
     assert sum(evaluated("--data", "a.npz")["correct"]) == right(model, digits.test)
     write_digits(Path("folders"), digits.test.head(30))  # a folder's name may mean anything
     assert "--classes" in evaluated("--data", "folders")
+
+
+def test_a_checkpoint_without_class_names_is_not_matched_to_folders_by_guess(evaluated, digits):
+    save_checkpoint(build_classifier("vit_micro", 11, image_size=8, statistics=([0], [1])), "model")
+    write_digits(Path("test"), digits.test.head(30))
+    assert "torchvision's order" in evaluated("--data", "test")
+    assert len(evaluated("--data", "test", "--classes", *range(11))["correct"]) == 30
 
 
 def test_unsplit_images_are_all_used_unless_they_were_trained_on(

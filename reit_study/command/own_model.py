@@ -1,0 +1,156 @@
+"""A model from a user's file. It does not say which images it takes, or what its outputs mean."""
+
+import inspect
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
+from torch import Tensor, nn
+
+from reit_audit.callables import as_module
+from reit_audit.target import Target
+from reit_core.runtime.devices import frozen
+from reit_core.runtime.seeds import seeded
+from reit_core.runtime.settings import ImageSize, read_value
+from reit_study.command.attacking import HOW_TO_NAME_CLASSES, require_one_order, source_of
+from reit_study.data.datasets import Data, find_test_images, only_test_split
+from reit_study.data.images import Size, stored_shape
+from reit_study.data.parts import counted, some
+from reit_study.data.sources import Found
+from reit_study.data.split import Split
+from reit_study.user_files import as_a_script, callable_named, run_file
+
+COMPARED_IMAGES = 256  # on which the model's answers are compared with the labels
+BATCH = 32
+CHANCE = 1e-3  # below which a better order of the classes is not put down to luck
+
+
+def is_python(typed: str) -> bool:
+    return typed.endswith(".py") or typed.rpartition(":")[0].endswith(".py")
+
+
+def own_model(typed: str, files: dict[Path, dict[str, Any]]) -> nn.Module:
+    """FILE.py:NAME is a module, a function of images, or what builds one with no arguments.
+
+    `files` has the variables of the files that were run, so that each is run once.
+    """
+    if typed.endswith(".py"):
+        raise ValueError(f"Say which model of {typed} to audit, as in {typed}:model.")
+    file, _, name = typed.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if path not in files:
+        with seeded("user's file"):  # so that a resumed run meets the same weights
+            files[path] = run_file(path)
+    model = callable_named(name, files[path], "model")
+    if not isinstance(model, nn.Module) and _takes_no_arguments(model):
+        with seeded("user's model"), as_a_script(path):
+            model = model()
+    return as_module(model, f"model {typed}")
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def data_for_own_model(args: Namespace, models: Sequence[nn.Module]) -> Data:
+    """The test images as they are stored, labelled only where the classes are beyond doubt."""
+    source = source_of(args, None)
+    found = find_test_images(source, args.splits or None, args.classes or None)
+    images = (found.test or found.train)[0]
+    shapes = {images.shape[1:]} if isinstance(images, Tensor) else set(map(stored_shape, images))
+    size = _size(args.image_size, {(height, width) for _, height, width in shapes})
+    data = only_test_split(source, found, size, marks=[])
+    test = _with_fitting_channels(data.test, models, all(shape[0] == 1 for shape in shapes))
+    outputs = _logits(models[0], test.head(2)).shape[1]
+    are_outputs = set(found.classes) <= set(map(str, range(outputs)))
+    if args.classes:
+        _require_one_for_each(found.classes, outputs, "--classes")
+    elif found.numbered and not found.listed and are_outputs:
+        numbers = torch.tensor(list(map(int, found.classes)))  # label n is output n
+        test = replace(test, labels=numbers[test.labels])
+    else:
+        _require_evident_order(found, outputs, models[-1], test)
+    return replace(data, test=test)
+
+
+def _size(typed: str | None, stored: set[tuple[int, int]]) -> Size:
+    """Images are resized only if asked, and stretched only if both sides are given."""
+    sizes = some(f"{height}x{width}" for height, width in sorted(stored))
+    if typed is None:
+        if len(stored) > 1:
+            raise ValueError(
+                f"The images differ in size ({sizes}). Give --image-size, the size that the model "
+                "takes."
+            )
+        return next(iter(stored))
+    sides = [read_value("--image-size", side, ImageSize) for side in typed.lower().split("x", 1)]
+    if len(sides) == 1 and any(height != width for height, width in stored):
+        raise ValueError(
+            f"Not all the images are square ({sizes}), so --image-size {typed} would stretch them. "
+            f"If the model was trained on stretched images, give --image-size {typed}x{typed}. If "
+            "it takes the files as they are, leave the flag out. If it takes crops, crop the files."
+        )
+    return sides[0], sides[-1]
+
+
+def _with_fitting_channels(colour: Split, models: Sequence[nn.Module], is_grey: bool) -> Split:
+    """The files' own channels. Failing that, grey pixels as three equal channels, or as one."""
+    grey = colour.as_grey()
+    failures = []
+    for test in filter(None, (grey, colour) if is_grey else (colour, grey)):
+        try:
+            for model in models:
+                _logits(model, test.head(2))
+            return test
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            failures.append(f"of shape {tuple(test[0][0].shape)}: {str(error).rstrip('.')}")
+    raise ValueError(f"The model cannot take images {'; nor '.join(failures)}.")
+
+
+@torch.no_grad()
+def _logits(model: nn.Module, images: Split) -> Tensor:
+    x = torch.stack([images[row][0] for row in range(len(images))])
+    with frozen(model), seeded("fitting", model=model):
+        target = Target(model, BATCH, x[:2])
+        return target(x.to(target.device, target.dtype)).cpu()
+
+
+def _require_one_for_each(classes: list[str], outputs: int, owner: str) -> None:
+    if len(classes) != outputs:
+        raise ValueError(
+            f"{owner} has {len(classes):,} classes ({some(classes)}), and the model has "
+            f"{counted(outputs, 'output')}. {HOW_TO_NAME_CLASSES}"
+        )
+
+
+def _require_evident_order(found: Found, outputs: int, model: nn.Module, test: Split) -> None:
+    _require_one_for_each(found.classes, outputs, "The data")
+    if not found.listed:
+        require_one_order(found.classes)
+    test = test.head(COMPARED_IMAGES)
+    answers, labels = _logits(model, test).argmax(1).numpy(), test.labels.numpy()
+    # An order that is fitted to half of the images is tried on the other half.
+    half = len(labels) // 2
+    classes, places = np.unique([labels, answers], return_inverse=True)
+    labels, answers = places.reshape(2, -1)
+    counts = np.eye(len(classes)) / 2  # a tie keeps the order
+    np.add.at(counts, (labels[:half], answers[:half]), 1)
+    other_order = linear_sum_assignment(counts, maximize=True)[1]
+    right, otherwise = (answers == labels)[half:], (answers == other_order[labels])[half:]
+    gained, lost = (otherwise & ~right).sum(), (right & ~otherwise).sum()
+    if binom.cdf(lost, gained + lost, 0.5) < CHANCE:
+        raise ValueError(
+            f"With its outputs taken as {some(found.classes)}, the model is right on "
+            f"{right.mean():.0%} of a sample, and in another order on {otherwise.mean():.0%}. "
+            f"{HOW_TO_NAME_CLASSES}"
+        )
