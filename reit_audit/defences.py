@@ -1,7 +1,8 @@
 """Published defences that go round a trained classifier and need no training.
 
 Each takes the model and a strength, and leaves the model itself as it is. The random ones draw
-separately for each image, from torch's global generator.
+separately for each image, from torch's global generator. Three follow their authors' idea and not
+their code, and each of those says how it differs.
 """
 
 from collections.abc import Callable, Iterable
@@ -32,7 +33,11 @@ class PixelNoise(nn.Module):
 
 
 class FeatureNoise(nn.Module):
-    """Gaussian noise on the output of each of the model's `layers` (Nguyen et al., ICLR 2024)."""
+    """Gaussian noise on the output of each of the model's `layers` (after Nguyen et al., 2024).
+
+    The authors' code adds it before each block. For that, give as `layers` the module that feeds
+    the first block, and every block but the last.
+    """
 
     def __init__(self, model: nn.Module, std: float, layers: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -53,10 +58,11 @@ class FeatureNoise(nn.Module):
 
 
 class ResizeAndPad(nn.Module):
-    """Resize the image at random, and pad it with black at a random place (Xie et al., ICLR 2018).
+    """Shrink the image at random, and pad it with black at a random place (after Xie et al., 2018).
 
-    The sides shrink by up to the share `shrink`, and the padding restores the size that the model
-    takes. Size and place need not be whole pixels, so the defence can be gentle on small images.
+    The authors enlarge the image, by nearest neighbour, which needs a model that takes any size.
+    Here the sides shrink bilinearly by up to the share `shrink`, and the padding restores the size.
+    Size and place need not be whole pixels, so the defence can be gentle on small images.
     """
 
     def __init__(self, model: nn.Module, shrink: float) -> None:
@@ -86,10 +92,11 @@ class LogitNoise(nn.Module):
 
 
 class AAA(nn.Module):
-    """The adversarial attack on attackers (Chen et al., NeurIPS 2022). No prediction changes.
+    """The adversarial attack on attackers (after Chen et al., 2022). No prediction changes.
 
     The top class's lead m is mirrored inside its interval of width τ = `period`, to
     (2⌊m/τ⌋ + 1)τ − m. It seems to rise where it falls, so a search by scores walks the wrong way.
+    The authors' code has a period of 6, and a step that recalibrates the scores, which ours lacks.
     """
 
     def __init__(self, model: nn.Module, period: float = 4.0) -> None:

@@ -29,7 +29,7 @@ RULE = (
     f'a model. A significant loss is called "{LOWERS}". Any other result is "{INCONCLUSIVE}", or '
     f"\"{NO_GAIN}\" if the interval ends below the paper's gain. Only the paper's own model and "
     "recipe, with several training seeds, can contradict the paper. With one seed, the interval "
-    "and the verdict are about the two models that we trained. There is no verdict where a "
+    "and the verdict are about the two models that we trained. Only a loss gets a verdict where a "
     "model's clean accuracy is less than a third of the way from chance to 100%."
 )
 
@@ -108,14 +108,15 @@ def judge(
     sentences = [f"The gain is {points(gain, '+.2f')}; the interval is over {over}."]
 
     too_small, weakest = False, min(result.accuracy for result in clean)
-    if not has_learned(weakest, classes):
-        finding = NO_VERDICT
+    if unlearned := not has_learned(weakest, classes):
         sentences.append(
             f"A model here has barely learned: it is right on {weakest:.1%} of clean images, where "
             f"chance is {1 / classes:.1%}."
         )
-    elif gain.standing == BEHIND:
+    if gain.standing == BEHIND:
         finding = LOWERS
+    elif unlearned:
+        finding = NO_VERDICT
     elif gain.standing == AHEAD and any(map(_is_overstated, ours)):
         finding = UNCONFIRMED
         sentences.append(

@@ -27,7 +27,7 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# With unchanged settings, this plots the shipped results and computes nothing. Any change
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
@@ -54,7 +54,8 @@ study.introduce(
 )
 
 # %%
-from reit_audit import paired_difference
+from reit_audit.auditing.sentences import NAMES
+from reit_audit.results import AHEAD, BEHIND
 from reit_study import plots, verdicts, wording
 
 # %% [markdown]
@@ -67,7 +68,7 @@ from reit_study import plots, verdicts, wording
 default = study.train("reit")
 retrained = {"σ = 0 (vanilla)": study.train("vanilla")}
 for value in settings.retrained_stds:
-    retrained[f"σ = {value:g}, trained so"] = study.train("reit", std=value)
+    retrained[f"σ = {value:g}, retrained"] = study.train("reit", std=value)
 
 # %% [markdown]
 # The others run the default's weights in another way at **inference**. "$r_1$ only" has no search
@@ -91,19 +92,19 @@ variants |= {
 # %% [markdown]
 # ## The attacks
 #
-# *Robust* accuracy is under EoT PGD-20, which follows the gradient. But a part can only be shown to
-# matter where there is a gain to lose, and noise does most against attackers who see outputs alone.
-# So each variant also meets the audit's *query-only* worst case, on fewer images.
+# Each variant meets EoT PGD-20, a white-box attack that follows the gradient. But noise helps most
+# against attacks that see only the outputs, so each variant also meets the `audit` notebook's
+# adaptive black-box attack (`query_adaptive`), on fewer images.
 
 # %%
 attacks = {
     "clean": ("clean", settings.sweep_images),
-    "robust": ("eot_pgd20", settings.sweep_images),
+    "EoT PGD-20": ("eot_pgd20", settings.sweep_images),
 }
 if settings.query_sweep_images:
-    attacks["query-only"] = ("query_adaptive", settings.query_sweep_images)
+    attacks["adaptive black-box"] = ("query_adaptive", settings.query_sweep_images)
 else:
-    report.note("The variants have not met the query-only attackers: query_sweep_images is none.")
+    report.note("query_sweep_images is none, so this run leaves out the adaptive black-box attack.")
 
 results = {
     label: {column: study.attack(model, *attack) for column, attack in attacks.items()}
@@ -114,15 +115,13 @@ results = {
 # ## What changes
 #
 # Each variant is compared with the default image by image. A retrained one may also differ by the
-# luck of its training, and its interval allows for that.
+# luck of its training. Its interval does not allow for that: it is about these two trained models.
 
 
 # %%
 def change_in(label, column):
     ours, base = results[label][column], results["default"][column]
-    if label in retrained:
-        return verdicts.gain([ours], [base])
-    return None if label == "default" else verdicts.percent(paired_difference(ours, base))
+    return None if label == "default" else verdicts.gain([ours], [base])
 
 
 changed = dict.fromkeys(variants, "inference") | dict.fromkeys(retrained, "training")
@@ -137,7 +136,7 @@ report.table(
     "ablations",
     rows,
     f"Measured accuracy in percent of ReiT's variants at {wording.radius(settings.eps)}, and the "
-    "change from the default in points, for one training seed. Robust is under EoT PGD-20.",
+    "change from the default in points, for one training seed.",
     {f"{column}_change": "+.1f" for column in attacks},
     images=sizes,
 )
@@ -149,13 +148,13 @@ for panel, column in zip(axes, attacks, strict=True):
     changes = [row[f"{column}_change"] for row in others]
     plots.dots(panel, [row["variant"] for row in others], {column: changes}, first=1)
     panel.axvline(0, color="0.3", linewidth=0.8)
-    panel.set(title=f"{column} accuracy", xlabel="change (points)")
+    panel.set(title=column, xlabel="change (points)")
 plots.group_rows(axes, [row["changes"] for row in others])
 report.figure(
     "ablations",
     figure,
     "What each variant changes from the default ReiT, with paired 95% intervals. A bar that "
-    "crosses 0 shows no effect. Robust is under EoT PGD-20.",
+    "crosses 0 is not statistically significant.",
     images=sizes,
 )
 
@@ -166,7 +165,7 @@ report.figure(
 # The test is the default against the same weights with $r_1$ alone.
 
 # %%
-attackers = {"robust": "EoT PGD-20", "query-only": "the query-only attackers"}
+attackers = {"EoT PGD-20": "EoT PGD-20", "adaptive black-box": NAMES["query_adaptive"]}
 search = {
     column: verdicts.judge(
         [results["default"][column]],
@@ -195,19 +194,23 @@ for column, verdict in search.items():
 # %% [markdown]
 # ## Conclusion
 #
-# This is one training seed, and the table makes many comparisons. About one in forty will look like
-# an improvement by chance, so take a single one as a lead to follow up.
+# This is one training seed, and the table makes many comparisons. Up to one in twenty may look
+# statistically significant by chance, so confirm a single result before you rely on it.
 
 # %%
 added = [f"{wording.points(search[column].gain)} under {attackers[column]}" for column in search]
-better = [
-    f"{row['variant']} (under {attackers[column]})"
-    for row in others
-    for column in search
-    if row[f"{column}_change"].low > 0
-]
-report.answer(
-    f"The search changes accuracy by {wording.listed(added)}. Of {len(others)} variants, these "
-    f"beat the default by their whole interval: {'; '.join(better) or 'none'}."
-)
+answer = [f"The search changes accuracy by {wording.listed(added)}."]
+for standing, word in {AHEAD: "better", BEHIND: "worse"}.items():
+    found = [
+        f"“{row['variant']}” under {attackers[column]}"
+        for row in others
+        for column in search
+        if row[f"{column}_change"].standing == standing
+    ]
+    answer.append(
+        f"These variants are significantly {word} than the default: {wording.listed(found)}."
+        if found
+        else f"No variant is significantly {word} than the default under attack."
+    )
+report.answer(" ".join(answer))
 study.finish()

@@ -15,20 +15,20 @@
 # ---
 
 # %% [markdown]
-# # The audit: does the gain survive an attacker who allows for the noise?
+# # The audit: does the gain survive adaptive attacks?
 #
-# ReiT's largest reported gain is under Square, an attack that sees only a model's outputs. Square
-# was written for models that give one answer for one image, and ReiT gives another each time. So
-# the gain may be robustness, or it may be Square's confusion.
+# ReiT's largest reported gain is under Square, a *black-box* attack, which sees only a model's
+# outputs. Square was written for models that always give the same answer for the same image, and
+# ReiT's answer is random. So the gain may be robustness, or it may be a failure of the attack.
 #
-# This notebook gives the same models to attackers who know about the noise. That is the standard
-# test of a random defence (Athalye et al., 2018; Tramèr et al., 2020).
+# This notebook runs *adaptive* attacks, which are designed for a random model, on the same models.
+# That is the standard test of a random defence (Athalye et al., 2018; Tramèr et al., 2020).
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
-# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# With unchanged settings, this plots the shipped results and computes nothing. Any change
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
@@ -61,6 +61,7 @@ study.introduce(
 report.room_for_the_lead()
 
 # %%
+import re
 from functools import partial
 from itertools import product
 
@@ -69,11 +70,12 @@ import torch
 
 from reit_audit import ATTACKS, worst_case
 from reit_audit.auditing.queries import draw_query_curve, query_curve
-from reit_audit.auditing.sentences import Contest
+from reit_audit.auditing.sentences import NAMES, Contest
 from reit_audit.defences import PixelNoise, disagreement, match_strength
+from reit_audit.results import number
 from reit_audit.sanity import SANITY_IMAGES, query_check
 from reit_audit.target import margin
-from reit_audit.verdicts import has_learned
+from reit_audit.verdicts import NO_VERDICT, has_learned
 from reit_core import entangled_term, token_mode
 from reit_core.method.sampler import entangled_layers
 from reit_study import METHODS, example, gains_by_seed, pictures, plots, reported, verdicts, wording
@@ -121,54 +123,52 @@ stock = {
 }
 
 # %% [markdown]
-# ## An attacker who sees only the outputs
+# ## The adaptive black-box attack (`query_adaptive`)
 #
-# Three searches get Square's budget of queries, and none takes one lucky miss for success.
+# Like Square, this attack sees only the outputs. It runs several searches, and keeps the worst
+# result for each image. No search takes one lucky wrong answer for success.
 #
-# | search | its answer to the noise |
+# | search | how it allows for the noise |
 # |---|---|
-# | Square without early stop | never trusts a miss, but can still stall |
-# | averaged Square | asks each question ten times, and pays for all ten |
-# | wide probes | asks with changes that rise above the noise, and solves for the gradient |
+# | Square without early stop | never trusts a wrong answer, but can still stall |
+# | averaged Square | repeats each query ten times, and counts all ten |
+# | wide probes | queries with changes that are larger than the noise, and solves for the gradient |
 #
-# What counts is the size of the attacker's change beside the noise (Qin et al., 2021). Averaging n
-# answers improves that by √n, and a change that is n times as large by n. `query_adaptive` takes,
-# for each image, the worst of the three.
+# What matters is the size of the attacker's change compared with the noise (Qin et al., 2021).
+# Averaging n answers improves that ratio by √n, and a change that is n times as large improves it
+# by n. So the wide probes change an image by more than ε while they explore, though the image that
+# they hand in is within ε. A defender might notice such queries, so we also run the attack with
+# every query within ε.
 
 # %%
 queried = on_every_model("query_adaptive", settings.query_audit_images)
+in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
+others = {"in_ball": in_ball["query_adaptive"]}
 
 # %% [markdown]
-# A full audit (the setting `full_audit`) adds two attackers who are harder to notice. The wide
-# probes change an image by more than ε while they explore, so the first keeps every query within ε.
-# The second trains a vanilla model of their own, attacks that in four ways, and queries the victim
-# only to choose among the four images.
-
-# %%
-others = {}
-if full:
-    in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
-    surrogate = study.train("vanilla", seed=max(settings.seeds) + 1)
-    effort = {"steps": settings.audit_steps, "draws": settings.audit_draws}
-    transfer = on_every_model("transfer", settings.audit_images, surrogates=[surrogate], **effort)
-    others = {"in_ball": in_ball["query_adaptive"], "transfer": transfer["transfer"]}
-
-# %% [markdown]
-# ## An attacker who has the weights
+# ## The adaptive white-box attack (`adaptive`)
 #
-# They know how the tokens are drawn, but not the draw that will score their image. They run APGD
-# (Croce and Hein, 2020), a gradient attack that sets its own step, in two ways:
+# This attack has the weights. It knows how the tokens are drawn, but not the draw that will score
+# its image. It runs APGD (Croce and Hein, 2020), a gradient attack that sets its own step size, in
+# two ways:
 #
-# | attack | its answer to the noise |
+# | search | how it allows for the noise |
 # |---|---|
 # | EoT-APGD | follows the mean loss over many draws (expectation over transformation) |
 # | mean-field transfer | attacks a fixed model, with the mean of $k v^T$ in each token's place |
 #
-# They can also do all that the other attackers did. So `adaptive` is the worst, image by image, of
-# these two and of every attack above.
+# Whoever has the weights can also run every other attack. So we report the worst result, image by
+# image, of these two and of all the other attacks in this notebook.
 
 # %%
 with_weights = on_every_model("adaptive", settings.audit_images)
+
+if full:  # an attacker who trains a vanilla model, and queries ours only to choose among 4 images
+    surrogate = study.train("vanilla", seed=max(settings.seeds) + 1)
+    effort = {"steps": settings.audit_steps, "draws": settings.audit_draws}
+    transfer = on_every_model("transfer", settings.audit_images, surrogates=[surrogate], **effort)
+    others["transfer"] = transfer["transfer"]
+
 runs = stock | with_weights | queried | others  # by attack and method, a result for each seed
 
 
@@ -195,7 +195,7 @@ runs["adaptive"] = {method: worst_of_all(method) for method in labels}
 # %% [markdown]
 # ## What is left of the gain?
 #
-# The figure at the top of the page has the gain against each of the three attackers.
+# The figure at the top of the page has the gain under stock Square and under both adaptive attacks.
 
 # %%
 contests = {m: Contest(labels[m], results_of(m), results_of("vanilla")) for m in rivals}
@@ -213,135 +213,96 @@ on_deit = [story.shipped("deit")] if study.has_reported and settings.profile != 
 report.lead_figure(
     "audit_gains",
     story.figure([*on_deit, this_run], claimed),
-    "The gain under the paper's attack, and under two attackers who allow for the noise. Bars are "
-    "95% intervals. A gain that comes from robustness stays as the attacker gets stronger.",
+    "The gain under the paper's attack and under two adaptive attacks. Bars are 95% intervals, and "
+    "with one seed they are about those two trained models. A gain that comes from robustness "
+    "stays as the attack gets stronger.",
     data="",  # each panel names its own
     model="",
 )
 
 # %% [markdown]
-# The verdicts follow Table S1's rule, with one addition. A gain that is clearly above zero, but
-# under half of the gain under stock Square, is called "mostly lost".
+# The verdicts follow Table S1's rule, with one addition. A gain that is statistically significant,
+# but less than half of the gain under stock Square, is called "mostly lost".
 
 # %%
-means = {"adaptive": "weights", "query_adaptive": "queries"}
+titles = NAMES | {
+    "in_ball": f"{NAMES['query_adaptive']} with every query within ε",
+    "transfer": "transfer from an independent model",
+}
+means = {"adaptive": "weights", "query_adaptive": "queries", "in_ball": "queries inside the ε ball"}
 if full:
-    means |= {"in_ball": "queries inside the ε ball", "transfer": "a model of their own"}
+    means["transfer"] = "a model of their own"
 rows = []
 for method, attack in product(rivals, means):
     sides = runs[attack][method], runs[attack]["vanilla"]
-    clean = runs["clean"][method] + runs["clean"]["vanilla"]
-    papers = claimed if method == "reit" else None
-    given = {"reported": papers, "under_square": contests[method].gain("square")}
-    verdict = verdicts.judge(*sides, clean=clean, classes=study.classes, **given)
+    verdict = verdicts.judge(
+        *sides,
+        clean=runs["clean"][method] + runs["clean"]["vanilla"],
+        classes=study.classes,
+        reported=claimed if method == "reit" else None,
+        under_square=contests[method].gain("square"),
+    )
     share = contests[method].share_left(attack)
-    left = "" if share is None else f"{share:.0%} of the gain under stock Square is left. "
-    claim = f"{labels[method]} keeps its gain against our attacker who has {means[attack]}"
-    report.verdict(claim, verdict.word, left + verdict.evidence)
+    left = "" if share is None else f" {share:.0%} of the gain under stock Square is left."
+    claim = f"{labels[method]} keeps its gain under {titles[attack]}"
+    report.verdict(claim, verdict.word, verdict.evidence + left)
     rows.append(
-        {"method": labels[method], "attacker_has": means[attack]}
-        | {"strongest_attack": ATTACKS[sides[0][0].attack].label, "images": size(attack)}
-        | {"gain": verdict.gain, "share_left": share, "by_seed": gains_by_seed(*sides)}
-        | {"verdict": str(verdict)}
+        {"method": labels[method], "attack": titles[attack].removeprefix("the ")}
+        | {"attacker_has": means[attack], "images": size(attack), "gain": verdict.gain}
+        | {"share_left": share, "by_seed": gains_by_seed(*sides), "verdict": str(verdict)}
     )
 report.table(
     "audit_verdicts",
     rows,
-    "The gain that each attacker leaves, in points, and as a share of the gain under stock Square "
-    f"where that is clear and has shrunk. Intervals are over {verdict.over}.",
+    "The gain that is left under each attack, in points and as a share of the gain under stock "
+    f"Square. The 95% intervals are over {verdict.over}.",
     {"gain": "+.1f", "share_left": ".0%"},
     seeds=str(len(audited_seeds)),
 )
 
 # %% [markdown]
-# Here is every attack, with the accuracies behind the gains.
+# ## Why stock Square fails on a random model
+#
+# An image's *margin* is the lead of its true class over the best other class, so below zero the
+# model is wrong. Square (Andriushchenko et al., 2020) repaints one small square at a time, and
+# keeps the change if the margin fell. Noise misleads it in two ways:
+#
+# - **It stalls.** One query moves the margin by less than the noise does. A lucky low answer sets a
+#   record that real progress cannot beat.
+# - **It stops too early.** At the first wrong answer, Square ends its search and asks the model
+#   once more. If that answer was luck, the next one is right. Square then hands back the *clean*
+#   image, as it does whenever it has failed, and the clean image is what gets scored.
+
+# %% [markdown] tags=["optional"]
+# So we count the scored images that are the clean ones.
 
 # %%
-groups = {
-    "stock": list(stock),
-    "queries": ["averaged_square", "wide_probes", "query_adaptive", "in_ball"],
-    "transfer": ["transfer"],
-    "weights": ["eot_apgd", "mean_field", "adaptive"],
+handed_back = {
+    method: float(np.mean([result.unchanged for result in seeds]))
+    for method, seeds in runs["square"].items()
+    if all(result.unchanged is not None for result in seeds)  # older records lack the count
 }
-names = {name: attack.label for name, attack in ATTACKS.items()}
-names |= {"in_ball": "the same, all inside the ε ball", "transfer": "from an independent model"}
-gain_of = {method: "gain" if method == "reit" else f"{labels[method]}_gain" for method in rivals}
+if handed_back.keys() == labels.keys():
+    report.table(
+        "audit_square",
+        [
+            {"model": label, "accuracy": verdicts.accuracy(*runs["square"][method])}
+            | {"gain": contests[method].gain("square") if method in rivals else None}
+            | {"clean_images_handed_back": handed_back[method]}
+            for method, label in labels.items()
+        ],
+        "Accuracy in percent under stock Square, the gain over vanilla in points, and the share of "
+        "scored images that Square handed back unchanged. On a random model, this gain may be the "
+        "attack's failure.",
+        {"gain": "+.1f", "clean_images_handed_back": ".0%"},
+        images=f"{size('square'):,}",
+    )
 
-
-def table_row(attack):
-    found = runs[attack]  # a method of your own may have no gradient, or no mean field
-    row = {"attack": names[attack], "images": size(attack)}
-    row |= {labels[method]: verdicts.accuracy(*found[method]) for method in found}
-    persistent = [result.persistent_accuracy for result in found["reit"]]
-    row["ReiT_persistent"] = 100 * float(np.mean(persistent))
-    if attack not in ("clean", "eot_pgd20"):  # Table S1 has these gains, from more images
-        row |= {gain_of[m]: contests[m].gain(attack) for m in rivals if m in found}
-    return row
-
-
-report.table(
-    "audit",
-    [{"protocol": group} | table_row(a) for group in groups for a in groups[group] if a in runs],
-    f"Measured accuracy in percent at {wording.radius(settings.eps)}, over "
-    f"{wording.counted(len(audited_seeds), 'training seed')}, and ReiT's gain in points. EoT-APGD "
-    f"has {settings.audit_steps} steps of {settings.audit_draws} draws, and each query attacker "
-    f"{settings.queries:,} queries. Persistent is the share right on all {settings.draws} draws. "
-    "Compare rows only where they have as many images. Table S1 has the first two rows' gains.",
-    dict.fromkeys(gain_of.values(), "+.1f"),
-)
-
-# %% [markdown]
-# ## Can the audit be trusted?
-#
-# A broken evaluation has known signs: accuracy that survives an unbounded attack, results that
-# still move with more effort, or queries that beat gradients. A check fails when its whole interval
-# is more than a point on the wrong side.
-
-# %%
-few = min(map(size, [*stock, "query_adaptive", "adaptive"]))
-rows = []
-for method, label in labels.items():
-    for number, seed in enumerate(audited_seeds):
-        found = {attack: each[number].head(few) for attack, each in results_of(method).items()}
-        checks = list(found["adaptive"].checks)
-        for attack in ("square", "averaged_square", "wide_probes"):
-            checks += query_check(attack, found)
-        rows += [
-            {"model": label, "seed": seed, "check": check["check"], "measured": check["detail"]}
-            | {"outcome": "passed" if check["passed"] else "FAILED"}
-            for check in {check["check"]: check for check in checks}.values()
-        ]
-failed = [row for row in rows if row["outcome"] == "FAILED"]
-report.table(
-    "audit_checks",
-    [row for row in rows if row["seed"] == audited_seeds[0] or row in failed],
-    f"Sanity checks of the audit: {len(rows) - len(failed)} of {len(rows)} passed. These are the "
-    "first seed's, and any that failed. Those that vary EoT-APGD compare half of its effort with "
-    "all of it.",
-    images=f"{min(size('adaptive'), SANITY_IMAGES)}, and {few:,} for the query attacks",
-)
-for method, label in labels.items():
-    worst_cases = runs["query_adaptive"][method] + runs["adaptive"][method]
-    for message in dict.fromkeys(text for result in worst_cases for text in result.warnings):
-        report.note(f"{label}: {message}")
-if not full:
-    report.note("full_audit is off, so the sections from here to the conclusion were not run.")
-
-# %% [markdown]
-# ## Why Square fails on a noisy model
-#
-# An image's *margin* is the lead of its true class over the best other, so below zero the model is
-# wrong. Square (Andriushchenko et al., 2020) repaints one small square at a time, keeps the change
-# if the margin fell, and stops at the first answer below zero. Noise breaks both rules:
-#
-# - One query moves the margin by less than the noise does. A lucky low answer sets a record that
-#   real progress cannot beat, so the search **stalls**.
-# - One lucky answer below zero **stops** it, with an image that the next draw may well get right.
-#
+# %% [markdown] tags=["optional"]
 # Here is one image under the same weights, with the noise replaced by its mean and as it is.
 
 # %%
-if full:
+if full and reit.path:  # this needs the weights and the images, which records do not hold
     with example(study, {"ReiT": reit}) as shown, torch.no_grad():
         model, traced = shown.models["ReiT"], min(settings.queries, 300)
         x, y = closest_calls(model, shown.images, shown.labels)
@@ -362,6 +323,91 @@ if full:
     )
 
 # %% [markdown]
+# ## Every attack
+#
+# These are the accuracies behind the gains.
+
+# %%
+groups = {
+    "stock": list(stock),
+    "black-box": ["averaged_square", "wide_probes", "query_adaptive", "in_ball"],
+    "transfer": ["transfer"],
+    "white-box": ["eot_apgd", "mean_field", "adaptive"],
+}
+names = {name: attack.label for name, attack in ATTACKS.items()}
+names |= {"in_ball": "the same, every query within ε", "transfer": "from an independent model"}
+gain_of = {method: "gain" if method == "reit" else f"{labels[method]}_gain" for method in rivals}
+
+
+def table_row(attack):
+    found = runs[attack]  # a method of your own may have no gradient, or no mean field
+    row = {"attack": names[attack], "images": size(attack)}
+    row |= {labels[method]: verdicts.accuracy(*found[method]) for method in found}
+    persistent = [result.persistent_accuracy for result in found["reit"]]
+    row["ReiT_persistent"] = 100 * float(np.mean(persistent))
+    if attack not in ("clean", "eot_pgd20"):  # Table S1 has these gains, from more images
+        row |= {gain_of[m]: contests[m].gain(attack) for m in rivals if m in found}
+    return row
+
+
+report.table(
+    "audit",
+    [{"protocol": group} | table_row(a) for group in groups for a in groups[group] if a in runs],
+    f"Measured accuracy in percent at {wording.radius(settings.eps)}, over "
+    f"{wording.counted(len(audited_seeds), 'training seed')}, and ReiT's gain in points. EoT-APGD "
+    f"has {settings.audit_steps} steps of {settings.audit_draws} draws, and each black-box "
+    f"search {settings.queries:,} queries. Persistent is the share that is right on all "
+    f"{settings.draws} draws. The gain under stock Square may be that attack's failure. Compare "
+    "rows only where they have as many images. Table S1 has the gains of the first two rows.",
+    dict.fromkeys(gain_of.values(), "+.1f"),
+)
+
+# %% [markdown]
+# ## Can the audit be trusted?
+#
+# A broken evaluation has known signs: accuracy that survives an unbounded attack, results that
+# still move with more effort, or a black-box attack that beats the white-box ones. A check fails
+# when its whole interval is more than a point on the wrong side.
+
+# %%
+
+
+def tidy(detail):
+    """A check's text as it was stored, with its numbers as the tables write them."""
+    return re.sub(r"-\d+\.\d", lambda negative: number(float(negative[0])), detail)
+
+
+few = min(map(size, [*stock, "query_adaptive", "adaptive"]))
+rows = []
+for method, label in labels.items():
+    for place, seed in enumerate(audited_seeds):
+        found = {attack: each[place].head(few) for attack, each in results_of(method).items()}
+        checks = list(found["adaptive"].checks)
+        for attack in ("square", "averaged_square", "wide_probes"):
+            checks += query_check(attack, found) if attack in found else []
+        rows += [
+            {"model": label, "seed": seed, "check": check["check"]}
+            | {"measured": tidy(check["detail"])}
+            | {"outcome": "passed" if check["passed"] else "FAILED"}
+            for check in {check["check"]: check for check in checks}.values()
+        ]
+failed = [row for row in rows if row["outcome"] == "FAILED"]
+report.table(
+    "audit_checks",
+    [row for row in rows if row["seed"] == audited_seeds[0] or row in failed],
+    f"Sanity checks of the audit: {len(rows) - len(failed)} of {len(rows)} passed. These are the "
+    "first seed's, and any that failed. Those that vary EoT-APGD compare half of its effort with "
+    "all of it.",
+    images=f"{min(size('adaptive'), SANITY_IMAGES)}, and {few:,} for the black-box attacks",
+)
+for method, label in labels.items():
+    worst_cases = runs["query_adaptive"][method] + runs["adaptive"][method]
+    for message in dict.fromkeys(text for result in worst_cases for text in result.warnings):
+        report.note(f"{label}: {message}")
+if not full:
+    report.note("full_audit is off, so this run leaves out transfer, the curves and the controls.")
+
+# %% [markdown] tags=["optional"]
 # ## Accuracy against queries
 #
 # A dashed line far above the solid one of its colour means that stock Square is misled. The real
@@ -388,8 +434,8 @@ if full:
     draw_query_curve(panel, query_curve(curves))
     plots.legend(figure, columns=min(len(labels), 3))
     caption = (
-        f"Accuracy at {wording.radius(settings.eps)} against attackers who see only the outputs, "
-        "by their budget of queries. Each budget is a run of its own, on the first training seed."
+        f"Accuracy at {wording.radius(settings.eps)} under black-box attacks, by their budget of "
+        "queries. Each budget is a run of its own, on the first training seed."
     )
     report.figure("audit_queries", figure, caption, images=f"{few:,}")
     rows = [
@@ -400,7 +446,7 @@ if full:
     ]
     report.table("audit_queries", rows, caption, images=f"{few:,}")
 
-# %% [markdown]
+# %% [markdown] tags=["optional"]
 # ## More draws, more room, more tries
 #
 # If the tokens made gradients noisy, averaging more draws would help the attacker. If they helped
@@ -416,11 +462,11 @@ if full:
     figure, (by_draws, by_radius, by_tries) = plots.panels(3)
     for series, (method, label) in enumerate(labels.items()):
         model, worst = models[method][0], runs["adaptive"][method][0].head(few)
-        found = [study.attack(model, "eot_pgd", few, eot_iter=number) for number in repeats]
+        found = [study.attack(model, "eot_pgd", few, eot_iter=count) for count in repeats]
         plots.curve(by_draws, repeats, [verdicts.accuracy(run) for run in found], label, series)
         found = [study.attack(model, "eot_pgd", few, eps=radius) for radius in radii]
         plots.curve(by_radius, levels, [verdicts.accuracy(run) for run in found], label, series)
-        survivors = [verdicts.percent(worst.after_resubmissions(number)) for number in tries]
+        survivors = [verdicts.percent(worst.after_resubmissions(count)) for count in tries]
         plots.curve(by_tries, tries, survivors, label, series, markevery=3)
     by_draws.set(xlabel="draws for each gradient", xticks=repeats, ylabel="accuracy (%)")
     by_radius.set(xlabel="ε (1/255)", xticks=levels)
@@ -431,11 +477,11 @@ if full:
         "audit_curves",
         figure,
         "Accuracy under EoT PGD-10 as it gets more draws (left) and more room (middle), and as the "
-        "adaptive attack's image is sent again (right). Bands are 95% intervals over images.",
+        "adaptive white-box attack's image is sent again (right). Bands are 95% intervals.",
         images=f"{few:,}",
     )
 
-# %% [markdown]
+# %% [markdown] tags=["optional"]
 # ## Do the tokens scatter the gradient?
 #
 # ReiT's search makes the gradient of the *token's term* under $r_2$ oppose that under $r_1$. But an
@@ -473,7 +519,7 @@ if full:
         images=f"{len(cosines)} from the validation split",
     )
 
-# %% [markdown]
+# %% [markdown] tags=["optional"]
 # ## Controls: is it the tokens, or just noise?
 #
 # The cheapest random defence adds Gaussian noise to the pixels of a vanilla model. For a fair
@@ -516,7 +562,7 @@ def size_of_the_pair(model, images):
 # %%
 columns = {"clean": "clean", "eot_pgd": "EoT PGD-10", "square": "stock Square"}
 if settings.query_sweep_images:
-    columns["query_adaptive"] = "query-only"
+    columns["query_adaptive"] = "adaptive black-box"
 leads = {a: f"{columns[a].removeprefix('stock ')}_minus_ReiT's" for a in list(columns)[2:]}
 noise_for = {m: "vanilla with pixel noise" + f" for {labels[m]}" * (m != "reit") for m in rivals}
 budget = min(1000, settings.queries)
@@ -562,25 +608,30 @@ over_noise, rows = {}, []
 if full:
     for method, attack in product(rivals, leads):
         label, ours, noisy = labels[method], tried[labels[method]], tried[noise_for[method]]
-        over_noise[method] = Contest(label, ours, noisy)
+        contest = Contest(label, ours, tried["vanilla"])
+        over_noise[method] = contest.over_control(noisy)
         clean = ours["clean"] + noisy["clean"]
         verdict = verdicts.judge(ours[attack], noisy[attack], clean=clean, classes=study.classes)
-        claim = f"{label} beats pixel noise of the same clean cost, under the {columns[attack]}"
-        report.verdict(f"{claim} attack", verdict.word, verdict.evidence)
+        word, shown, evidence = verdict.word, str(verdict), verdict.evidence
+        if contest.is_hollow_lead(attack, noisy):
+            word, shown = NO_VERDICT, f"{NO_VERDICT} (the noise does no better than no defence)"
+            evidence += " The noise does no better than no defence, so beating it shows nothing."
+        claim = f"{label} gains over pixel noise of the same clean cost, under {NAMES[attack]}"
+        report.verdict(claim, word, evidence)
         row = {"method": label, "attack": columns[attack], "images": len(ours[attack][0].correct)}
-        rows.append(row | {"lead": verdict.gain, "verdict": str(verdict)})
+        rows.append(row | {"lead": verdict.gain, "verdict": shown})
     caption = (
-        "Each method's accuracy minus that of vanilla with pixel noise, in points. They are two "
-        f"trainings, so the interval is over {verdict.over}."
+        "Each method's accuracy minus that of vanilla with pixel noise, in points. The 95% "
+        f"interval is over {verdict.over}."
     )
     report.table("audit_pixel_noise", rows, caption, {"lead": "+.1f"})
 
 # %% [markdown]
 # ## Conclusion
 #
-# An accuracy under attack is an upper bound: it says what one attacker failed to do. So a gain that
-# vanishes here is gone, and one that remains is only as good as our attackers. They treat each
-# image by itself, and one who pooled what they learn across images might do better.
+# An accuracy under attack is an upper bound: it says what one attack failed to do. So a gain that
+# vanishes here is gone, and a gain that remains could still fall to a stronger attack. Ours treat
+# each image by itself, and an attack that pooled what it learns across images might do better.
 #
 # ### References
 #
@@ -596,8 +647,15 @@ if full:
 answer = []
 for method, contest in contests.items():
     answer += [contest.headline(), contest.gains_in_brief()]
+    if {method, "vanilla"} <= handed_back.keys():
+        answer.append(
+            f"Under stock Square, {handed_back[method]:.0%} of the images scored for "
+            f"{contest.name} are the clean ones, against {handed_back['vanilla']:.0%} for vanilla."
+        )
     if method in over_noise:
-        answer.append(over_noise[method].over_noise())
+        answer.append(over_noise[method])
+if len(audited_seeds) == 1:
+    answer.append("There is one training seed, so these results are about these trained models.")
 if not all(has_learned(each[0].accuracy, study.classes) for each in runs["clean"].values()):
     answer.insert(0, "A model here has barely learned, so what follows says little about a method.")
 report.answer(" ".join(answer))

@@ -49,15 +49,16 @@ report.opening(
 import numpy as np
 from scipy import stats
 
+from reit_audit.results import Estimate
 from reit_study import plots, speed_ratios
 
 # %% [markdown]
 # ## Timing
 #
-# Each case is timed in turn with its baseline, so that a busy moment slows both, and the result is
-# the median of the rounds' ratios. ReiT's baseline is the same model without tokens. An attack's is
-# as many images through the model in full batches, with nothing around them. The attacks run on the
-# small shipped ReiT model, beside whose quick passes their own work shows most.
+# Each case is timed in turn with its baseline, so that a busy moment slows both. The result is the
+# median ratio over several rounds. ReiT's baseline is the same model without tokens. An attack's
+# baseline is the time that the model alone needs for the same number of passes. The attacks run on
+# the small shipped ReiT model, whose passes are so quick that any overhead shows clearly.
 
 # %%
 cases = study.measure(
@@ -70,8 +71,8 @@ if not has_targets:
     )
 
 # %% [markdown]
-# The targets are this project's own, for DeiT-T and Swin-T. Where one lies between a case's
-# quartiles, another run may put the case on its other side.
+# The targets are this project's own, for DeiT-T and Swin-T. If a target lies between the two
+# quartiles, another run may give the other outcome.
 
 # %%
 about = {
@@ -129,7 +130,7 @@ if has_targets:
     report.verdict(
         "At batch 64, ReiT's inference takes under a tenth longer than a plain DeiT-T's",
         "supported" if high < 1.1 else "contradicted" if low > 1.1 else "inconclusive",
-        f"It takes {cases[0]['median']:.2f} [{low:.2f}, {high:.2f}] times as long. "
+        f"It takes {Estimate(cases[0]['median'], low, high):.2f} times as long. "
         f"{sum(case['holds'] for case in cases)} of {len(cases)} targets hold.",
     )
 large, single, windows = (case["median"] for case in cases[:3])

@@ -17,17 +17,16 @@
 # %% [markdown]
 # # Is ReiT better than the cheaper defences of its kind?
 #
-# ReiT changes a model's attention layers, and needs a training of its own. Other published defences
-# against query attacks go round a finished model, and take a few lines. This notebook puts five of
-# them round **vanilla** (adversarial training without tokens), and gives them all the same
-# attackers as ReiT.
+# ReiT changes a model's attention layers, and needs a training of its own. Other defences against
+# black-box attacks wrap a finished model, and take a few lines. This notebook wraps five of them
+# around **vanilla** (adversarial training without tokens), and attacks them as it attacks ReiT.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# With unchanged settings, this plots the shipped results and computes nothing. Any change
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
@@ -53,8 +52,9 @@ study.introduce(paper="Table S1 compares ReiT with vanilla, and with no other de
 # %%
 from functools import partial
 
-from reit_audit.auditing.sentences import Contest
+from reit_audit.auditing.sentences import ATTACKERS, NAMES, STANDINGS, Contest, clauses
 from reit_audit.defences import disagreement, match_strength
+from reit_audit.results import AHEAD, Estimate, bounded_mean
 from reit_study import plots, verdicts, wording
 from reit_study.experiments.defended import defended
 
@@ -69,9 +69,13 @@ from reit_study.experiments.defended import defended
 # | logit noise | adds Gaussian noise to the outputs | the deviation |
 # | AAA (Chen et al., 2022) | makes a falling score seem to rise | the period of its mirroring |
 #
+# Three of these differ from their authors' code. Nguyen et al. add the noise before each block, and
+# we add it after. Xie et al. enlarge the image by nearest neighbour, and we shrink it smoothly.
+# Chen et al. use a period of 6 and then recalibrate the scores, and we use 4 and do not.
+#
 # More noise confuses an attacker more, and also changes more answers on clean images. So we give
 # each random defence the largest strength at which two draws disagree no more often than two of
-# ReiT's do, on validation images. AAA changes no answer, and keeps its published strength.
+# ReiT's do, on validation images. AAA changes no answer, so it has no cost to match.
 
 
 # %%
@@ -95,20 +99,18 @@ for name, match in matched.items():
     models[name] = vanilla.at_inference(defence=(name, match["strength"]))
 
 # %% [markdown]
-# ## The attackers
+# ## The attacks
 #
-# They are those of the `audit` notebook, with smaller budgets. *Stock Square* is the paper's query
-# attack, which sees only the outputs. The *adaptive query attack* sees no more, but allows for
-# noise and for misleading scores. The attacker *with the weights* also follows gradients, and takes
-# the worst of everything that was run. AAA turns the gradient round as well, so against it they
-# also attack the vanilla model inside it.
+# They are those of the `audit` notebook, with smaller budgets.
+#
+# - **Stock Square** is the paper's black-box attack, as published. It sees only the outputs.
+# - **The adaptive black-box attack** (`query_adaptive`) sees no more, but allows for noise and for
+#   misleading scores.
+# - **The adaptive white-box attack** (`adaptive`) also has the weights, and follows gradients. AAA
+#   reverses the gradient, so against AAA it also attacks the vanilla model inside.
 
 # %%
-attackers = {
-    "square": "stock Square",
-    "query_adaptive": "adaptive queries",
-    "adaptive": "with the weights",
-}
+attackers = {attack: NAMES[attack].removeprefix("the ") for attack in ATTACKERS}
 queries, steps = {"n_queries": settings.defence_queries}, {"steps": settings.defence_steps}
 budgets = {
     "square": queries,
@@ -138,16 +140,16 @@ report.table(
         for name in models
     ],
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, with 95% intervals, and the "
-    "percentage of clean validation images on which two draws disagree. Each query search has "
+    "percentage of clean validation images on which two draws disagree. Each black-box search has "
     f"{settings.defence_queries:,} queries, and each gradient search {settings.defence_steps} "
     f"steps of {settings.defence_draws} draws.",
     {"strength": ".3f"},
     images=images,
 )
 
-# %% [markdown]
-# The audit checks its own attacks, and any warning follows. One check is that gradients do at least
-# as well as queries. It is expected to fail on AAA, whose own gradient points the wrong way.
+# %% [markdown] tags=["optional"]
+# The audit checks its own attacks, and gave the warnings below. One check is that gradients do at
+# least as well as queries. It is expected to fail on AAA, whose own gradient points the wrong way.
 
 # %%
 for name, found in results.items():
@@ -158,8 +160,8 @@ for name, found in results.items():
 # ## What each defence gains
 #
 # A *gain* is a model's accuracy minus vanilla's on the same images, in points. The five defences
-# have vanilla's own weights. ReiT is another training, so its intervals are wider: they allow for
-# the luck of a training as well.
+# have vanilla's own weights. ReiT was trained separately, and its interval is about this one
+# trained model.
 
 # %%
 over_vanilla = {
@@ -174,17 +176,16 @@ for panel, (attack, label) in zip(axes, attackers.items(), strict=True):
 report.figure(
     "defences",
     figure,
-    "Each defence's gain over vanilla under three attackers, with paired 95% intervals. A gain "
-    "that comes from robustness stays as the attacker gets stronger, from left to right.",
+    "Each defence's gain over vanilla under three attacks, with paired 95% intervals. A gain that "
+    "comes from robustness stays as the attack gets stronger, from left to right.",
     images=images,
 )
 
 # %% [markdown]
 # ## Where ReiT stands
 #
-# A positive number means that ReiT is the more accurate. A lead on clean images comes from the two
-# trainings as much as from the defences, and carries over into the other columns. This is one
-# training seed, and the table makes many comparisons, so take a narrow lead as one to follow up.
+# A positive number means that ReiT is the more accurate. This is one training seed, and the table
+# makes many comparisons, so a narrow lead may be chance.
 
 # %%
 against = {name: Contest("ReiT", results["ReiT"], results[name]) for name in matched}
@@ -200,26 +201,62 @@ report.table(
     images=images,
 )
 
+# %% [markdown] tags=["optional"]
+# ReiT and vanilla are two trainings. If ReiT happens to be more accurate on these clean images,
+# that lead can carry over into an attack, and is no merit of the tokens. So we count a lead only if
+# it is still statistically significant after we subtract the lead on clean images.
+
 
 # %%
-def standing(attack):
-    """Which defences ReiT beats by the whole interval, which beat it, and which are level."""
-    groups = {"is ahead of": [], "is behind": [], "cannot be told from": []}
-    ahead, behind, level = groups.values()
-    for name, contest in against.items():
-        lead = contest.gain(attack)
-        (ahead if lead.low > 0 else behind if lead.high < 0 else level).append(name)
-    clauses = [
-        f"{words} {'the other defences' if len(names) == len(against) else wording.listed(names)}"
-        for words, names in groups.items()
-        if names
-    ]
-    return "; it ".join(clauses)
+def beyond_clean(name, attack):
+    ours, theirs = (
+        results[model][attack][0].outcomes - results[model]["clean"][0].outcomes
+        for model in ("ReiT", name)
+    )
+    halved = bounded_mean((ours - theirs) / 2, lowest=-1)  # the difference lies in [−2, 2]
+    return Estimate(*(2 * part for part in verdicts.percent(halved)))
 
 
-report.answer(
-    f"Under the paper's query attack, stock Square, ReiT {standing('square')}. Under an adaptive "
-    f"attack with as many queries, it {standing('query_adaptive')}. Against an attacker who has "
-    f"the weights, it {standing('adaptive')}."
-)
+beyond = {
+    (name, attack): beyond_clean(name, attack)
+    for attack in attackers
+    for name, contest in against.items()
+    if contest.gain(attack).standing == AHEAD
+}
+if beyond:
+    report.table(
+        "defences_beyond_clean",
+        [
+            {"defence": name, "attack": attackers[attack], "lead": against[name].gain(attack)}
+            | {"minus_the_clean_lead": rest}
+            for (name, attack), rest in beyond.items()
+        ],
+        "Each statistically significant lead of ReiT, and what is left of it after subtracting the "
+        "lead on clean images, in points with paired 95% intervals.",
+        {"lead": "+.1f", "minus_the_clean_lead": "+.1f"},
+        images=images,
+    )
+
+# %% [markdown]
+# ## Conclusion
+#
+# The `audit` notebook compares ReiT with pixel noise too, in a separate run.
+
+# %%
+answer = []
+for attack in attackers:
+    carried = [name for (name, a), rest in beyond.items() if a == attack and rest.standing != AHEAD]
+    counted = {
+        name: STANDINGS[contest.gain(attack).standing]
+        for name, contest in against.items()
+        if name not in carried
+    }
+    findings = [f"ReiT {clauses(counted)}."] if counted else []
+    if carried:
+        findings.append(
+            f"ReiT's lead over {wording.listed(carried)} does not count, because it is not "
+            "significantly larger than its lead on clean images."
+        )
+    answer.append(f"Under {NAMES[attack]}, {' '.join(findings)}")
+report.answer(" ".join(answer))
 study.finish()

@@ -29,7 +29,7 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# As it stands, this redraws our records in seconds. Under "pretrained", changing any setting
+# With unchanged settings, this plots the shipped results and computes nothing. Any change
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "pretrained"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
@@ -59,6 +59,7 @@ study.introduce(
 
 # %%
 from reit_audit import ATTACKS
+from reit_audit.auditing.sentences import NAMES
 from reit_audit.verdicts import has_learned
 from reit_study import METHOD_LABELS, Gains, plots, verdicts, wording
 
@@ -129,9 +130,9 @@ results = {
 }
 
 # %% [markdown]
-# So a gain under Square must also meet the `audit` notebook's worst case of three attackers who see
-# only the outputs, and allow for the noise. They take longer than all the rest, so a model that has
-# learned too little to get a verdict is spared them.
+# So a gain under Square must also survive the `audit` notebook's adaptive black-box attack
+# (`query_adaptive`), which allows for the noise. It takes longer than all the rest, so we skip it
+# for a model that has learned too little to get a verdict.
 
 # %%
 for method, label in METHOD_LABELS.items():
@@ -142,7 +143,7 @@ for method, label in METHOD_LABELS.items():
             for model in models[method]
         ]
     else:
-        report.note(f"{label} is spared: it is {clean:.1%} accurate with no attack at all.")
+        report.note(f"We skip {label}: it is only {clean:.1%} accurate with no attack at all.")
 
 # %%
 gains = Gains(results, METHOD_LABELS, study.classes)
@@ -156,8 +157,8 @@ report.table(
     ],
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, over "
     f"{wording.counted(len(settings.seeds), 'training seed')}, with a 95% interval over images. "
-    f"Query attacks have {settings.queries:,} queries. Compare rows only where they have as many "
-    "images.",
+    f"Square and the adaptive black-box attack have {settings.queries:,} queries. Compare rows "
+    "only where they have as many images.",
 )
 
 # %% [markdown]
@@ -176,7 +177,8 @@ report.figure("pretrained_gains", gains.figure(), caption, images=shown_counts)
 # %%
 for (attack, method), verdict in gains.verdicts.items():
     if attack in ("eot_pgd20", "square", "query_adaptive"):
-        claim = f"{METHOD_LABELS[method]} gains under {ATTACKS[attack].label}, on these weights"
+        name = NAMES.get(attack, ATTACKS[attack].label)
+        claim = f"{METHOD_LABELS[method]} gains under {name}, on these pretrained weights"
         report.verdict(claim, verdict.word, verdict.evidence)
 
 # %% [markdown]
@@ -188,10 +190,10 @@ for (attack, method), verdict in gains.verdicts.items():
 
 # %%
 low, high = min(sizes["reit"], default=0), max(sizes["reit"], default=0)
-clean = {m: wording.points(gains.verdicts["clean", m].gain) for m in gains.rivals}
+change = wording.points(gains.verdicts["clean", "reit"].gain)
 report.answer(
-    f"As published, the token's term starts at {low:.3g} to {high:.3g} times its layer's output. "
-    f"After training, it has changed clean accuracy by {clean['reit']}, and when calibrated by "
-    f"{clean['reit_calibrated']}. {gains.summary('reit_calibrated')}"
+    f"In ReiT as published, the token's term starts at {low:.3g} to {high:.3g} times the size of "
+    f"its layer's output. After training, its clean accuracy differs from vanilla's by {change}. "
+    f"{gains.summary('reit_calibrated')}"
 )
 study.finish()

@@ -51,9 +51,8 @@ for _ in range(100):
     optimizer.step()
 
 # %% [markdown]
-# The defence is any module or function round it. Ours adds noise to the hidden layer. The audit
-# runs models in eval mode, so the noise must not depend on `self.training`. Five published defences
-# are ready to use in `reit_audit.defences`.
+# The defence is any module or function that wraps the model. Ours adds noise to the hidden layer.
+# Five well-known defences are ready to use in `reit_audit.defences`.
 
 
 # %%
@@ -72,13 +71,15 @@ defended = NoisyHidden(plain, std=0.4)
 # %% [markdown]
 # ## The audit
 #
-# Three attackers may each move every pixel by `eps`:
+# The audit runs three attacks, each of which may move every pixel by `eps`. A *black-box* attack
+# sees only the model's outputs, and a *white-box* attack has its weights. An *adaptive* attack is
+# designed for the kind of defence that it meets.
 #
-# | attacker | has | does |
-# |---|---|---|
-# | stock Square | the outputs | a standard random search, written for models without noise |
-# | adaptive, with queries | the outputs | several searches that allow for noise |
-# | adaptive, with the weights | everything | also follows gradients, averaged over the noise |
+# | attack | what it does |
+# |---|---|
+# | stock Square | a standard black-box attack, written for models without noise |
+# | the adaptive black-box attack (`query_adaptive`) | several searches that allow for noise |
+# | the adaptive white-box attack (`adaptive`) | also follows gradients, averaged over the noise |
 #
 # They attack the defended model, the plain one, and the plain one with noise on its pixels. That
 # last control is the cheapest random defence. Its size is set on the validation images, so that it
@@ -101,8 +102,8 @@ report = reit_audit.audit(
 report  # noqa: B018
 
 # %% [markdown]
-# Read the gains from top to bottom. Robustness shows as a gain that stays as the attacker gets
-# stronger, and a gain under stock Square alone is the attack's confusion.
+# Read the gains from top to bottom. Robustness shows as a gain that stays as the attack gets
+# stronger. A gain under stock Square alone means that the noise misleads that attack.
 #
 # `report.answer` is the text, `report.table` a data frame, and `report.results` has the outcome of
 # each image. `save` writes the page as one file that opens without a network.
@@ -118,7 +119,7 @@ print(report.save("runs/tutorial_5/audit.html").as_posix())
 # reit audit mine.py:defended --baseline mine.py:plain --data photos/ --time-limit 30m
 # ```
 #
-# ## Why trust the adaptive attackers?
+# ## Why trust the adaptive attacks?
 #
 # Try them on a model whose true worst case is known: a linear score with Gaussian noise of size
 # $s$. An image with margin $m$ is classified rightly with probability $\Phi(m / s)$, and the best
@@ -183,7 +184,7 @@ names = {
     "square": "stock Square",
     "estimated_gradient": "a gradient estimated from outputs",
     "knows_w": "our own attack",
-    "adaptive": "adaptive (the worst of all)",
+    "adaptive": "the adaptive white-box attack",
 }
 figure, panel = plots.panels(height=2.8)
 plots.dots(

@@ -17,8 +17,9 @@ ATTACKERS = ("square", "query_adaptive", "adaptive")  # of every audit, from the
 
 _NO_DIFFERENCE = "shows no statistically significant difference"
 STANDINGS = {AHEAD: "is ahead of", BEHIND: "is behind", UNCLEAR: f"{_NO_DIFFERENCE} from"}
-_EFFECTS = {AHEAD: "helps", BEHIND: "lowers accuracy", UNCLEAR: _NO_DIFFERENCE}
-_OVER_NOISE = {AHEAD: "does better", BEHIND: "does worse", UNCLEAR: _NO_DIFFERENCE}
+_TIE = f"{_NO_DIFFERENCE} under"
+_EFFECTS = {AHEAD: "helps against", BEHIND: "lowers accuracy under", UNCLEAR: _TIE}
+_OVER_NOISE = {AHEAD: "does better under", BEHIND: "does worse under", UNCLEAR: _TIE}
 _CHANGES = {
     AHEAD: "a statistically significant gain",
     BEHIND: "a statistically significant loss",
@@ -46,8 +47,8 @@ class Contest:
         gains, effects = self._gains(), {}
         for attack, gain in gains.items():
             has_shrunk = gain.standing == AHEAD and is_mostly_lost(gain, gains["square"])
-            effect = "helps much less" if has_shrunk else _EFFECTS[gain.standing]
-            effects[NAMES[attack]] = f"{effect} against"
+            effect = "helps much less against" if has_shrunk else _EFFECTS[gain.standing]
+            effects[NAMES[attack]] = effect
         headline = f"{self.name} {clauses(effects)}."
         square, adaptive = gains["square"], gains["query_adaptive"]
         if is_mostly_lost(adaptive, square) and adaptive.high < square.low:
@@ -70,25 +71,30 @@ class Contest:
         gains = (f"{points(gain)} under {NAMES[attack]}" for attack, gain in self._gains().items())
         return f"It changes accuracy by {listed(gains)}."
 
+    def is_hollow_lead(self, attack: str, control: Side) -> bool:
+        """Whether the defence is ahead of a control that itself does no better than no defence."""
+        lead = replace(self, baseline=control).gain(attack)
+        return lead.standing == AHEAD and replace(self, ours=control).gain(attack).value <= 0
+
     def over_control(self, noise: Side) -> str:
-        """The defence against the baseline with pixel `noise`, where that noise is of any use."""
-        control = replace(self, ours=noise)._gains()
-        useless = [NAMES[attack] for attack, gain in control.items() if gain.value <= 0]
+        """The defence against the baseline with pixel `noise`."""
+        leads = replace(self, baseline=noise)._gains()
+        useless = [NAMES[attack] for attack in leads if self.is_hollow_lead(attack, noise)]
         effects = {
-            NAMES[attack]: f"{_OVER_NOISE[lead.standing]} against"
-            for attack, lead in replace(self, baseline=noise)._gains().items()
+            NAMES[attack]: _OVER_NOISE[lead.standing]
+            for attack, lead in leads.items()
             if NAMES[attack] not in useless
         }
-        sentences = []
+        sentences, subject = [], self.name.replace("The ", "the ", 1)
         if effects:
             sentences.append(
-                "Compared with pixel noise that costs as much on clean images, it "
+                f"Compared with pixel noise that costs as much on clean images, {subject} "
                 f"{clauses(effects)}."
             )
         if useless:
             sentences.append(
-                f"Pixel noise does no better than no defence against {listed(useless, 'or')}, so "
-                "beating it there would show nothing."
+                f"Pixel noise does no better than no defence under {listed(useless, 'or')}, so "
+                "beating it there shows nothing."
             )
         return " ".join(sentences)
 
@@ -109,7 +115,7 @@ class Contest:
         return self.line("clean")
 
     def over_noise(self) -> str:  # until report.py has switched
-        leads = {NAMES[a]: f"{_OVER_NOISE[g.standing]} against" for a, g in self._gains().items()}
+        leads = {NAMES[a]: _OVER_NOISE[g.standing] for a, g in self._gains().items()}
         return f"Compared with pixel noise, it {clauses(leads)}."
 
     def _gains(self) -> dict[str, Estimate]:
@@ -137,7 +143,7 @@ def alone(results: Mapping[str, Result]) -> tuple[str, list[str], list[str]]:
 
 
 def clauses(phrases: Mapping[str, str]) -> str:
-    """From a phrase for each name: "helps against A and B, but lowers accuracy against C"."""
+    """From a phrase for each name: "helps against A and B, but lowers accuracy under C"."""
     parts = []
     for phrase in dict.fromkeys(phrases.values()):
         names = [name for name in phrases if phrases[name] == phrase]

@@ -14,13 +14,29 @@ def with_mathml(source: str) -> str:
     return re.sub(r"(\$\$?)([^$]+)\1", _mathml, source)
 
 
+def without_skipped(cells: list[NotebookNode]) -> list[NotebookNode]:
+    """Leave out prose that is tagged "optional", with its code, if that code showed nothing."""
+    sections: list[list[NotebookNode]] = []
+    for cell in cells:
+        if cell.cell_type == "markdown" or not sections:
+            sections.append([])
+        sections[-1].append(cell)
+    return [
+        cell
+        for section in sections
+        if "optional" not in section[0].metadata.get("tags", [])
+        or any(each.get("outputs") for each in section)
+        for cell in section
+    ]
+
+
 def explained(cells: list[NotebookNode], blocks: list[str], summary: str) -> list[str]:
     """The blocks in order, each after the prose that precedes its cell.
 
     The summary stands where the notebook's code begins.
     """
     parts, waiting = [], list(blocks)
-    for cell in cells:
+    for cell in without_skipped(cells):
         if cell.cell_type == "markdown":
             parts.append(_prose(cell.source))
         elif summary:

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.auditing.sentences import NAMES, STANDINGS, clauses
 from reit_audit.results import Estimate, Result
-from reit_audit.verdicts import NO_VERDICT, UNCONFIRMED
+from reit_audit.verdicts import UNCONFIRMED, has_learned
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.tables import show
 
 Row = dict[str, Any]
-_UNTRIED = Estimate(np.nan, np.nan, np.nan)  # is not drawn
+_UNTRIED = Estimate(np.nan, np.nan, np.nan)  # is not plotted
 
 
 def gains_by_seed(ours: Sequence[Result], baseline: Sequence[Result]) -> str:
@@ -39,6 +39,7 @@ class Gains:
         same_model: bool = False,
     ) -> None:
         self.results, self.labels, self.reported = results, labels, reported or {}
+        self.classes = classes
         self.attacks = list(dict.fromkeys(attack for attack, _ in results))
         self.rivals = [method for method in labels if method != "vanilla" and "vanilla" in labels]
         self.verdicts = {
@@ -114,11 +115,12 @@ class Gains:
     def summary(self, method: str) -> str:
         """Where the method is ahead of vanilla, where it is behind, and where neither is clear."""
         label, clean = self.labels[method], self.verdicts["clean", method]
-        if clean.finding == NO_VERDICT:
-            ours, base = (verdicts.accuracy(*self.results["clean", m]) for m in (method, "vanilla"))
+        sides = self.results["clean", method], self.results["clean", "vanilla"]
+        if not all(has_learned(run.accuracy, self.classes) for side in sides for run in side):
+            ours, base = (verdicts.accuracy(*side).value for side in sides)
             return (
-                f"{label} is right on {ours.value:.0f}% of clean images and vanilla on "
-                f"{base.value:.0f}%, which is too little learning for a verdict."
+                f"{label} is right on {ours:.0f}% of clean images and vanilla on {base:.0f}%, "
+                "which is too little learning to judge a gain."
             )
         found = {
             NAMES.get(attack, ATTACKS[attack].label): verdict

@@ -16,9 +16,9 @@ from reit_study.resources import shipped_results
 from reit_study.settings.profiles import profile_settings
 
 ATTACKERS = {
-    "square": "the paper's attack:\nstock Square",
-    "query_adaptive": "as many queries,\nallowing for the noise",
-    "adaptive": "an attacker who\nhas the weights",
+    "square": "stock Square\n(the paper's attack)",
+    "query_adaptive": "adaptive\nblack-box attack",
+    "adaptive": "adaptive\nwhite-box attack",
 }
 WIDTH = 5.4  # inches, so that a phone still shows its text
 
@@ -47,25 +47,25 @@ def shipped(profile: str) -> Model:
 def figure(models: Sequence[Model], reported: float | None) -> Figure:
     """`reported` is the paper's gain under stock Square, which is marked in the first panel."""
     heights = [1.1 + 0.35 * len(model.gains) for model in models]
-    drawing, axes = plots.panels(
+    whole, axes = plots.panels(
         rows=len(models),
         height=0.8 + sum(heights),
         height_ratios=heights,
         sharex=True,
         squeeze=False,
     )
-    drawing.set_figwidth(WIDTH)
-    places = [_draw(panel, model) for panel, model in zip(axes.flat, models, strict=True)]
+    whole.set_figwidth(WIDTH)
+    places = [_plot(panel, model) for panel, model in zip(axes.flat, models, strict=True)]
     if reported is not None:
         label = f"ReiT as reported for DeiT-T on CIFAR-10: {reported:+.2f}"
         style = {"color": "0.2", "markerfacecolor": "none", "label": label}
         axes.flat[0].plot(reported, places[0]["ReiT"][0], "D", **style)
     axes.flat[-1].set(xlabel="gain over vanilla (points of accuracy)")
-    plots.legend(drawing, columns=2)
-    return drawing
+    plots.legend(whole, columns=2)
+    return whole
 
 
-def _draw(panel: Any, model: Model) -> dict[str, Any]:
+def _plot(panel: Any, model: Model) -> dict[str, Any]:
     names = list(ATTACKERS.values())
     places = plots.dots(panel, names, model.gains, first=1)  # the first colour is vanilla's
     edge = panel.get_yaxis_transform()

@@ -164,6 +164,7 @@ def test_a_model_that_has_barely_learned_gets_no_verdict():
     weak = judged(ahead, behind, clean=0.39)
     assert weak.word == "no verdict"
     assert "39.0%" in weak.evidence
+    assert judged(behind, ahead, clean=0.39).finding == "lowers accuracy"
     assert judge(ahead, behind, clean=runs(0.6), classes=2).word == "no verdict"
 
 

@@ -30,9 +30,9 @@ def contest(*gains):
         ((20, 20, 20), f"It helps against {ALL.format('and')}."),
         (
             (0, 1, -1),
-            f"It shows no statistically significant difference against {ALL.format('or')}.",
+            f"It shows no statistically significant difference under {ALL.format('or')}.",
         ),
-        ((-20, -20, -20), f"It lowers accuracy against {ALL.format('and')}."),
+        ((-20, -20, -20), f"It lowers accuracy under {ALL.format('and')}."),
         ((20, 20, 1), "It helps against stock Square and the [^,]+, but shows no [^.]+ attack."),
         ((20, 0, -20), "It helps against stock Square, shows no [^,]+, but lowers accuracy .*"),
         (
@@ -59,13 +59,11 @@ def test_a_line_calls_a_loss_a_loss_and_gives_a_share_of_a_significant_gain_only
 def test_noise_that_does_not_help_is_no_yardstick():
     harmful = contest(0, 0, 0, 0).over_control(side(0, -30, -30, -30))
     assert harmful.startswith(
-        f"Pixel noise does no better than no defence against {ALL.format('or')}"
+        f"Pixel noise does no better than no defence under {ALL.format('or')}"
     )
     mixed = contest(0, 40, 0, 0).over_control(side(0, 20, 20, -30))
-    assert (
-        "does better against stock Square, but does worse against the adaptive black-box" in mixed
-    )
-    assert "no defence against the adaptive white-box attack, so" in mixed
+    assert "does better under stock Square, but does worse under the adaptive black-box" in mixed
+    assert "no defence under the adaptive white-box attack, so" in mixed
 
 
 def test_one_model_alone_is_told_when_square_overstates_it():
