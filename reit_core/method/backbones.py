@@ -141,7 +141,7 @@ def build_classifier(
     classes: Sequence[str] | int,
     *,
     image_size: int = 32,
-    statistics: Statistics | Literal["weights"] = IMAGENET_STATISTICS,
+    statistics: Statistics | Literal["weights"] | None = None,
     weights: str | os.PathLike[str] | None = None,
     enlarge_to: int | None = None,
     **timm_arguments: Any,
@@ -156,17 +156,17 @@ def build_classifier(
     folder, or a file. A config.json beside the file is obeyed. With `depth`, a ViT takes the first
     blocks of the file.
 
-    `statistics` is the mean and deviation of each channel, or "weights" for those that the weights
-    were trained with.
+    `statistics` is the mean and deviation of each channel. By default they are those that the
+    weights record, or else ImageNet's. "weights" refuses weights that record none.
     """
     name, class_names = timm_name(backbone), _class_names(classes)
     if enlarge_to is not None and (not isinstance(enlarge_to, Integral) or enlarge_to < image_size):
         raise ValueError(
             f"enlarge_to must be at least image_size, {image_size}, not {enlarge_to!r}."
         )
-    side = int(enlarge_to or image_size)
     path = None if weights is None else find_weights(name, str(weights))
     record = WeightRecord() if path is None else read_record(name, path, str(weights))
+    side = int(enlarge_to or record.enlargements.get(image_size) or image_size)
     mean, deviation = _chosen_statistics(statistics, record)
     model = Classifier(
         timm_name=name,
@@ -180,12 +180,8 @@ def build_classifier(
     if not any("img" in key for key in timm_arguments):  # else the caller has settled the size
         _require_whole_patches(model, side)
     if path is not None:
-        load_pretrained(
-            model.backbone,
-            path,
-            first_blocks=backbone in PRETRAINED_BACKBONES or "depth" in timm_arguments,
-            own_resizing=isinstance(statistics, str),
-        )
+        first_blocks = backbone in PRETRAINED_BACKBONES or "depth" in timm_arguments
+        load_pretrained(model.backbone, path, first_blocks=first_blocks)
         _match_record(model, record, str(weights))
         _warn_of_other_statistics((mean, deviation), record)
     return model
@@ -227,9 +223,11 @@ def _arguments(backbone: str, side: int, record: WeightRecord) -> dict[str, Any]
 
 
 def _chosen_statistics(
-    statistics: Statistics | str, record: WeightRecord
+    statistics: Statistics | str | None, record: WeightRecord
 ) -> tuple[list[float], list[float]]:
-    if isinstance(statistics, str):
+    if statistics is None:
+        statistics = record.statistics or IMAGENET_STATISTICS
+    elif isinstance(statistics, str):
         if statistics != "weights":
             raise ValueError(f'statistics is "weights" or (mean, deviation), not {statistics!r}.')
         if record.statistics is None:

@@ -16,7 +16,7 @@ from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 from torch import Tensor
 
 from reit_core.method.weight_names import from_hugging_face, is_hugging_face
-from reit_core.method.weight_records import CONFIG, PREPROCESSOR, read_config
+from reit_core.method.weight_records import CONFIG, PREPROCESSORS, read_config
 
 PUBLISHED_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".tar", ".ckpt", ".npz")
@@ -83,9 +83,10 @@ def _download_record(repository: str) -> bool:
         config = read_config(hub_file(repository, CONFIG))
     except Exception:  # the hub client has no common base for its failures
         return False
-    if "model_type" in config:
+    for name in PREPROCESSORS if "model_type" in config else ():
         with suppress(Exception):  # not every repository has one
-            hub_file(repository, PREPROCESSOR)
+            hub_file(repository, name)
+            break
     return True
 
 
@@ -102,13 +103,12 @@ def _download(repository: str) -> Path:
     ) from errors[0]
 
 
-def load_pretrained(
-    backbone: Any, path: Path, *, first_blocks: bool = False, own_resizing: bool = False
-) -> None:
+def load_pretrained(backbone: Any, path: Path, *, first_blocks: bool = False) -> None:
     """Load all but the head. Any other weight that is missing or does not fit is an error.
 
-    With `first_blocks`, the file may have more blocks than the backbone. With `own_resizing`, and
-    if the patch keeps its size, position embeddings are resized as the file's library does it.
+    With `first_blocks`, the file may have more blocks than the backbone. Position embeddings are
+    resized as the file's own library does it. A smaller patch is the paper's adaptation, and
+    comes with the paper's way of resizing them.
     """
     if path.suffix == ".npz":
         _load_from_jax(backbone, path, first_blocks)
@@ -117,7 +117,7 @@ def load_pretrained(
     state, resizing = _read(path), _AS_TIMM
     if is_hugging_face(state):
         state, resizing = from_hugging_face(state), _AS_TRANSFORMERS
-    if not own_resizing or _patch_of(state) != _patch_of(target):
+    if _patch_of(state) != _patch_of(target):
         resizing = _AS_THE_PAPER
     state = {
         key: value

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 import safetensors
 import timm
 
-CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
+CONFIG = "config.json"
+PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")  # transformers writes either
 
 # transformers' names for timm's arguments, and for its activations.
 _ARGUMENTS = {"image_size": "img_size", "patch_size": "patch_size", "window_size": "window_size"}
@@ -29,6 +30,8 @@ class WeightRecord:
     # Where transformers built the model:
     heads: int | None = None
     norm_eps: float | None = None
+    # In a checkpoint of ours: the size of its images, and the size that it enlarged them to.
+    enlargements: dict[int, int | None] = field(default_factory=dict)
 
 
 def read_record(name: str, path: Path, weights: str) -> WeightRecord:
@@ -38,16 +41,19 @@ def read_record(name: str, path: Path, weights: str) -> WeightRecord:
         return WeightRecord(statistics=published and (published.mean, published.std))
     try:
         if spec := _checkpoint_spec(path):
-            statistics = spec["mean"], spec["deviation"]
-            return WeightRecord(spec["timm_name"], _carried(spec["timm_arguments"]), statistics)
+            return WeightRecord(
+                spec["timm_name"],
+                _carried(spec["timm_arguments"]),
+                (spec["mean"], spec["deviation"]),
+                enlargements={spec["image_size"]: spec.get("enlarge_to")},
+            )
         config = read_config(path.with_name(CONFIG))
-        if "architecture" in config:
-            return _from_timm(config)
-        if "model_type" in config:
-            return _from_transformers(config, read_config(path.with_name(PREPROCESSOR)))
+        record = _from_transformers(config) if "model_type" in config else WeightRecord()
+        record = _from_timm(config) if "architecture" in config else record
+        channels = config.get("num_channels", 3)
+        return replace(record, statistics=record.statistics or _preprocessing(path, channels))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The {CONFIG} or metadata of {path} is malformed: {error!r}.") from error
-    return WeightRecord()
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -84,18 +90,24 @@ def _carried(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _from_transformers(config: dict[str, Any], preprocessor: dict[str, Any]) -> WeightRecord:
+def _from_transformers(config: dict[str, Any]) -> WeightRecord:
     arguments = {ours: config[theirs] for theirs, ours in _ARGUMENTS.items() if theirs in config}
     if not config.get("qkv_bias", True):
         arguments["qkv_bias"] = False
     if (activation := config.get("hidden_act", "gelu")) != "gelu":
         arguments["act_layer"] = _ACTIVATIONS.get(activation, activation)
-    channels = config.get("num_channels", 3)
-    statistics: Any = None
-    if not preprocessor.get("do_normalize", True):
-        statistics = [0.0] * channels, [1.0] * channels
-    elif "image_mean" in preprocessor:
-        values = preprocessor["image_mean"], preprocessor["image_std"]
-        statistics = tuple(np.broadcast_to(value, channels).tolist() for value in values)
     heads, norm_eps = config.get("num_attention_heads"), config.get("layer_norm_eps")
-    return WeightRecord(None, arguments, statistics, heads, norm_eps)
+    return WeightRecord(None, arguments, None, heads, norm_eps)
+
+
+def _preprocessing(path: Path, channels: int) -> Statistics | None:
+    """What transformers' image processor does to bytes, as a normalisation of pixels in [0, 1]."""
+    first, second = (read_config(path.with_name(name)) for name in PREPROCESSORS)
+    steps = first or second.get("image_processor", {})
+    if not steps.get("do_normalize", True):
+        steps |= {"image_mean": 0, "image_std": 1}
+    if "image_mean" not in steps:
+        return None
+    white = 255 * (steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 1)
+    mean, deviation = (np.broadcast_to(steps[key], channels) for key in ("image_mean", "image_std"))
+    return (mean / white).tolist(), (deviation / white).tolist()

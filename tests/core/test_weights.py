@@ -79,7 +79,7 @@ def timm_folder(folder, architecture="vit_tiny_patch16_224", **arguments):
 def test_timms_config_gives_timms_features(size, arguments, tmp_path):
     theirs = timm_folder(tmp_path, num_heads=4, act_layer="relu")(img_size=size)
     (tmp_path / "model.safetensors").rename(tmp_path / "epoch_9.safetensors")
-    options = {"weights": tmp_path, "statistics": "weights", "image_size": size}
+    options = {"weights": tmp_path, "image_size": size}
     ours = build_classifier("vit_tiny_patch16_224", 0, **options, **arguments).eval()
     x = torch.rand(2, 3, size, size)
     assert relative_error(ours(x), theirs(normalised(x))) < 1e-5
@@ -99,11 +99,38 @@ def transformers_folder(folder):
 def test_transformers_config_by_a_hub_name_gives_its_features(size, tmp_path, monkeypatch):
     theirs = transformers_folder(tmp_path)
     monkeypatch.setattr(pretrained, "hub_file", lambda _, filename: tmp_path / filename)
-    options = {"weights": "some/model", "statistics": "weights", "image_size": size}
+    options = {"weights": "some/model", "image_size": size}
     ours = build_classifier("vit_t", 0, embed_dim=12, depth=2, num_heads=4, **options).eval()
     x = torch.rand(2, 3, size, size)
     expected = theirs(normalised(x), interpolate_pos_encoding=True).last_hidden_state[:, 0]
     assert relative_error(ours(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [{}, {"do_rescale": False}, {"rescale_factor": 1 / 127.5}, {"do_normalize": False}],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_image_processors_scaling_is_part_of_the_normalisation(steps, nested, tmp_path):
+    shape = {"embed_dim": 12, "depth": 1}
+    weights = timm.create_model("vit_tiny_patch16_224", **shape).state_dict()
+    save_file(weights, tmp_path / "model.safetensors")
+    steps = {"image_mean": MEAN, "image_std": DEVIATION, "do_resize": False} | steps
+    name, content = ("processor", {"image_processor": steps}) if nested else ("preprocessor", steps)
+    (tmp_path / f"{name}_config.json").write_text(json.dumps(content))
+    model = build_classifier("vit_t", 2, weights=tmp_path, **shape)
+    pixels = torch.randint(256, (1, 3, 4, 4), dtype=torch.uint8)
+    expected = transformers.ViTImageProcessor(**steps)(pixels, return_tensors="pt").pixel_values
+    assert relative_error((pixels / 255 - model.mean) / model.deviation, expected) < 1e-6
+
+
+def test_a_checkpoint_as_weights_brings_its_normalisation_and_enlargement(tmp_path):
+    own = {"statistics": (MEAN, DEVIATION), "enlarge_to": 80, "embed_dim": 12, "depth": 1}
+    saved, x = build_classifier("vit_tiny_patch16_224", 2, **own).eval(), torch.rand(2, 3, 32, 32)
+    path = save_checkpoint(saved, tmp_path / "model.safetensors")
+    model = build_classifier("vit_tiny_patch16_224", 2, weights=path).eval()
+    model.backbone.head = saved.backbone.head
+    assert torch.equal(model(x), saved(x))
 
 
 def our_checkpoint(folder):
@@ -141,6 +168,7 @@ def test_one_warning_where_the_normalisation_is_far_from_the_weights_own(
         model = build_classifier("vit_t", 2, weights="timm", statistics=statistics, **shape)
     assert len(caught) == 1
     assert model.spec["mean"] == list(statistics[0])
+    assert build_classifier("vit_t", 2, weights="timm", **shape).spec["mean"] == [0.5] * 3
     for weights in (None, file):
         with pytest.raises(ValueError, match="normalisation is recorded"):
             build_classifier("vit_t", 2, weights=weights, statistics="weights", **shape)
@@ -148,7 +176,7 @@ def test_one_warning_where_the_normalisation_is_far_from_the_weights_own(
 
 def test_a_model_enlarges_its_input_and_keeps_the_weights_patch(tmp_path):
     theirs = timm_folder(tmp_path, img_size=80, patch_size=16)()
-    options = {"weights": tmp_path, "statistics": "weights", "image_size": 20}
+    options = {"weights": tmp_path, "image_size": 20}
     ours = build_classifier("vit_tiny_patch16_224", 0, enlarge_to=80, **options).eval()
     x = torch.rand(2, 3, 20, 20, requires_grad=True)
     expected = theirs(normalised(F.interpolate(x, 80, mode="bilinear")))
