@@ -136,7 +136,8 @@ check("S5 is a dot product", constant * (g(r1) * g(r2)).sum(1), objective)
 #
 # $$\mathrm{S7} = \frac{1}{C \, (NC)^2} \sum_h (p_h(r_2) \, c_h + s_h(r_2) \, a_h).$$
 #
-# This needs no image and no autograd, which is why ReiT can run at the speed of a plain model.
+# This needs no image and no autograd, so it is far cheaper than the search as written. The `cost`
+# notebook measures how much time ReiT still adds.
 
 # %%
 S7 = literal.s7_literal(qkv, H, x, r1, r2)
