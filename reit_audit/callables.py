@@ -1,6 +1,7 @@
 """Wrap a plain function in a module, so that it can be evaluated like any other model."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,7 +19,6 @@ class Function(nn.Module):
         super().__init__()
         self.function = function
         self.used = nn.ModuleList(dict.fromkeys(_modules_in(function, DEPTH)))
-        self.training = self.used.training = False  # so that restoring it leaves them alone
 
     def forward(self, x: Tensor) -> Any:
         return self.function(x)
@@ -41,11 +41,12 @@ def _modules_in(value: Any, depth: int) -> list[nn.Module]:
         return [value]
     if depth == 0:
         return []
-    return [module for held in _held_by(value) for module in _modules_in(held, depth - 1)]
+    return [module for held in held_by(value) for module in _modules_in(held, depth - 1)]
 
 
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
+def held_by(value: Any) -> list[Any]:
+    """A container's items, an object's attributes, or the variables that a function uses."""
+    if isinstance(value, list | tuple | set | deque):
         return list(value)
     if isinstance(value, dict):
         return list(value.values())
@@ -54,7 +55,10 @@ def _held_by(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
     if inspect.isfunction(value):
-        variables = inspect.getclosurevars(value)
+        try:
+            variables = inspect.getclosurevars(value)
+        except ValueError:  # one of them is not assigned yet
+            return []
         defaults = value.__defaults__ or ()
         return [*variables.nonlocals.values(), *variables.globals.values(), *defaults]
     if inspect.ismodule(value) or inspect.isclass(value):

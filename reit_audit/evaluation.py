@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
@@ -17,7 +16,8 @@ from reit_audit.callables import as_module
 from reit_audit.cautions import add_cautions
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
-from reit_audit.reit import search_passes
+from reit_audit.memory import requiring_no_state
+from reit_audit.reit import search_pass
 from reit_audit.results import Result
 from reit_audit.resuming import model_folder
 from reit_audit.sanity import audit_checks
@@ -29,9 +29,15 @@ from reit_audit.suitability import (
     explaining_failures,
     try_batch_sizes,
 )
-from reit_audit.target import Target
+from reit_audit.target import Target, like_weights
 from reit_core.runtime import ranks
-from reit_core.runtime.devices import explaining_memory, frozen, repeatable, true_float32
+from reit_core.runtime.devices import (
+    explaining_memory,
+    frozen,
+    ordinary_torch,
+    repeatable,
+    true_float32,
+)
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Count, Natural, Number, Radius, StrictSettings, read_value
 
@@ -59,7 +65,6 @@ class _Options(StrictSettings):
     draws: Count
     batch_size: Count
     compile: bool | None
-    search_precision: Literal["auto", "float32", "tf32", "float16"]
 
 
 def evaluate(
@@ -83,9 +88,10 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,
     progress: bool | str = True,
 ) -> dict[str, Result]:
-    """Attack `model`, in eval mode on its own device, and score each attack on fresh draws.
+    """Attack `model` on its own device, and score each attack on fresh draws.
 
-    `model` is a module or a function from images to logits. `images` are floats in [0, 1] of shape
+    `model` is a module or a function from images to logits. It runs in eval mode, but for parts
+    that you have put back in train mode, as for MC dropout. `images` are floats in [0, 1] of shape
     (N, C, H, W), or a Dataset or DataLoader of (image, label). `norm` is "Linf" or "L2".
 
     Each of `attacks` is a name, a function `(model, images, labels, eps)`, an object of
@@ -95,9 +101,8 @@ def evaluate(
     from. `sanity` adds the checks that rerun the audit. "adaptive" is the worst case, image by
     image, of its own parts and every other bounded attack of this call.
 
-    `compile` speeds up the attacks' searches, by default on a GPU only. With it, `search_precision`
-    may be "tf32" or "float16" for Square and OnePixel. Scores always come from the eager model in
-    full precision. With `out`, the same call resumes from that folder. The model and the global
+    `compile` speeds up the attacks' searches, by default on a GPU only. Scores always come from
+    the eager model. With `out`, the same call resumes from that folder. The model and the global
     generators are left as they were.
     """
     names, catalog = read_attacks(attacks)
@@ -107,21 +112,14 @@ def evaluate(
         check_call(catalog[name], resolved[name])
     ball = read_bound(eps, norm)
     options = _Options.read(
-        {
-            "seed": seed,
-            "draws": draws,
-            "batch_size": batch_size,
-            "compile": compile,
-            "search_precision": search_precision,
-        }
+        {"seed": seed, "draws": draws, "batch_size": batch_size, "compile": compile}
     )
     model = as_module(model)
     stand_in = None if stand_in is None else as_module(stand_in, "stand-in")
     surrogates = _as_modules(surrogates)
 
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(ordinary_torch())
         stack.enter_context(seeded("evaluate"))
         stack.enter_context(explaining_memory(_MEMORY_ADVICE))
         for module in (model, stand_in, *surrogates):
@@ -129,12 +127,13 @@ def evaluate(
                 stack.enter_context(frozen(module))
         source = images if isinstance(images, Images) else Images(images, labels)
         sample, _ = source.read(0, min(SAMPLE_IMAGES, options.batch_size))
-        stack.enter_context(true_float32(next(model.parameters(), sample).device))
+        stack.enter_context(true_float32(like_weights(model, sample[:1]).device))
         check_layout(sample, [catalog[name] for name in names])
         with explaining_failures(model, sample):
             target = _target(model, stand_in, surrogates, sample, options.batch_size)
         sample = sample.to(target.device, target.dtype)
         stack.enter_context(repeatable(target, sample[:PROBE_IMAGES]))
+        stack.enter_context(requiring_no_state(target, sample))
         mixing = check_batch_independence(target, sample)
         check_all_images(source, target, ball, [catalog[name] for name in names])
 
@@ -145,17 +144,15 @@ def evaluate(
             seed=options.seed,
             draws=options.draws if target.random else 1,
             has_mean_field=target.has_mean_field,
-            folder=None if out is None else model_folder(Path(out), target, sample, ball),
+            folder=None
+            if out is None
+            else model_folder(Path(out).expanduser(), target, sample, ball),
             progress=progress,
             keep_images=keep_images,
             norm=ball.norm,
             attacks=catalog,
-            search_passes=search_passes(
-                model,
-                min(options.batch_size, source.count),
-                target.device,
-                options.compile,
-                options.search_precision,
+            search_pass=search_pass(
+                model, min(options.batch_size, source.count), target.device, options.compile
             ),
         )
         if any(catalog[name].sees == "weights" and catalog[name].images is None for name in names):
@@ -173,9 +170,8 @@ def evaluate(
 
     for result in results.values():
         result.warnings += mixing
-    for name in names:
-        for message in results[name].warnings:
-            warnings.warn(message, EvaluationWarning, stacklevel=2)
+    for message in dict.fromkeys(text for name in names for text in results[name].warnings):
+        warnings.warn(message, EvaluationWarning, stacklevel=2)
     return {name: results[name] for name in (*names, *results)}
 
 

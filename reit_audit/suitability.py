@@ -11,6 +11,7 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import Attack
 from reit_audit.images import Chunk, Images, check_pixels
 from reit_audit.target import Target
+from reit_core.runtime.classifiers import MASKED
 from reit_core.runtime.seeds import seeded
 
 MOST_CHANNELS = 4
@@ -89,7 +90,8 @@ def check_batch_independence(target: Target, sample: Tensor) -> list[str]:
         for seed in seeds:
             with seeded("mixing", seed, model=target.model):
                 logits.append(target.exact_pass(torch.cat([x, neighbours]))[: len(x)].double())
-        return torch.stack(logits)
+        stacked = torch.stack(logits)
+        return stacked.where(stacked > MASKED, 0)
 
     if torch.equal(answers(x, [0]), answers(noise, [0])):
         return []
@@ -108,7 +110,8 @@ def check_batch_independence(target: Target, sample: Tensor) -> list[str]:
     if change > STRONG_MIXING * spread + 3 * _deviation(answers(x, range(len(seeds)))):
         raise ValueError(
             f"{cause}. Attacks regroup the images, so no accuracy would hold. Give the model fixed "
-            "statistics, or wrap it so that it sees one image at a time."
+            "statistics (call eval() on its BatchNorm layers), or wrap it so that it sees one "
+            "image at a time."
         )
     return [f"{cause}. The effect is small, but the accuracy may change with batch_size."]
 

@@ -1,7 +1,7 @@
 """The model under attack. Find out what kind of model it is, and count and check every pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.reit import Pass, is_entangled, mean_field_of, without_tokens
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import device_of
-from reit_core.runtime.seeds import seeded
+from reit_core.runtime.classifiers import MASKED, classify
+from reit_core.runtime.devices import device_of, modes_of, require_supported, restore_modes
+from reit_core.runtime.seeds import global_generators, keeping_states, reseeded_by, seeded
 
 PROBE_PASSES = 16  # many, since a model may flip one coin for a whole batch
 
@@ -27,7 +27,9 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 def like_weights(model: nn.Module, images: Tensor) -> Tensor:
     """The images on the model's device and in its precision, if it has weights."""
     floats = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
-    return images.to(device_of(model, images.device), next(floats, images).dtype)
+    device = device_of(model, images.device)
+    require_supported(device)
+    return images.to(device, next(floats, images).dtype)
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Target(nn.Module):
         super().__init__()
         self.model, self.stand_in = model, stand_in
         self.surrogates = nn.ModuleList(surrogates)
+        self.modes = modes_of(model)
         probe = like_weights(model, probe)
         self.device, self.dtype = probe.device, probe.dtype
         if self.dtype not in (torch.float32, torch.float64):
@@ -69,12 +72,22 @@ class Target(nn.Module):
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)
 
         self.takes_one_image = self._takes(probe[:1])
-        answers = self._answers(probe, PROBE_PASSES)
+        # A model that reseeds a global generator would make an attack's own draws repeat.
+        one_pass = partial(self._bare_pass, self.padded(probe[: min(2, batch_size)]))
+        self.reseeded = reseeded_by(one_pass, global_generators(self.device), self)
+        answers = self._answers(probe, 1)
         self.require_finite()
         self.classes = answers.shape[2]
         self.gives_probabilities = _are_probabilities(answers)
         self.random, self.has_mean_field = False, True
         self.look_for_noise(probe, PROBE_PASSES)
+
+    @torch.no_grad()
+    def _bare_pass(self, x: Tensor) -> None:
+        self.exact_pass(x)
+        if self.stand_in is not None:
+            with suppress(RuntimeError):  # `evaluate` explains a stand-in's failure
+                self.stand_in(x.clone())
 
     def _takes(self, x: Tensor) -> bool:
         try:
@@ -142,9 +155,11 @@ class Target(nn.Module):
             x = x.clone()
             x.register_hook(torch.nan_to_num)
         pieces = x.to(self.dtype).split(self.batch_size)  # torchattacks' FAB casts to float32
-        answers = [self._one_batch(self.padded(piece))[: len(piece)] for piece in pieces]
+        with keeping_states(self.reseeded):
+            answers = [self._one_batch(self.padded(piece))[: len(piece)] for piece in pieces]
         logits = (answers[0] if len(answers) == 1 else torch.cat(answers)).to(x)
-        self.finite = self.finite & logits.isfinite().all()
+        best = logits.detach().amax(1)  # some classes may be masked, but not all
+        self.finite = self.finite & ((best > MASKED) & (best < torch.inf)).all()
         self.spent.forward += len(x)
         if logits.requires_grad:
             logits.register_hook(self._count_backward)
@@ -195,6 +210,7 @@ class Target(nn.Module):
 
     def score(self, x: Tensor, y: Tensor, draws: int) -> tuple[Tensor, Tensor]:
         """For each image, how many of `draws` exact passes are right, and their mean margin."""
+        restore_modes(self.modes)  # a user's attack may have called eval() on a part
         correct, margins = torch.zeros_like(y), x.new_zeros(len(x))
         with self.through(None):
             for copies in self.copies_per_call(len(x), draws):

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from reit_core.method import hooks, replay
 from reit_core.method.architectures import Attention, attribute, find_attention, left_plain
@@ -14,6 +14,7 @@ from reit_core.method.projections import read_projections
 from reit_core.method.sampler import Draw, Sampler, TokenSettings, entangled_layers, seed_tokens
 
 Model = TypeVar("Model", bound=nn.Module)
+CALIBRATION_KEY = "reit_calibration"  # in the state_dict of a calibrated layer
 
 
 def entangle(
@@ -187,3 +188,8 @@ def restore_token_settings(
         layer.sampler.settings = replace(layer.sampler.settings, std=0)
     known = [found for found in find_attention(model) if found.layout is not None]
     entangle_layers(model, known, saved, seed)
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state_dict without its calibration, which `token_settings` describes."""
+    return {k: v for k, v in model.state_dict().items() if not k.endswith(CALIBRATION_KEY)}

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MASKED = -1e9  # in place of the −∞ that rules a class out, which would make NaN in a loss
+
 
 def classify(model: Callable[[Tensor], Any], images: Tensor) -> Tensor:
     """The model's logits, (N, classes). It gets a copy, since a model may work in place."""
@@ -52,7 +54,7 @@ def _one_row_per_image(logits: Tensor, lone: bool) -> Tensor:
             f"{logits.dtype} of shape {tuple(logits.shape)}. Turn a single score s into the two "
             "logits (0, s), and a predicted class into a one-hot row."
         )
-    return logits
+    return logits.clamp(min=max(MASKED, torch.finfo(logits.dtype).min))
 
 
 def _only_matrix(parts: dict[Any, Any], lone: bool) -> Tensor:

@@ -15,6 +15,8 @@ from reit_core.runtime.classifiers import classify
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import seeded
 
+Modes = list[tuple[nn.Module, bool]]  # each module, and whether it is in train mode
+
 
 def choose_device(name: str = "auto") -> torch.device:
     """A usable GPU if there is one, for "auto". Without one, "cuda" stops and names the cause."""
@@ -24,27 +26,36 @@ def choose_device(name: str = "auto") -> torch.device:
         device = torch.device(name)
     except RuntimeError as error:
         raise ValueError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.") from error
+    require_supported(device)
     if device.type == "cpu":
         return device
-    if device.type != "cuda":
-        raise ValueError(f"Device {name!r} is not supported. Use auto, cpu, cuda or cuda:N.")
-    if problem := gpu_problem():
-        raise ValueError(f"No usable GPU: {problem}. To run on the CPU anyway, set device=cpu.")
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if index >= torch.cuda.device_count():
+    index = _own_gpu() if device.index is None else device.index
+    if 0 < torch.cuda.device_count() <= index:
         raise ValueError(f"There is no GPU {index}: torch sees {torch.cuda.device_count()}.")
+    if problem := gpu_problem(index):
+        raise ValueError(f"No usable GPU: {problem}. To run on the CPU anyway, set device=cpu.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
-def gpu_problem() -> str | None:
-    """Why no GPU can be used, or None if one can."""
+def require_supported(device: torch.device) -> None:
+    """Apple's MPS, for one, has no float64, which the attacks and the statistics use."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"Device '{device}' is not supported. Use cpu, cuda or cuda:N.")
+
+
+def _own_gpu() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def gpu_problem(index: int | None = None) -> str | None:
+    """Why that GPU (by default, this process's own) cannot be used, or None if it can."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA"
     if not torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
     try:
-        torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}").add(1).item()
+        torch.ones(1, device=f"cuda:{_own_gpu() if index is None else index}").add(1).item()
     except RuntimeError as error:  # torch's message tells no driver from an old driver or card
         cause = str(error).split(". ")[0].splitlines()[0]
         return f"{cause} (this torch is built for CUDA {torch.version.cuda})"
@@ -73,29 +84,46 @@ def synchronize(device: torch.device) -> None:
 
 
 @contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
-    """Turn off autocast, and TF32, which cuDNN would use for the patch convolution.
+def ordinary_torch() -> Iterator[None]:
+    """Record gradients and do not autocast, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
-    torch has an older and a newer set of switches, and refuses to read the older while the two
-    disagree. So both are set, and both are put back.
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """Turn off autocast and TF32, and afterwards leave torch's switches exactly as they were.
+
+    A switch that was never set follows a more general one, and setting it would end that. torch
+    also has older switches, which must agree with the newer ones where the caller has used them.
     """
     backends: Any = torch.backends
-    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    before = [switch.fp32_precision for switch in switches]
-    gpu_products, cpu_products, convolutions, _ = before
-    try:
-        torch.set_float32_matmul_precision("highest")
-        backends.cudnn.allow_tf32 = False
-        for switch in switches:
-            switch.fp32_precision = "ieee"
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    with ExitStack() as undo:
+
+        def set_precision(precision: str, *switches: Any) -> None:
+            for switch in switches:
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = precision
+
+        set_precision("none", backends, cudnn, mkldnn)  # now the others show their own values
+        gpu_products = backends.cuda.matmul.fp32_precision
+        cpu_products = mkldnn.matmul.fp32_precision
+        set_precision("ieee", backends.cuda.matmul, mkldnn.matmul, mkldnn.conv)
+        if gpu_products == "tf32":
+            reduced = "medium" if cpu_products == "bf16" else "high"
+            undo.callback(torch.set_float32_matmul_precision, reduced)
+            torch.set_float32_matmul_precision("highest")
+        if device.type == "cuda":
+            set_precision("ieee", cudnn)
+            if cudnn.conv.fp32_precision == "tf32":
+                set_precision("ieee", cudnn.conv, cudnn.rnn)
+                undo.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        reduced = "medium" if cpu_products == "bf16" else "high"
-        torch.set_float32_matmul_precision(reduced if gpu_products == "tf32" else "highest")
-        backends.cudnn.allow_tf32 = convolutions == "tf32"
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
 
 
 @contextmanager
@@ -145,38 +173,102 @@ def _lacking_kernel(model: nn.Module, images: Tensor) -> str | None:
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Switch to eval mode and stop weight gradients, as an attack needs. Both are put back."""
+    leave_inference_mode(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
+    with ExitStack() as undo:
+        undo.enter_context(in_mode(model, training=False))
         for parameter in trainable:
             parameter.requires_grad_(False)
-        with in_mode(model, training=False):
-            yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+            undo.callback(parameter.requires_grad_, True)
+        # A BatchNorm that stays in train mode would learn from our passes.
+        for module in filter(_is_training, model.modules()):
+            for buffer in module.buffers(recurse=False):
+                undo.callback(buffer.data.copy_, buffer.clone())
+        yield
 
 
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Modes change and return through `train`, where modules merge adapters and drop caches."""
-    # Parents come before their children, and a shared module comes once for each parent.
-    modules = [module for _, module in model.named_modules(remove_duplicate=False)]
-    modes = [_is_training(module) for module in modules]
-    with ExitStack() as stack:
-        for module in filter(_refuses_modes, modules):
+    """`set_mode` for the length of a `with` block."""
+    with keeping_modes(model):
+        set_mode(model, training)
+        yield
+
+
+def set_mode(model: nn.Module, training: bool) -> None:
+    """Call `train()` or `eval()`, but leave the parts whose mode the user has chosen."""
+    chosen = _frozen_parts(model) if training else _sampling_parts(model)
+    modes = [pair for part in chosen for pair in modes_of(part)]
+    if training:
+        model.train()
+    else:
+        model.eval()  # which a module may override too
+    restore_modes(modes)
+
+
+def _frozen_parts(parent: nn.Module) -> Iterator[nn.Module]:
+    """The parts in eval mode that stay so in training.
+
+    They have only frozen weights, or are single layers that were taken out of train mode. Any
+    other part is probably in eval mode only because it was loaded that way.
+    """
+    for part in parent.children():
+        trainable = [weight.requires_grad for weight in part.parameters()]
+        is_frozen = bool(trainable) and not any(trainable)
+        is_singled_out = _is_training(parent) and not list(part.children())
+        if not _is_training(part) and (is_frozen or is_singled_out):
+            yield part
+        else:
+            yield from _frozen_parts(part)
+
+
+def _sampling_parts(model: nn.Module) -> list[nn.Module]:
+    """The parts in train mode that stay so at inference, as in MC dropout.
+
+    They lie inside a module in eval mode, or are dropout around weights that are all in eval mode.
+    """
+    modules = list(model.modules())
+    resting = [module for module in modules if not _is_training(module)]
+    parts = [part for module in resting for part in module.children() if _is_training(part)]
+    weighted = [module for module in modules if list(module.parameters(recurse=False))]
+    if weighted and not any(map(_is_training, weighted)):
+        parts += [m for m in modules if _is_training(m) and "Dropout" in type(m).__name__]
+    return parts
+
+
+def modes_of(model: nn.Module) -> Modes:
+    """Parents come before their children, and a shared module comes once for each parent."""
+    return [(m, _is_training(m)) for _, m in model.named_modules(remove_duplicate=False)]
+
+
+def restore_modes(modes: Modes) -> None:
+    """Modes return through `train`, where modules merge adapters and drop caches."""
+    for module, training in modes:
+        if _is_training(module) != training:
+            module.train(training)
+
+
+@contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Put every module's mode back after the block."""
+    with ExitStack() as undo:
+        for module in filter(_refuses_modes, model.modules()):
             # Its graph has the mode that it was exported in, so the flag may change harmlessly.
             refusals = {name: vars(module).pop(name) for name in ("train", "eval")}
-            stack.callback(vars(module).update, refusals)
-        try:
-            if training:
-                model.train()
-            else:
-                model.eval()  # which a module may override too
-            yield
-        finally:
-            for module, before in zip(modules, modes, strict=True):
-                if _is_training(module) != before:
-                    module.train(before)
+            undo.callback(vars(module).update, refusals)
+        undo.callback(restore_modes, modes_of(model))
+        yield
+
+
+def leave_inference_mode(model: nn.Module) -> None:
+    """Replace weights that were made under torch.inference_mode, which autograd refuses."""
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not nn.parameter.is_lazy(tensor) and tensor.is_inference():
+                copy = tensor.clone()
+                if isinstance(tensor, nn.Parameter):
+                    copy = nn.Parameter(copy, tensor.requires_grad)
+                torch.utils.swap_tensors(tensor, copy)
 
 
 def _is_training(module: nn.Module) -> bool:

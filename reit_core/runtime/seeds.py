@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import pickle
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -44,12 +45,12 @@ def derive_seed(*names: Any) -> int:
 
 
 @contextmanager
-def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
-    """Seed the global generators and the model's own from `names`, then put them all back."""
+def seeded(*names: Any, model: nn.Module | None = None, also: Sequence[Any] = ()) -> Iterator[None]:
+    """Seed the global generators, the model's own and `also` from `names`, then put them back."""
     generators: list[Any] = [torch.default_generator, random, np.random]
     modules = [] if model is None else model.modules()
-    attributes = [v for module in modules for v in vars(module).values() if _draws(v.__class__)]
-    generators += [value for value in attributes if not isinstance(value, Stream)]
+    attributes = [v for m in modules for v in vars(m).values() if is_generator(v.__class__)]
+    generators += [value for value in (*attributes, *also) if not isinstance(value, Stream)]
     with ExitStack() as restore:
         for index, generator in enumerate(generators):
             _seed(generator, derive_seed(*names, index), restore)
@@ -64,22 +65,57 @@ def seeded(*names: Any, model: nn.Module | None = None) -> Iterator[None]:
 
 
 @cache  # a model has thousands of attributes, and every step and probe is seeded
-def _draws(kind: type) -> bool:
+def is_generator(kind: type) -> bool:
     generators = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     return issubclass(kind, (*generators, Stream))
 
 
+def global_generators(device: torch.device) -> list[Any]:
+    """Those of torch, Python and NumPy, and that of the GPU if `device` is one."""
+    gpu = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
+    return [torch.default_generator, random, np.random, *gpu]
+
+
+def states_of(generators: list[Any]) -> list[bytes]:
+    """The generators' states, in a form that can be compared."""
+    states = (_state_of(generator)[0] for generator in generators)
+    return [pickle.dumps(s.numpy() if isinstance(s, Tensor) else s) for s in states]
+
+
+def reseeded_by(action: Callable[[], Any], generators: list[Any], model: nn.Module) -> list[Any]:
+    """Those of the global `generators` that `action` leaves in one state, however it finds them."""
+    states = []
+    for seed in range(2):
+        with seeded("reseeding", seed, model=model):
+            action()
+            states.append(states_of(generators))
+    return [g for g, first, second in zip(generators, *states, strict=True) if first == second]
+
+
+@contextmanager
+def keeping_states(generators: list[Any]) -> Iterator[None]:
+    """Put the generators back after the block."""
+    with ExitStack() as restore:
+        for state, set_state in map(_state_of, generators):
+            restore.callback(set_state, state)
+        yield
+
+
+def _state_of(generator: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Its state, and the function that sets one. Each library has its own names."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state, partial(setattr, generator.bit_generator, "state")
+    if hasattr(generator, "get_state"):
+        return generator.get_state(), generator.set_state
+    return generator.getstate(), generator.setstate
+
+
 def _seed(generator: Any, seed: int, restore: ExitStack) -> None:
+    state, set_state = _state_of(generator)
+    restore.callback(set_state, state)
     if isinstance(generator, torch.Generator):
-        restore.callback(generator.set_state, generator.get_state())
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        restore.callback(setattr, bits, "state", bits.state)
-        bits.state = type(bits)(seed).state
-    elif hasattr(generator, "get_state"):
-        restore.callback(generator.set_state, generator.get_state())
-        generator.seed(seed % 2**32)
+        set_state(type(generator.bit_generator)(seed).state)
     else:
-        restore.callback(generator.setstate, generator.getstate())
-        generator.seed(seed)
+        generator.seed(seed % 2**32 if hasattr(generator, "get_state") else seed)

@@ -168,6 +168,7 @@ def _described(
     spec = _present_spec(model)
     like = next(model.parameters())
     with seeded("checkpoint"), frozen(model), torch.compiler.set_stance("force_eager"):
+        model.eval()  # all of it, as it will be loaded
         images = torch.rand(2, len(spec["mean"]), spec["image_size"], spec["image_size"]).to(like)
         logits = _logits(model, images)
         if logits.shape[-1] != len(spec["classes"]):  # a new head, whose classes have no names

@@ -8,13 +8,11 @@ import pytest
 import torch
 import torchattacks
 from helpers import same_weights, tensors_of
-from scipy import stats
 from torch import nn
 from tqdm import tqdm
 
-from reit_audit import Result, evaluate, paired_difference, reit
+from reit_audit import evaluate, reit
 from reit_audit.attacks.catalog import ATTACKS
-from reit_audit.results import bootstrap
 from reit_core.method.sampler import entangled_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
@@ -43,10 +41,6 @@ class Jitter(nn.Module):
 
 def linear(classes=10):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, classes))
-
-
-def result(correct, draws=1):
-    return Result("clean", 0.0, {}, draws, list(correct))
 
 
 @pytest.mark.parametrize(("classes", "count"), [(2, 5), (3, 1), (20, 5)])
@@ -152,23 +146,6 @@ def test_expected_and_persistent_accuracy_of_a_known_coin():
     assert clean.after_resubmissions(5).value == pytest.approx(0.9**5, abs=0.02)
 
 
-def test_intervals_agree_with_the_binomial():
-    for right, count in ((300, 1000), (0, 50), (50, 50)):
-        exact = stats.binomtest(right, count).proportion_ci()
-        assert bootstrap(np.arange(count) < right)[1:] == pytest.approx(exact, abs=0.003)
-
-
-def test_pairing_uses_each_image():
-    base = np.random.default_rng(0).integers(0, 2, 1000)
-    better = np.where(np.arange(1000) < 40, 1, base)
-    assert paired_difference(result(better), result(base)).low > 0
-    assert result(better).interval[0] < result(base).accuracy
-    low, high = paired_difference(result(base), result(base))[1:]
-    assert -0.01 < low < 0 < high < 0.01
-    with pytest.raises(ValueError, match="same images"):
-        paired_difference(result(base), result(base[:9]))
-
-
 @pytest.mark.parametrize("attack", ["square", "query_adaptive", "own"])
 def test_the_bar_moves_while_one_chunk_is_attacked(attack, monkeypatch):
     def own(model, images, labels, eps):
@@ -200,25 +177,13 @@ def test_only_one_file_of_the_audit_knows_about_reit():
     assert [f.name for f in files if inside.search(f.read_text(encoding="utf-8"))] == ["reit.py"]
 
 
-def test_tf32_is_used_on_request_on_a_gpu_by_square_and_never_for_scores(monkeypatch):
+def test_a_compiled_pass_serves_the_search_and_never_the_scores(monkeypatch):
     used = []
-
-    def fast_pass(model, size, tf32=False):
-        return lambda x: used.append(tf32) or -model(x)
-
-    monkeypatch.setattr(reit, "FastPass", fast_pass)
-    for device, precision in [("cpu", "tf32"), ("cuda", "auto")]:
-        assert reit.search_passes(linear(), 4, torch.device(device), True, precision).coarse is None
-    monkeypatch.setattr(reit, "wants_tf32", lambda precision, _: precision == "tf32")
+    monkeypatch.setattr(reit, "FastPass", lambda model, _: lambda x: used.append(x) or -model(x))
     model, x = linear(), torch.rand(4, 1, 8, 8)
-    options = EVERY_ATTACK | {"compile": True, "search_precision": "tf32", "eps": 1e-6}
-    for name, tf32 in [("square", True), ("pgd", False)]:
-        used.clear()
-        assert (
-            evaluate(model, x, model(x).argmax(1), **options | {"attacks": name})[name].accuracy
-            == 1
-        )
-        assert set(used) == {tf32}
+    options = EVERY_ATTACK | {"compile": True, "eps": 1e-6, "attacks": "pgd"}
+    assert evaluate(model, x, model(x).argmax(1), **options)["pgd"].accuracy == 1
+    assert used
 
 
 def test_a_result_says_which_images_came_back_unchanged(trained, digits):

@@ -1,8 +1,12 @@
 """Models as people write them get the right number from every attack, or a refusal."""
 
 import copy
+import random
+from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -172,6 +176,142 @@ def test_modes_change_and_return_through_train():
         for module, mode in zip(modules, modes, strict=True):
             module.train(mode)
         with frozen(model):
-            assert all(module.cached for module in modules[2:])
+            assert all(module.cached != module.training for module in modules[2:])
         assert [module.training for module in modules] == modes
         assert all(module.cached != module.training for module in modules[2:])
+
+
+def mc_dropout(net):
+    model = nn.Sequential(nn.Dropout(0.5), net).eval()
+    model[0].train()
+    return model
+
+
+def calling(model):
+    return lambda x: model(x)
+
+
+@pytest.mark.parametrize(
+    ("form", "stays_on"),
+    [
+        (mc_dropout, True),
+        (lambda net: nn.Sequential(nn.Identity(), mc_dropout(net)), True),
+        (lambda net: calling(mc_dropout(net)), True),
+        (lambda net: nn.Sequential(nn.Dropout(0.5), net), True),
+        (lambda net: nn.Sequential(nn.Dropout(0.5), net).train(), False),
+        (lambda net: calling(mc_dropout(net).train()), False),
+    ],
+)
+def test_dropout_stays_on_where_it_was_put_around_or_into_an_eval_model(case, form, stays_on):
+    net, x, y = case
+    direct = (net(F.dropout(x.repeat(400, 1, 1, 1), 0.5)).argmax(1) == y.repeat(400)).float().mean()
+    model = form(net)
+    found = evaluate(model, x, y, attacks="clean", draws=200)["clean"].accuracy
+    assert direct < 0.8
+    assert found == (pytest.approx(direct.item(), abs=0.05) if stays_on else 1)
+
+
+def test_an_attack_that_calls_eval_does_not_switch_the_defence_off(case):
+    net, x, y = case
+    model = mc_dropout(net)
+    result = evaluate(model, x, y, attacks={"idle": lambda _, x, y, eps: (model.eval(), x)[1]})
+    assert result["idle"].accuracy < 0.8
+    assert model[0].training
+
+
+def test_a_batch_norm_in_train_mode_is_refused_and_learns_nothing(case):
+    net, x, y = case
+    model = nn.Sequential(nn.BatchNorm2d(3), net).eval()
+    model[0].train()
+    with pytest.raises(ValueError, match="BatchNorm"):
+        evaluate(model, x, y, attacks="clean")
+    assert not model[0].running_mean.any()
+
+
+@pytest.mark.parametrize("reseed", [torch.manual_seed, np.random.seed, random.seed])
+def test_a_model_that_reseeds_leaves_the_attacks_draws_alone(case, reseed):
+    net, x, y = case
+    options = {"attacks": ["square", "onepixel", "pgd"], "settings": SETTINGS, "keep_images": True}
+    plain, reseeding = (
+        evaluate(model, x, y, **options) for model in (net, lambda x: (reseed(7), net(x))[1])
+    )
+    assert all(torch.equal(plain[name].adversarial, reseeding[name].adversarial) for name in plain)
+
+
+class Counting(nn.Module):
+    """Gives up on an image that it has seen `patience` times."""
+
+    def __init__(self, net, patience):
+        super().__init__()
+        self.net, self.patience, self.history = net, patience, SimpleNamespace(seen=Counter())
+
+    def forward(self, x):
+        keys = x.flatten(1).sum(1).tolist()
+        self.history.seen.update(keys)
+        answered = torch.tensor([self.history.seen[key] <= self.patience for key in keys])
+        return self.net(x) * answered[:, None]
+
+
+class Drifting(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        self.mean.lerp_(x.detach().mean(), 0.01)
+        return self.net(x - self.mean)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda net: Counting(net, 1),
+        lambda net: Counting(net, 50),
+        lambda net: Counting(net, 1).forward,
+        Drifting,
+    ],
+)
+def test_a_model_that_keeps_state_is_refused_every_time(case, form):
+    net, x, y = case
+    model = form(net)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="keeps state"):
+            evaluate(model, x, y, attacks="clean")
+
+
+def test_a_model_that_only_counts_its_queries_is_evaluated(case):
+    net, x, y = case
+    assert outcomes(Counting(net, 10**9), x, y, attacks="pgd") == outcomes(net, x, y, attacks="pgd")
+
+
+def test_a_model_that_an_attack_has_changed_gives_no_result(case):
+    net, x, y = case
+    with pytest.raises(ValueError, match="before the attacks"):
+        evaluate(net, x, y, attacks=[lambda _, x, y, eps: (net[3].weight.neg_(), x)[1]])
+
+
+def test_masked_classes_are_as_if_the_model_had_none(case):
+    net, x, y = case
+    attacks = ["clean", "pgd", "square", "onepixel", "deepfool", "eot_apgd"]
+    masked = nn.Sequential(net, Then(lambda z: F.pad(z, (0, 3), value=-torch.inf)))
+    assert outcomes(masked, x, y, attacks=attacks) == outcomes(net, x, y, attacks=attacks)
+    with pytest.raises(ValueError, match="non-finite"):
+        evaluate(lambda x: net(x) - torch.inf, x, y, attacks="clean")
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")]
+)
+def test_the_callers_torch_mode_changes_nothing(case, mode):
+    net, x, y = case
+    expected = outcomes(net, x, y, attacks=["pgd", "square"])
+    with mode():
+        made_inside = copy.deepcopy(net), x.clone(), y.clone()
+        assert outcomes(*made_inside, attacks=["pgd", "square"]) == expected
+
+
+def test_a_model_on_another_kind_of_device_is_refused(case):
+    net, x, y = case
+    with pytest.raises(ValueError, match="'meta' is not supported"):
+        evaluate(net.to("meta"), x, y)

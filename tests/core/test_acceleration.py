@@ -3,13 +3,15 @@
 Tests here count operations and reads. Times are for the benchmarks.
 """
 
+import sys
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import DIGITS_RECIPE, digits_model, pictures, same_weights, tiny
+from helpers import DIGITS_RECIPE, digits_model, pictures, run, same_weights, tiny
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +22,7 @@ from reit_audit.attacks.square import Square
 from reit_core import entangle, seed_tokens, token_mode, train
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.sampler import entangled_layers
-from reit_core.runtime.devices import choose_device, deterministic_kernels, true_float32
+from reit_core.runtime.devices import choose_device, deterministic_kernels
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
 from reit_core.training.objectives import Objective
@@ -29,7 +31,6 @@ from reit_core.training.state import build_optimizers
 from reit_study.experiments.flops import full_count
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
-CPU = torch.device("cpu")
 
 
 @pytest.mark.slow
@@ -59,27 +60,55 @@ def test_the_search_ignores_autocast():
     assert torch.equal(*tokens)
 
 
-def tf32_switches():
-    backends = torch.backends
-    newer = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    older = backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
-    return [switch.fp32_precision for switch in newer], older, torch.get_float32_matmul_precision()
+SWITCHES = """
+import sys, torch
+from reit_core.runtime.devices import true_float32
+b = torch.backends
+switches = b.cuda.matmul, b.mkldnn.matmul, b.mkldnn.conv, b.cudnn.conv, b.cudnn.rnn
+
+def behaviour():
+    general, seen = b.fp32_precision, []
+    for b.fp32_precision in ("none", "ieee", "tf32", general):
+        seen.append([switch.fp32_precision for switch in switches])
+    return seen
+
+for choice in sys.argv[1:]:
+    exec(choice)
+    before = behaviour()
+    with true_float32(torch.device("cuda")):
+        assert {switch.fp32_precision for switch in switches} == {"ieee"}, choice
+        assert torch.get_float32_matmul_precision() == "highest", choice
+    assert behaviour() == before, choice
+assert torch.get_float32_matmul_precision() == "medium" and b.cudnn.allow_tf32
+"""
 
 
-@pytest.mark.parametrize("products", ["highest", "high", "medium"])
-@pytest.mark.parametrize("convolutions", [True, False])
-def test_true_float32_sets_both_kinds_of_switch_and_puts_them_back(products, convolutions):
-    start = tf32_switches()
-    with true_float32(CPU):  # puts back what the test changes
-        torch.set_float32_matmul_precision(products)
-        torch.backends.cudnn.allow_tf32 = convolutions
-        before = tf32_switches()
-        with true_float32(CPU):
-            assert tf32_switches() == (["ieee"] * 4, (False, False), "highest")
-            with torch.backends.cudnn.flags(enabled=True):  # as some models do in their forward
-                pass
-        assert tf32_switches() == before
-    assert tf32_switches() == start
+def test_true_float32_turns_every_switch_off_and_leaves_each_as_it_was():
+    """In a new process, since a switch that was once set cannot be unset."""
+    choices = [
+        "pass",
+        "b.fp32_precision = 'tf32'",
+        "b.fp32_precision = 'none'; b.cudnn.allow_tf32 = False",
+        "torch.set_float32_matmul_precision('high')",
+        "torch.set_float32_matmul_precision('medium'); b.cudnn.allow_tf32 = True",
+    ]
+    run([sys.executable, "-c", SWITCHES, *choices])
+
+
+def test_a_gpu_is_tried_by_its_own_number(monkeypatch):
+    def ones(size, device):
+        if device == "cuda:0":
+            raise RuntimeError("CUDA error: out of memory")
+        return torch.zeros(size)
+
+    monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    for name, answer in {"is_available": True, "device_count": 2, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=answer))
+    assert choose_device("cuda:1") == torch.device("cuda", 1)
+    for name, cause in {"cuda:0": "out of memory", "cuda:2": "sees 2", "mps": "support"}.items():
+        with pytest.raises(ValueError, match=cause):
+            choose_device(name)
 
 
 class Scattering(nn.Module):
@@ -178,9 +207,9 @@ def test_a_pass_on_a_gpu_never_waits_and_is_the_same_whatever_the_coins(name, mo
     with gpu() as seen, token_mode(on_fake_gpu(model), mode):
         x = torch.empty(3, 3, 16, 16, device="cuda")
         fixed = FixedPass(model, x)
-        for run in (model, model, lambda images: fixed(images, fixed.draw())):
+        for way in (model, model, lambda images: fixed(images, fixed.draw())):
             seen.names.clear()
-            assert run(x).device.type == "cuda"
+            assert way(x).device.type == "cuda"
             counts.append(seen.names.copy())
     assert seen.waits == 0
     assert counts[0] == counts[1]
