@@ -14,12 +14,10 @@ from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
 from reit_core.acceleration.trial import Trial
 from reit_core.method.sampler import entangled_layers
 from reit_core.runtime.classifiers import classify, logits_of
-from reit_core.runtime.devices import true_float32
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import seeded
 
 LEAST_FILL = 1 / 4  # a smaller share of a batch is not worth padding, and runs eagerly
-FLOAT16_TOLERANCE = 5e-3  # a model that float16 changes by more is searched in float32
 
 
 def wants_compile(choice: bool | None, device: torch.device) -> bool:
@@ -61,7 +59,7 @@ class FastPass:
     optimiser meet ordinary tensors. Weights may change in value; a model that gains or loses a
     parameter or a module needs a new FastPass.
 
-    `autocast` and `tf32` lower the precision. TF32 applies to the forward pass's matrix products.
+    `autocast` lowers the precision, as training does with bf16.
     """
 
     def __init__(
@@ -69,9 +67,7 @@ class FastPass:
         model: nn.Module,
         batch_size: int | None = None,
         autocast: torch.dtype | None = None,
-        tf32: bool = False,
     ) -> None:
-        self.tf32 = tf32
         self.model, self.batch_size, self.autocast = model, batch_size, autocast
         self.variants: dict[tuple[Any, ...], Variant] = {}
         self._modules, self._layers = list(model.modules()), entangled_layers(model)
@@ -128,20 +124,16 @@ class FastPass:
         with seeded("trial", model=self.model):
             noise = fixed.draw()
         trial = Trial(self.model, partial(_logits, fixed, None), images, noise)
-        eager_error = 0.0  # what the lower precision costs without the compiler
-        if self.autocast or self.tf32:
-            eager_error = trial.error(self._in_precision(partial(_logits, fixed, self.autocast)))
-        if self.autocast == torch.float16 and not eager_error <= FLOAT16_TOLERANCE:
-            self._fall_back(variant, "float32", f"float16 changes the model by {eager_error:.1e}")
-            self.autocast, eager_error = None, 0.0
+        # What the lower precision costs without the compiler.
+        eager_errors = trial.errors(partial(_logits, fixed, self.autocast)) if self.autocast else 0
         if pure and (impurity := trial.impurity()):
             self._fall_back(variant, "eager", impurity)
             return
 
-        compiled = self._in_precision(_compiled(fixed, self.autocast))
+        compiled = _compiled(fixed, self.autocast)
         run = Repeatable(compiled) if pure else compiled
         try:
-            variant.error = trial.require_close(run, eager_error)
+            variant.error = trial.require_close(run, eager_errors)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers fail in many ways; the eager pass has just run
@@ -152,15 +144,12 @@ class FastPass:
         if pure and can_capture(images.device):
             try:
                 run = Repeatable(captured(compiled, images, noise))
-                variant.error = trial.require_close(run, eager_error)
+                variant.error = trial.require_close(run, eager_errors)
             except Exception as error:  # also for want of memory, since a graph keeps its own
                 cause = f"the CUDA graph failed ({_first_line(error)})"
                 self._fall_back(variant, "compiled", cause)
                 return
             variant.run, variant.how = run, "compiled and captured"
-
-    def _in_precision(self, run: Run) -> Run:
-        return partial(_in_tf32, run) if self.tf32 else run
 
     def _fall_back(self, variant: Variant, slower: str, cause: str) -> None:
         variant.fallback = cause
@@ -176,12 +165,6 @@ def _logits(
     # Autocast's cache would hand a graph copies of the weights that no later step updates.
     with torch.autocast(images.device.type, autocast, autocast is not None, cache_enabled=False):
         return logits_of(fixed(images.clone(), noise)).to(images.dtype)
-
-
-def _in_tf32(run: Run, images: Tensor, noise: Tensor) -> Tensor:
-    with true_float32(images.device):  # which puts the setting back
-        torch.set_float32_matmul_precision("high")
-        return run(images, noise)
 
 
 def _compiled(fixed: FixedPass, autocast: torch.dtype | None) -> Run:

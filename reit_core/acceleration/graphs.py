@@ -5,7 +5,8 @@ and a backward replay spoils the activations that it reads.
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,8 @@ class _Graphs:
         stream = torch.cuda.Stream()
         options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):  # also returns to the caller's stream after a failure
+        # The outer `stream` also returns to the caller's stream after a failure.
+        with _spare_generator_state(), torch.cuda.stream(stream):
             for _ in range(WARM_UP_PASSES):
                 logits = run(self.images, self.noise)
                 self.upstream = torch.ones_like(logits)
@@ -54,6 +56,22 @@ class _Graphs:
                     (self.gradient,) = torch.autograd.grad(logits, self.images, self.upstream)
         torch.cuda.synchronize()
         self.logits = logits.detach()
+
+
+@contextmanager
+def _spare_generator_state() -> Iterator[None]:
+    """Capture with a copy of the GPU generator's state. The pass draws nothing from it.
+
+    Up to torch 2.11 a failed capture leaves that state unusable (pytorch/pytorch#171263), so the
+    slower pass that takes over would crash at its first random number.
+    """
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
 
 
 class _Replay(torch.autograd.Function):

@@ -1,19 +1,17 @@
 """Check a compiled pass against the eager one, on its first batch."""
 
-import pickle
-import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reit_core.acceleration.graphs import Run
-from reit_core.runtime.seeds import seeded
+from reit_core.runtime.seeds import global_generators, seeded, states_of
 
 FLOAT32_TOLERANCE = 1e-3  # TF32 convolutions and reordered sums stay below it
 ROUNDING_FACTOR = 3  # under autocast, a fast pass may err by this multiple of the eager one's error
+LOST_SHARE = 0.5  # but however large that is, it may not lose or gain this much of the answer
 
 
 class Trial:
@@ -24,25 +22,33 @@ class Trial:
         self.images = images.detach().clone().requires_grad_(images.requires_grad)
         self.expected = self._answers(exact)
 
-    def error(self, run: Run) -> float:
-        """The worst relative error of the logits, the input gradient and the weights' gradient."""
-        pairs = zip(self._answers(run), self.expected, strict=True)
-        return torch.stack([_relative_error(*pair) for pair in pairs]).max().item()
+    def errors(self, run: Run) -> Tensor:
+        """The relative errors of the logits, the input gradient and the weights' gradient."""
+        return self._compared(self._answers(run), _relative_error)
 
-    def require_close(self, run: Run, eager_error: float) -> float:
-        error, allowed = self.error(run), max(FLOAT32_TOLERANCE, ROUNDING_FACTOR * eager_error)
-        if not error <= allowed:
-            raise ArithmeticError(f"off by {error:.1e} on its first batch, above {allowed:.1e}")
-        return error
+    def require_close(self, run: Run, eager_errors: Tensor | float) -> float:
+        """The worst of `errors`. `eager_errors` are those of the eager pass in that precision."""
+        answers = self._answers(run)
+        errors = self._compared(answers, _relative_error)
+        allowed = (ROUNDING_FACTOR * torch.as_tensor(eager_errors)).clamp(min=FLOAT32_TOLERANCE)
+        worst = errors.max().item()
+        if not (errors <= allowed).all() or (self._compared(answers, _lost) > LOST_SHARE).any():
+            raise ArithmeticError(f"off by {worst:.1e} on its first batch")
+        return worst
+
+    def _compared(self, answers: list[Tensor], measure: Callable[..., Tensor]) -> Tensor:
+        pairs = zip(answers, self.expected, strict=True)
+        return torch.stack([measure(ours.double(), exact.double()) for ours, exact in pairs]).cpu()
 
     def impurity(self) -> str | None:
         """Why a pass cannot be padded and repeated, or None if it can."""
         images = self.images.detach()
         half = (len(images) + 1) // 2
         with self._undone(), torch.no_grad():
-            before = _global_generators(images.device)
+            generators = global_generators(images.device)
+            before = states_of(generators)
             first = self.exact(images, self.noise)
-            if _global_generators(images.device) != before:
+            if states_of(generators) != before:
                 return "the model has noise of its own"
             second = self.exact(torch.cat([images[:half], 1 - images[half:]]), self.noise)
         if not torch.allclose(first[:half], second[:half], rtol=1e-5, atol=1e-6, equal_nan=True):
@@ -83,13 +89,14 @@ def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
     The worst rows are excused, but not a NaN: rounding can flip a sign in the search for r₂, and
     that image then has another token, just as valid.
     """
-    size = expected.double().square().sum(1).mean().sqrt().clamp(min=1e-30)
-    errors = (actual.double() - expected.double()).norm(dim=1) / size
+    size = expected.square().sum(1).mean().sqrt().clamp(min=1e-30)
+    errors = (actual - expected).norm(dim=1) / size
     return errors.quantile(0.9).where(errors.isfinite().all(), torch.nan)
 
 
-def _global_generators(device: torch.device) -> bytes:
-    states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
-    return pickle.dumps(([s.tolist() for s in states], random.getstate(), np.random.get_state()))
+def _lost(actual: Tensor, expected: Tensor) -> Tensor:
+    """How much of the expected answer a typical row lacks: 1 for zeros or for unrelated values.
+
+    In bf16 the eager gradient can itself be off by half, and a multiple of that would allow zeros.
+    """
+    return (1 - (actual * expected).sum(1) / expected.square().sum(1)).nanmedian().abs()

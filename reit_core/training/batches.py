@@ -1,7 +1,8 @@
 """Shuffled, augmented batches as a function of the seed and the step, so that any step resumes."""
 
 import signal
-from collections.abc import Generator, Iterator
+import traceback
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class Batches:
                 generator=torch.Generator(),
             )
         generator = torch.Generator(self.device)
-        for step, batch in enumerate(batches, first):
+        for step, batch in enumerate(_ending_workers(batches), first):
             x, y = (part.to(self.device, non_blocking=True) for part in batch)
             generator.manual_seed(derive_seed(self.seed, "augment", step, ranks.rank()))
             yield augment(x, padding, settings.flip, generator), y.long()
@@ -94,6 +95,19 @@ class Batches:
                 order = order if self.resident is None else order.to(self.device)
             batch = order[position * self.size :][: self.size]
             yield step, batch[ranks.rank() :: ranks.world_size()]
+
+
+def _ending_workers(batches: Iterable[Any]) -> Iterator[Any]:
+    """After an error, let go of the loader, which then ends its workers.
+
+    The traceback would keep it alive, and at exit Python would wait for ever for workers that
+    ignore its SIGTERM.
+    """
+    try:
+        yield from batches
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def _leave_signals_to_the_trainer(_worker: int) -> None:

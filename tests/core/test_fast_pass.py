@@ -9,16 +9,16 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import pictures, relative_error, tiny
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reit_core import entangle, seed_tokens, token_mode
-from reit_core.acceleration import fast_pass
+from reit_core.acceleration import fast_pass, trial
 from reit_core.acceleration.fast_pass import FastPass
 from reit_core.acceleration.fixed_pass import FixedPass
+from reit_core.acceleration.graphs import captured
 from reit_core.runtime.devices import frozen
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
@@ -68,6 +68,20 @@ class Tape(TorchDispatchMode):
                     old.data.copy_(new)
 
 
+class GpuGenerator:
+    def __init__(self):
+        self.state = {"capturing": False}
+
+    def clone_state(self):
+        return dict(self.state)
+
+    def graphsafe_get_state(self):
+        return self.state
+
+    def graphsafe_set_state(self, state):
+        self.state = state
+
+
 @pytest.fixture
 def tapes(monkeypatch, no_compiler):
     """Tapes in place of CUDA graphs. A capture must suit the installed torch's signature."""
@@ -84,6 +98,8 @@ def tapes(monkeypatch, no_compiler):
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
     for name in ("Stream", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "default_generators", (GpuGenerator(),))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(Tape, "replays", 0)
 
 
@@ -292,25 +308,39 @@ def test_the_check_leaves_batch_statistics_and_generators_alone(no_compiler):
     assert all(map(torch.equal, model.buffers(), twin.buffers()))
 
 
-@pytest.mark.parametrize(("scale", "kept"), [(1.0, True), (1e6, False)])
-def test_float16_is_given_up_where_it_overflows(scale, kept, no_compiler, capsys):
-    model, x = Wrapped(lambda x: scale * x), torch.rand(4, 3, 2, 2)
-    logits = FastPass(model, autocast=torch.float16)(x)
-    assert logits.dtype == torch.float32
-    assert torch.equal(logits, model(x)) != kept
-    assert F.cosine_similarity(logits, model(x)).min() > 0.999
-    assert ("falls back to float32" in capsys.readouterr().err) != kept
+@pytest.mark.parametrize("factor", [0, -1])
+def test_a_lost_gradient_is_caught_however_much_bf16_errs(factor, monkeypatch):
+    def faulty(run, *arguments):
+        logits = run(*arguments)
+        return logits.detach() + factor * (logits - logits.detach())
+
+    model, x = Wrapped(lambda x: x), torch.rand(8, 3, 2, 2)
+    monkeypatch.setattr(trial, "ROUNDING_FACTOR", 1e4)  # as for a model that bf16 changes by half
+    monkeypatch.setattr(torch, "compile", lambda function, **_: partial(faulty, function))
+    found = gradient(FastPass(model, autocast=torch.bfloat16), x)
+    assert relative_error(found, gradient(model, x)) < 0.05
 
 
-def test_tf32_holds_for_the_pass_alone_and_only_on_request(no_compiler):
-    seen = []
-    model = Wrapped(lambda x: (seen.append(torch.get_float32_matmul_precision()), x)[1])
-    for tf32, precision in ((True, "high"), (False, "highest")):
-        FastPass(model, tf32=tf32)(torch.rand(4, 3, 2, 2))
-        assert (seen[-1], torch.get_float32_matmul_precision()) == (precision, "highest")
-    gpu, cpu = torch.device("cuda"), torch.device("cpu")
-    asked = [("tf32", gpu), ("auto", gpu), ("tf32", cpu)]
-    assert [fast_pass.wants_tf32(*each) for each in asked] == [True, False, False]
+def test_a_failed_capture_leaves_the_generator_usable(tapes, monkeypatch):
+    (generator,) = torch.cuda.default_generators
+
+    def failing(*_, **__):
+        generator.state["capturing"] = True  # which torch 2.11 never takes back
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(torch.cuda, "graph", failing)
+    fast = FastPass(Wrapped(lambda x: x))
+    fast(torch.rand(4, 3, 2, 2))
+    assert ways(fast) == {"logits": "compiled"}
+    assert generator.state == {"capturing": False}
+
+
+@pytest.mark.cuda
+def test_random_numbers_go_on_after_a_real_capture_has_failed():
+    x = torch.rand(4, 3, device="cuda")
+    with pytest.raises(RuntimeError):
+        captured(lambda images, _: images * images.sum().item(), x, x)
+    assert torch.rand(4, device="cuda").isfinite().all()
 
 
 @pytest.mark.cuda
