@@ -200,17 +200,16 @@ for column, verdict in search.items():
 # %%
 added = [f"{wording.points(search[column].gain)} under {attackers[column]}" for column in search]
 answer = [f"The search changes accuracy by {wording.listed(added)}."]
+where = {"clean": "on clean images"} | {column: f"under {attackers[column]}" for column in search}
 for standing, word in {AHEAD: "better", BEHIND: "worse"}.items():
-    found = [
-        f"“{row['variant']}” under {attackers[column]}"
-        for row in others
-        for column in search
-        if row[f"{column}_change"].standing == standing
-    ]
-    answer.append(
-        f"These variants are significantly {word} than the default: {wording.listed(found)}."
-        if found
-        else f"No variant is significantly {word} than the default under attack."
-    )
+    for column, place in where.items():
+        found = [f"“{r['variant']}”" for r in others if r[f"{column}_change"].standing == standing]
+        if found:
+            verb = "does" if len(found) == 1 else "do"
+            answer.append(
+                f"{wording.listed(found)} {verb} significantly {word} than the default {place}."
+            )
+other = "other " * (len(answer) > 1)
+answer.append(f"No {other}change from the default is statistically significant.")
 report.answer(" ".join(answer))
 study.finish()

@@ -185,7 +185,8 @@ report.figure(
 # ## Where ReiT stands
 #
 # A positive number means that ReiT is the more accurate. This is one training seed, and the table
-# makes many comparisons, so a narrow lead may be chance.
+# makes many comparisons, so a narrow lead may be chance. The `audit` notebook has a separate
+# comparison of ReiT with pixel noise.
 
 # %%
 against = {name: Contest("ReiT", results["ReiT"], results[name]) for name in matched}
@@ -237,11 +238,6 @@ if beyond:
         images=images,
     )
 
-# %% [markdown]
-# ## Conclusion
-#
-# The `audit` notebook compares ReiT with pixel noise too, in a separate run.
-
 # %%
 answer = []
 for attack in attackers:
@@ -251,6 +247,8 @@ for attack in attackers:
         for name, contest in against.items()
         if name not in carried
     }
+    if not carried and len(phrases := set(counted.values())) == 1:
+        counted = {"the five other defences": phrases.pop()}
     findings = [f"ReiT {clauses(counted)}."] if counted else []
     if carried:
         findings.append(

@@ -69,7 +69,7 @@ class Contest:
 
     def gains_in_brief(self) -> str:
         gains = (f"{points(gain)} under {NAMES[attack]}" for attack, gain in self._gains().items())
-        return f"It changes accuracy by {listed(gains)}."
+        return f"{self.name} changes accuracy by {listed(gains)}."
 
     def is_hollow_lead(self, attack: str, control: Side) -> bool:
         """Whether the defence is ahead of a control that itself does no better than no defence."""

@@ -75,5 +75,5 @@ def _plot(panel: Any, model: Model) -> dict[str, Any]:
     panel.axvline(0, color="0.3", linewidth=0.8)
     title = printable(f"{model.data} · {model.name} · {wording.counted(model.seeds, 'seed')}")
     # From the left of the row names, where a long title has room.
-    panel.set_title(textwrap.fill(title, 64), x=-0.45, loc="left", weight="bold", parse_math=False)
+    panel.set_title(textwrap.fill(title, 64), x=-0.4, loc="left", weight="bold", parse_math=False)
     return places
