@@ -48,10 +48,13 @@ from torchvision.transforms.functional import to_pil_image
 
 import reit_audit
 import reit_core
+from reit_core.runtime.outputs import Outputs
 from reit_study import load_data
 from reit_study.report.plots import legend, panels
 
-scratch = tempfile.TemporaryDirectory()  # for the example's images
+scratch = tempfile.TemporaryDirectory()
+outputs = Outputs(out)
+outputs.check("model.safetensors")  # stops here if that is a file of your own
 
 
 def example_folder():
@@ -139,10 +142,15 @@ plt.show()
 #
 # A checkpoint holds the weights and the token settings. For a model of your own making, build it
 # again and pass it in. One from `reit_core.build_classifier` needs only the file.
+# `save_checkpoint` writes over the path that you give it. Going through `outputs` keeps a model
+# that an earlier run saved, in the folder `earlier`.
+
+# %% tags=["nbval-ignore-output"]
+checkpoint = reit_core.save_checkpoint(model, Path(scratch.name, "model.safetensors"))
+path = outputs.write("model.safetensors", checkpoint.read_bytes())
+print(f"Saved {path.as_posix()}. A relative path starts in this notebook's folder.")
 
 # %%
-path = reit_core.save_checkpoint(model, Path(out, "model.safetensors"))
-print(f"Saved {path.as_posix()}. A relative path starts in this notebook's folder.")
 restored = reit_core.load_checkpoint(path, model=new_model())
 
 result = reit_audit.evaluate(restored, data.test, attacks=["eot_pgd"], progress=False)["eot_pgd"]

@@ -1,26 +1,14 @@
 """An audit as HTML, for a notebook or a file. It holds its own style and picture, and no script."""
 
 import base64
-import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from html import escape
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from reit_audit.auditing.queries import draw_query_curve
-from reit_audit.auditing.sentences import signed
-from reit_audit.results import Estimate
+from reit_audit.auditing.queries import query_figure, rendered
 
-Columns = Mapping[str, Mapping[str, Estimate]]  # by heading, then by attack
-
-_ROWS = {
-    "clean": "No attack",
-    "square": "Stock Square",
-    "query_adaptive": "Adaptive, with queries",
-    "adaptive": "Adaptive, with the weights",
-}
 _HEADINGS = {"gain": "over the baseline", "gain over noise": "over pixel noise"}
 # Every rule is under .reit-audit, so that it leaves the rest of a notebook alone.
 _STYLE = """
@@ -51,26 +39,31 @@ def document(title: str, body: str) -> str:
 
 def article(
     title: str,
-    answer: Sequence[str],
-    accuracies: Columns,
-    gains: Columns,
+    caption: str,
+    answer: tuple[str, list[str], list[str]],
+    accuracies: pd.DataFrame,
+    gains: pd.DataFrame,
     curve: pd.DataFrame,
     warnings: Sequence[str],
     method: Sequence[str],
 ) -> str:
+    headline, lines, closing = answer
+    ending = "".join(f"<p>{_text(each)}</p>" for each in closing)
     parts = [
         f"<style>{_STYLE}</style>",
         f"<h1>{escape(title)}</h1>",
-        f'<div class="answer">{"".join(f"<p>{_text(each)}</p>" for each in answer)}</div>',
+        f"<p><small>{escape(caption)}</small></p>",
+        f'<div class="answer"><p>{_text(headline)}</p>{_list(lines)}{ending}</div>',
         f"<h2>Warnings</h2>{_list(warnings)}" if warnings else "",
         "<h2>Accuracy (%)</h2><p>Brackets hold a 95% interval over images.</p>",
-        _table(accuracies, "{:.1f}".format),
+        _table(accuracies),
     ]
-    if gains:
+    if not gains.empty:
         parts += [
-            "<h2>The defence's gain (points)</h2><p>A gain is clear if its interval lies above 0. "
-            "The models meet the same images, so it is known better than either accuracy.</p>",
-            _table({_HEADINGS[name]: column for name, column in gains.items()}, signed),
+            "<h2>The defence's gain (points)</h2><p>A gain is statistically significant if its "
+            "interval lies above 0. The models meet the same images, so it is "
+            "known better than either accuracy.</p>",
+            _table(gains.rename(columns=_HEADINGS)),
         ]
     parts += [
         "<h2>Accuracy against queries</h2><p>Each budget is a run of its own. A dashed line far "
@@ -92,26 +85,13 @@ def _list(sentences: Sequence[str]) -> str:
     return f"<ul>{''.join(f'<li>{_text(sentence)}</li>' for sentence in sentences)}</ul>"
 
 
-def _table(columns: Columns, number: Callable[[float], str]) -> str:
-    def cell(estimate: Estimate) -> str:
-        return "{}<small>[{}, {}]</small>".format(*map(number, estimate))
-
-    cells = {
-        heading: {_ROWS[attack]: cell(estimate) for attack, estimate in column.items()}
-        for heading, column in columns.items()
-    }
-    return pd.DataFrame(cells).to_html(escape=False, border=0)
+def _table(cells: pd.DataFrame) -> str:
+    return cells.replace(r" (\[.*)", r"<small>\1</small>", regex=True).to_html(
+        escape=False, border=0
+    )
 
 
 def _picture(curve: pd.DataFrame) -> str:
-    figure = Figure(figsize=(5, 4), layout="constrained")
-    axes = figure.subplots()
-    draw_query_curve(axes, curve)
-    axes.spines[["top", "right"]].set_visible(False)
-    handles = axes.get_lines()
-    by_attack = [*handles[::2], *handles[1::2]]  # a column for each
-    figure.legend(handles=by_attack, loc="outside upper center", ncols=2, frameon=False, fontsize=9)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=200, metadata={"Software": None})
-    source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    picture = base64.b64encode(rendered(query_figure(curve), "png")).decode()
+    source = f"data:image/png;base64,{picture}"
     return f'<img alt="The accuracy of each model against the number of queries" src="{source}">'

@@ -1,10 +1,14 @@
 """Accuracy against the attacker's budget of queries: as a data frame, and as a plot."""
 
+import io
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from reit_audit.comparison import accuracy
 from reit_audit.results import Result
@@ -23,6 +27,29 @@ def query_curve(runs: Mapping[str, Mapping[int, Mapping[str, Result]]]) -> pd.Da
     ]
     columns = ["model", "attack", "queries", "accuracy", "accuracy_low", "accuracy_high"]
     return pd.DataFrame(rows, columns=columns)
+
+
+def query_figure(curve: pd.DataFrame, caption: str = "") -> Figure:
+    """The curves with their legend above, and a caption below, as figures get copied alone."""
+    figure = Figure(figsize=(5, 4), layout="constrained")
+    axes = figure.subplots()
+    draw_query_curve(axes, curve)
+    axes.spines[["top", "right"]].set_visible(False)
+    handles = axes.get_lines()
+    by_attack = [*handles[::2], *handles[1::2]]  # a column for each
+    figure.legend(handles=by_attack, loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    if caption:
+        figure.supxlabel(textwrap.fill(caption, 84), fontsize=7, color="0.35", parse_math=False)
+    return figure
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    """A "png" or a "pdf", with no date in it, and with the TrueType fonts that publishers want."""
+    file = io.BytesIO()
+    metadata = {"Software": None} if kind == "png" else {"CreationDate": None, "Creator": "reit"}
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(file, format=kind, dpi=200, metadata=metadata)
+    return file.getvalue()
 
 
 def draw_query_curve(axes: Axes, curve: pd.DataFrame) -> None:

@@ -1,22 +1,44 @@
-"""What `audit` returns: the results, and their answer as text, a table and a page."""
+"""What `audit` returns: the results, and their answer as text, tables, a figure and a page."""
 
+import io
 import os
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
+from torch import Tensor
 
+from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.auditing import page
-from reit_audit.auditing.sentences import ATTACKERS, Contest, without_baseline
+from reit_audit.auditing.queries import query_figure, rendered
+from reit_audit.auditing.sentences import Contest, alone, listed
 from reit_audit.comparison import accuracy
+from reit_audit.escaping import csv_text, latex_table
 from reit_audit.results import Estimate, Result
 from reit_audit.verdicts import has_learned
 from reit_core.runtime.outputs import Outputs
 
 DEFENDED, BASELINE, NOISE = "defended", "baseline", "pixel noise"
-ATTACKS = ("clean", *ATTACKERS)
+ROWS = {
+    "clean": "No attack",
+    "square": "Stock Square",
+    "label_adaptive": "Adaptive label-only",
+    "query_adaptive": "Adaptive black-box",
+    "adaptive": "Adaptive white-box",
+}
+NO_DEFENCE = (
+    "No defence is active: the defended model gives exactly the baseline's outputs, on the clean "
+    "and on the attacked images. So there is no verdict."
+)
+_HOW_TO_ACTIVATE = (
+    "Check that you gave the right two models, and that the defence also acts at inference. Any "
+    "difference between their columns comes from the attacks."
+)
 
 
 @dataclass(repr=False, eq=False)
@@ -29,11 +51,15 @@ class AuditReport:
     classes: int
     title: str
     method: list[str]  # how the audit was run, in sentences
+    about: dict[str, str | float]  # the models' and the data's names, the bound and the budgets
+    is_active: bool = True  # false if the defended model gives the baseline's outputs exactly
+    clean: tuple[Tensor, Tensor] | None = None  # the images and labels, with keep_images=True
 
     @property
     def answer(self) -> str:
-        """Whether the defence helps, against whom and at what cost, in a few sentences."""
-        return " ".join(self._paragraphs)
+        """Whether the defence helps, then a line for each attacker, then the limits."""
+        headline, lines, closing = self._answer
+        return "\n".join([headline, *(f"- {line}" for line in lines), *closing])
 
     @property
     def table(self) -> pd.DataFrame:
@@ -46,28 +72,74 @@ class AuditReport:
             for name, column in (self._accuracies | self._gains).items()
             for part, suffix in enumerate(("", "_low", "_high"))
         }
-        return pd.DataFrame(columns, pd.Index(ATTACKS, name="attack"))
+        return pd.DataFrame(columns, pd.Index(self._attacks, name="attack"))
+
+    @property
+    def caption(self) -> str:
+        """The models, the data and the bound, which every table and figure names."""
+        about, eps = self.about, float(self.about["eps"])
+        roles = {"defended": "Defended model", "baseline": "Baseline", "stand_in": "Stand-in"}
+        models = [
+            f"{roles[key]}: {about[f'{key}_model']}." for key in roles if f"{key}_model" in about
+        ]
+        bound = f"{255 * eps:.4g}/255 in L∞" if about["norm"] == "Linf" else f"{eps:.4g} in L2"
+        return (
+            f"{' '.join(models)} Data: {about['data']}, {about['images']:,} images. ε = {bound}, "
+            f"with {about['queries']:,} queries and {about['steps']:,} gradient steps."
+        )
 
     @property
     def warnings(self) -> list[str]:
-        """The reasons to doubt a number, each with the models that it is about."""
-        about: dict[str, dict[str, None]] = {}
+        """The reasons to doubt a number. Each is given once, with the models that it is about."""
+        found: dict[str, list[tuple[str, str]]] = {}  # by the text without the attack's name
         for model, results in self.results.items():
-            for message in [*self._unlearned(model), *_warnings_of(results, *ATTACKS)]:
-                about.setdefault(message, {})[model] = None
-        return [f"{text} (Found for: {', '.join(models)}.)" for text, models in about.items()]
+            for message in self._unlearned(model):
+                found.setdefault(message, []).append((model, ""))
+            for attack in self._attacks:
+                label = ATTACKS[attack].label
+                for message in results[attack].warnings:
+                    found.setdefault(message.replace(label, "\0"), []).append((model, label))
+        warnings = []
+        for text, cases in found.items():
+            models, labels = map(dict.fromkeys, zip(*cases, strict=True))
+            text = text.replace("\0", listed(labels))
+            warnings.append(f"{text} (Found for: {', '.join(models)}.)")
+        return warnings
+
+    def figure(self) -> Figure:
+        """Each model's accuracy against the number of queries."""
+        return query_figure(self.curve, self.caption)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one HTML page that needs no other file and no network."""
+        """Write the file that the suffix names. An earlier audit's file is kept in `earlier/`.
+
+        .csv and .tex are the table, .pdf is the figure, and .npz has the attacked images. Any
+        other is one HTML page that needs no other file and no network.
+        """
         path = Path(path)
-        return Outputs(path.parent).write(path.name, page.document(self.title, self._repr_html_()))
+        return Outputs(path.parent).write(path.name, self.content(path.suffix))
+
+    def content(self, suffix: str) -> bytes | str:
+        """What `save` writes for this suffix."""
+        match suffix.lower():
+            case ".csv":
+                about = {key: csv_text(value) for key, value in self.about.items()}
+                return self.table.assign(**about).to_csv(float_format="%.8g", lineterminator="\n")
+            case ".tex":
+                return self._latex()
+            case ".pdf":
+                return rendered(self.figure(), "pdf")
+            case ".npz":
+                return self._images()
+        return page.document(self.title, self._repr_html_())
 
     def _repr_html_(self) -> str:
         return page.article(
             self.title,
-            self._paragraphs,
-            self._accuracies,
-            self._gains,
+            self.caption,
+            self._answer,
+            _cells(self._accuracies, ".1f"),
+            _cells(self._gains, "+.1f"),
             self.curve,
             self.warnings,
             self.method,
@@ -75,17 +147,45 @@ class AuditReport:
 
     def __repr__(self) -> str:
         table = self.table[[*self._accuracies, *self._gains]].rename_axis(None)
+        answer = (
+            textwrap.fill(line, 100, subsequent_indent="  " if line.startswith("- ") else "")
+            for line in self.answer.splitlines()
+        )
         parts = [
-            textwrap.fill(self.answer, 100),
+            "\n".join(answer),
             table.to_string(float_format="{:z.1f}".format),
             *(textwrap.fill(f"Warning: {message}", 100) for message in self.warnings),
         ]
         return "\n\n".join(parts)
 
+    def _latex(self) -> str:
+        cells = _cells(self._accuracies, ".1f").join(_cells(self._gains, "+.1f"))
+        what = "Accuracy (%), and the defence's gain (points)" if self._gains else "Accuracy (%)"
+        caption = f"{what}, with 95% intervals over images. {self.caption}"
+        if not self.is_active:
+            caption += f" {NO_DEFENCE}"
+        return latex_table(cells.reset_index(names="attack"), caption)
+
+    def _images(self) -> bytes:
+        if self.clean is None:
+            raise ValueError("This audit kept no images. Run it with keep_images=True.")
+        arrays = dict(zip(("clean", "labels"), self.clean, strict=True))
+        for model, results in self.results.items():
+            for attack in self._attacks[1:]:
+                arrays[f"{model.replace(' ', '_')}_{attack}"] = results[attack].adversarial.float()
+        file = io.BytesIO()
+        saved: dict[str, Any] = {name: array.cpu().numpy() for name, array in arrays.items()}
+        np.savez_compressed(file, **saved)
+        return file.getvalue()
+
+    @cached_property
+    def _attacks(self) -> list[str]:
+        return [attack for attack in ROWS if attack in self.results[DEFENDED]]
+
     @cached_property
     def _accuracies(self) -> dict[str, dict[str, Estimate]]:
         return {
-            model: {attack: accuracy(results[attack]) for attack in ATTACKS}
+            model: {attack: accuracy(results[attack]) for attack in self._attacks}
             for model, results in self.results.items()
         }
 
@@ -93,33 +193,37 @@ class AuditReport:
     def _gains(self) -> dict[str, dict[str, Estimate]]:
         rivals = {"gain": BASELINE, "gain over noise": NOISE}
         return {
-            column: {attack: self._against(rival).gain(attack) for attack in ATTACKS}
+            column: {attack: self._against(rival).gain(attack) for attack in self._attacks}
             for column, rival in rivals.items()
             if rival in self.results
         }
 
     @cached_property
-    def _paragraphs(self) -> list[str]:
+    def _answer(self) -> tuple[str, list[str], list[str]]:
+        """A headline, a line for each attacker, and closing sentences."""
+        if not self.is_active:
+            return NO_DEFENCE, alone(self.results[BASELINE])[1], [_HOW_TO_ACTIVATE]
         if BASELINE in self.results:
             contest = self._against(BASELINE)
-            cost = f"{contest.clean_cost()} {self._against(NOISE).over_noise()}"
-            paragraphs = [contest.headline(), contest.gains(), cost, contest.limits()]
+            headline, lines = contest.headline(), [*map(contest.line, self._attacks)]
+            closing = [contest.over_control(self._side(NOISE)), contest.limits()]
         else:
-            paragraphs = without_baseline(self.results[DEFENDED])
+            headline, lines, closing = alone(self.results[DEFENDED])
         # Every random model has a warning about stock Square, which the answer allows for.
         if any(
-            self._unlearned(model) or _warnings_of(results, "query_adaptive", "adaptive")
+            self._unlearned(model)
+            or results["query_adaptive"].warnings
+            or results["adaptive"].warnings
             for model, results in self.results.items()
         ):
-            paragraphs.insert(1, "Read the warnings before you rely on this.")
-        return paragraphs
+            headline += " Read the warnings before you rely on this."
+        return headline, lines, closing
+
+    def _side(self, model: str) -> dict[str, list[Result]]:
+        return {attack: [self.results[model][attack]] for attack in self._attacks}
 
     def _against(self, rival: str) -> Contest:
-        ours, theirs = (
-            {attack: [self.results[model][attack]] for attack in ATTACKS}
-            for model in (DEFENDED, rival)
-        )
-        return Contest("The defence", ours, theirs)
+        return Contest("The defence", self._side(DEFENDED), self._side(rival))
 
     def _unlearned(self, model: str) -> list[str]:
         if has_learned(self.results[model]["clean"].accuracy, self.classes):
@@ -131,5 +235,11 @@ class AuditReport:
         ]
 
 
-def _warnings_of(results: dict[str, Result], *attacks: str) -> list[str]:
-    return [message for attack in attacks for message in results[attack].warnings]
+def _cells(columns: dict[str, dict[str, Estimate]], spec: str) -> pd.DataFrame:
+    """The estimates as people read them."""
+    return pd.DataFrame(
+        {
+            heading: {ROWS[attack]: format(estimate, spec) for attack, estimate in column.items()}
+            for heading, column in columns.items()
+        }
+    )

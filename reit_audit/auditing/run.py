@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS
@@ -31,7 +32,7 @@ from reit_audit.target import Target
 from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import Count, Number, StrictSettings
+from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
 
 QUERY_ATTACKS = ("square", "query_adaptive")
 MATCHING_IMAGES = 256  # at most, to set the pixel noise
@@ -41,6 +42,7 @@ class _Effort(StrictSettings):
     queries: Count
     steps: Count
     gradient_draws: Count
+    label_only: bool
     time_limit: Number | None
 
     def stages(self) -> dict[int, dict[str, Any]]:
@@ -54,7 +56,9 @@ class _Effort(StrictSettings):
                 "mean_field": {"steps": self.steps} | queries,
                 "transfer": {"steps": self.steps, "draws": self.gradient_draws},
             }
-            attacks = ("clean", *QUERY_ATTACKS, "adaptive")
+            attacks: tuple[str, ...] = ("clean", *QUERY_ATTACKS, "adaptive")
+            if self.label_only and budget == self.queries:
+                attacks, settings["label_adaptive"] = (*attacks, "label_adaptive"), queries
             stages[budget] = {
                 "attacks": attacks if budget == self.queries else QUERY_ATTACKS,
                 "settings": settings,
@@ -73,16 +77,19 @@ def audit(
     queries: int = 1000,
     steps: int = 40,
     gradient_draws: int = 5,
+    label_only: bool = False,
     validation: Any = None,
     stand_in: Any = None,
     seed: int = 0,
     draws: int = 20,
     batch_size: int = 256,
+    keep_images: bool = False,
     compile: bool | None = None,
     out: str | os.PathLike[str] | None = None,
     time_limit: float | None = None,
     progress: bool = True,
     title: str = "Does this defence help?",
+    names: Mapping[str, str] | None = None,
 ) -> AuditReport:
     """Find out whether a defence helps, against which attacker, and at what cost.
 
@@ -90,11 +97,13 @@ def audit(
     Each meets stock Square and `query_adaptive` with `queries` for an image, and `adaptive`, whose
     APGD takes `steps` steps on `gradient_draws` draws each. So does the baseline under pixel noise
     that costs as much on clean images as the defence. That noise is set on `validation`, a Dataset
-    or a pair (images, labels), and otherwise on the clean `images`.
+    or a pair (images, labels), and otherwise on the clean `images`. `label_only` adds an attacker
+    who sees only the predicted class.
 
     With `out`, the same call resumes from that folder. After `time_limit` seconds it raises
-    `OutOfTime`, as soon as the work in hand is saved. `title` heads the page. The other arguments
-    are `evaluate`'s, and `stand_in` is for the defended model alone.
+    `OutOfTime`, as soon as the work in hand is saved. `title` heads the page, and `names` says
+    what the tables and the figure call the "defended" model, the "baseline", the "stand_in" and
+    the "data". The other arguments are `evaluate`'s. `stand_in` is for the defended model alone.
     """
     started = time.monotonic()
     effort = _Effort.read(
@@ -102,6 +111,7 @@ def audit(
             "queries": queries,
             "steps": steps,
             "gradient_draws": gradient_draws,
+            "label_only": label_only,
             "time_limit": time_limit,
         }
     )
@@ -112,6 +122,7 @@ def audit(
     models = {DEFENDED: as_module(defended, "defended model")}
     if baseline is not None:
         models = {BASELINE: as_module(baseline, "baseline")} | models
+    about = _names(names or {}, images, defended=defended, baseline=baseline, stand_in=stand_in)
     options: dict[str, Any] = {
         "seed": seed,
         "draws": draws,
@@ -146,6 +157,9 @@ def audit(
         # A defence may turn its gradient round, and whoever has the weights can take it off.
         if _can_transfer(models[BASELINE], models[DEFENDED], sample[:PROBE_IMAGES]):
             surrogates[DEFENDED] = [models[BASELINE]]
+    # A defence may act on attacked images alone, so only those can show that there is none.
+    seems_idle = baseline is not None and _agree(models, [sample], batch_size)
+    options["keep_images"] = keep_images or seems_idle
     if progress:
         announce(paces.values(), stages.values(), source.count, batch_size, draws, out is not None)
 
@@ -177,7 +191,44 @@ def audit(
             "clearly loses."
         )
     curve = curve[curve["attack"].isin(QUERY_ATTACKS)].reset_index(drop=True)
-    return AuditReport(results, curve, noise, classes, title, method)
+    worst = results[DEFENDED]["adaptive"]
+    about |= {"images": source.count, "eps": worst.eps, "norm": worst.norm}
+    about |= {"queries": effort.queries, "steps": effort.steps}
+    attacked = (result.adversarial for each in results.values() for result in each.values())
+    is_active = not (seems_idle and _agree(models, attacked, batch_size))
+    kept = source.read(0, source.count) if keep_images else None
+    return AuditReport(results, curve, noise, classes, title, method, about, is_active, kept)
+
+
+def _names(given: Mapping[str, str], images: Any, **models: Any) -> dict[str, str | float]:
+    """What the user calls the models and the data, or else their functions' or classes' names."""
+    for key in given.keys() - {*models, "data"}:
+        raise ValueError(unknown("key of `names`", key, [*models, "data"]))
+    names: dict[str, str | float] = {
+        f"{role}_model": given.get(role, getattr(model, "__name__", type(model).__name__))
+        for role, model in models.items()
+        if model is not None
+    }
+    dataset = images.dataset if isinstance(images, DataLoader) else images
+    usual = type(dataset).__name__ if isinstance(dataset, Dataset) else "not named"
+    return names | {"data": given.get("data", usual)}
+
+
+@torch.no_grad()
+def _agree(models: Mapping[str, nn.Module], images: Iterable[Tensor | None], size: int) -> bool:
+    """Whether the defended model gives exactly the baseline's outputs, under the same seeds."""
+
+    def outputs(model: nn.Module, x: Tensor) -> Tensor:
+        with frozen(model):
+            target = Target(model, size, x[:2])
+            with seeded("agreement", model=model):
+                return target(x.to(target.device, target.dtype)).cpu()
+
+    return all(
+        outputs(models[DEFENDED], x).equal(outputs(models[BASELINE], x))
+        for x in images
+        if x is not None
+    )
 
 
 def _images(data: Any) -> Images:
@@ -218,8 +269,16 @@ def _strongest(by_budget: Mapping[int, dict[str, Result]]) -> dict[str, Result]:
     """The results at the full budget, with the smaller budgets' images in `adaptive` too."""
     *smaller, full = by_budget.values()
     others = [results[attack] for results in smaller for attack in QUERY_ATTACKS]
-    worst = worst_case([full["adaptive"], *others])
-    return full | {"adaptive": replace(worst, settings=full["adaptive"].settings)}
+    worst = replace(worst_case([full["adaptive"], *others]), settings=full["adaptive"].settings)
+    if full["adaptive"].adversarial is not None:  # each image is the one whose outcome was taken
+        sources = sorted([full["adaptive"], *others], key=lambda result: result.accuracy)
+        worst.adversarial = torch.stack(
+            [
+                next(each.adversarial[row] for each in sources if each.correct[row] == count)
+                for row, count in enumerate(worst.correct)
+            ]
+        )
+    return full | {"adaptive": worst}
 
 
 def _method(adaptive: Result, effort: _Effort) -> list[str]:
@@ -231,14 +290,20 @@ def _method(adaptive: Result, effort: _Effort) -> list[str]:
         f"There are {len(adaptive.correct):,} images, and an attacker may change {bound}.",
         "Stock Square (`square`) is the attack as published. It repaints random squares, keeps "
         f"those that lower the right class's score, and has {effort.queries:,} queries an image.",
-        "The adaptive query attack (`query_adaptive`) takes, for each image, the worst of "
+        "The adaptive black-box attack (`query_adaptive`) takes, for each image, the worst of "
         f"several searches that see only the scores. Each has {effort.queries:,} queries, and may "
         "ask about images outside the bound, but hands in one inside it.",
-        "The attacker with the weights (`adaptive`) also follows gradients, for "
+        "The adaptive white-box attack (`adaptive`) also follows gradients, for "
         f"{effort.steps} steps{through_baseline}, and takes the worst of everything that was run.",
         "An accuracy is an upper bound: it says what these attackers failed to do. The intervals "
         "count the choice of images, and not how another training of the models would differ.",
     ]
+    if effort.label_only:
+        sentences.insert(
+            2,
+            "The adaptive label-only attack (`label_adaptive`) sees only the predicted class, and "
+            f"has {effort.queries:,} queries.",
+        )
     if adaptive.draws > 1:
         sentences.append(
             f"The defended model is random, so each image is scored on {adaptive.draws} fresh "

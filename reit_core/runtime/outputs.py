@@ -29,7 +29,9 @@ _MARKS = {
     ".safetensors": rb'"1\.dist_token"',  # tutorial 4's model
     ".csv": rb"\A.*(,profile,data\b|,defended_low,)",
     ".md": rb"Profile: .*Data: ",
-    ".tex": rb"Profile: .*Data: ",
+    ".tex": rb"(Profile|Defended model): .*Data: ",
+    ".pdf": rb"/Creator \(reit\)",
+    ".npz": rb"defended_adaptive\.npy",
     ".png": rb"pHYs\0\0\x18\x9b",  # our 160 dpi
 }
 

@@ -101,6 +101,9 @@ def _audit(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", help="the defended model: a checkpoint, or FILE.py:MODEL")
     add("--baseline", metavar="MODEL", help="the model without the defence, given the same way")
+    add("--stand-in", metavar="MODEL", help="a differentiable model for the backward pass (BPDA)")
+    add("--label-only", action="store_true", help="add an attacker who sees only the labels")
+    add("--keep-images", action="store_true", help="write the attacked images to audit.npz")
     add("--images", metavar="N", default=100, help="use the first N test images (100)")
     add(
         "--image-size",

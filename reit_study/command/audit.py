@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from reit_audit.auditing.run import MATCHING_IMAGES, audit
+from reit_audit.auditing.sentences import listed
 from reit_core.method.backbones import Classifier
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device
@@ -21,45 +22,59 @@ from reit_study.command.attacking import (
 from reit_study.command.own_model import data_for_own_model, is_python, own_model
 from reit_study.data.datasets import Data
 
+FILES = ["audit.html", "audit.csv", "audit.tex", "audit.pdf"]
+IMAGES = "audit.npz"
+
 
 def audit_command(args: Namespace) -> None:
-    out = output_folder(args)
-    outputs = Outputs(out)
-    outputs.check("audit.csv", "audit.html")
-    typed = [args.model, *([args.baseline] if args.baseline else [])]
-    checkpoints = [name for name in typed if not is_python(name)]
+    outputs = Outputs(output_folder(args))
+    files = [*FILES, IMAGES] if args.keep_images else FILES
+    outputs.check(*files)
+    roles = {"defended": args.model, "baseline": args.baseline, "stand_in": args.stand_in}
+    typed = {role: name for role, name in roles.items() if name}
+    checkpoints = [name for name in typed.values() if not is_python(name)]
     saved = checkpoint_settings(checkpoints[0]) if checkpoints else {}
     settings = settings_of(args, saved)
     eps, norm = bound_of(args, settings)
     device = choose_device(settings.device)
-    files: dict[Path, dict[str, Any]] = {}
-    models = [own_model(n, files) if is_python(n) else load_checkpoint(n) for n in typed]
-    models = [model.to(device) for model in models]
-    data = _data(args, models, saved)
+    scripts: dict[Path, dict[str, Any]] = {}
+    models = {
+        role: (own_model(name, scripts) if is_python(name) else load_checkpoint(name)).to(device)
+        for role, name in typed.items()
+    }
+    stand_in = models.pop("stand_in", None)
+    data = _data(args, list(models.values()), saved)
     images = data.test.head(settings.images)
     # The pixel noise is set on images that are not attacked, if there are enough of them.
     spare = data.test.take(range(len(images), len(data.test))[:MATCHING_IMAGES])
-    out.mkdir(parents=True, exist_ok=True)
+    outputs.folder.mkdir(parents=True, exist_ok=True)
 
     effort = {key: vars(args)[key] for key in ("queries", "steps") if vars(args)[key] is not None}
+    rivals = " against ".join(Path(typed[role]).name for role in models)
     report = audit(
-        models[0],
+        models["defended"],
         images,
-        baseline=models[1] if args.baseline else None,
+        baseline=models.get("baseline"),
         eps=eps,
         norm=norm,
+        label_only=args.label_only,
         validation=spare if len(spare) >= min(len(images), MATCHING_IMAGES) else None,
+        stand_in=stand_in,
         seed=args.seed,
         draws=settings.draws,
         batch_size=settings.eval_batch_size,
-        out=out / "work",
-        title=f"Audit of {' against '.join(Path(name).name for name in typed)}, on {data.name}",
+        keep_images=args.keep_images,
+        out=outputs.folder / "work",
+        title=f"Audit of {rivals}, on {data.name}",
+        names=typed | {"data": data.name},
         **effort,
     )
     if ranks.rank() == 0:
-        outputs.write("audit.csv", report.table.to_csv(float_format="%.8g"))
-        page = report.save(out / "audit.html")
-        print(f"{report}\n\nThe page is {page}")
+        print(f"{report}\n")
+        if not args.keep_images and outputs.owns(IMAGES):  # they may be another audit's
+            outputs.clear(IMAGES)
+        page, *_ = [outputs.write(name, report.content(Path(name).suffix)) for name in files]
+        print(f"The page is {page}, with {listed(files[1:])} beside it.")
 
 
 def _data(args: Namespace, models: list[nn.Module], saved: dict[str, Any]) -> Data:

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from html import escape
 from urllib.parse import quote
 
-from reit_audit.verdicts import CONTRADICTED, MOSTLY_LOST, NO_GAIN, SUPPORTED
+from reit_audit.verdicts import CONTRADICTED, LOWERS, MOSTLY_LOST, NO_GAIN, SUPPORTED, UNCONFIRMED
 
 # Dark enough for white text. The word always stands beside the colour.
 _COLOURS = {
     SUPPORTED: "#1b6e45",
     CONTRADICTED: "#b3261e",
+    LOWERS: "#b3261e",
+    UNCONFIRMED: "#8a5a00",
     NO_GAIN: "#8a5a00",
     MOSTLY_LOST: "#8a5a00",
 }
@@ -46,4 +48,4 @@ def files_line(stem: str, *suffixes: str) -> str:
 
 
 def _colour(verdict: str) -> str:
-    return _COLOURS.get(verdict, _UNDECIDED)
+    return next((_COLOURS[word] for word in _COLOURS if verdict.startswith(word)), _UNDECIDED)

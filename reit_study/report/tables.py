@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from reit_audit.escaping import csv_text, latex_text, markdown_text, one_line
 from reit_audit.results import Estimate, number
-from reit_study.report.escaping import csv_text, latex_text, markdown_text, one_line
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]
 

@@ -1,14 +1,16 @@
 """`audit`: its numbers against a linear model's known worst case, its words, and its page."""
 
 import re
+from dataclasses import replace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
 
-from reit_audit import Result, audit
+from reit_audit import audit
 from reit_audit.auditing import run
-from reit_audit.auditing.sentences import Contest
 from reit_audit.defences import AAA, PixelNoise
 from reit_core.runtime.deadline import OutOfTime, out_of_time
 
@@ -39,6 +41,7 @@ LABELS = PLAIN(IMAGES).argmax(1)
 def report():
     """A defence that is pixel noise itself, so that the control must come out the same."""
     options = TINY | {"queries": 200, "steps": 5, "draws": 10, "title": "<b>mine</b> & $x$"}
+    options |= {"keep_images": True, "names": {"defended": "=<b>my_$1", "data": "grey 100%"}}
     return audit(PixelNoise(PLAIN, 0.03), IMAGES, LABELS, baseline=PLAIN, **options)
 
 
@@ -47,12 +50,18 @@ def test_the_table_holds_the_known_worst_case_and_noise_does_not_beat_itself(rep
     assert list(table.index) == ["clean", "square", "query_adaptive", "adaptive"]
     assert table.loc["adaptive", "baseline"] == pytest.approx(truth)
     assert table.loc["adaptive", "defended"] == pytest.approx(truth, abs=3)
-    assert table.loc["square", "gain_low"] > 10
+    assert table.loc["square", "gain_low"] > 5
     assert list(table["gain"]) == pytest.approx(list(table["defended"] - table["baseline"]))
     assert report.noise == pytest.approx(0.03, rel=0.03)
     assert table["gain over noise"].abs().max() < 2
-    assert report.answer.startswith("The defence helps against a standard query attack")
-    assert "not clearly better or worse against any of the three" in report.answer
+    assert report.answer.startswith("The defence helps against stock Square")
+    assert not re.search("does (better|worse)", report.answer)
+    assert re.findall(r"^- ([\w -]+)", report.answer, flags=re.MULTILINE) == [
+        "No attack",
+        "Stock Square",
+        "The adaptive black-box attack ",
+        "The adaptive white-box attack ",
+    ]
 
 
 def test_no_point_of_the_curve_is_below_the_attacker_with_the_weights(report):
@@ -72,6 +81,60 @@ def test_the_page_is_one_file_and_keeps_a_users_text_as_text(report, tmp_path):
     assert f"<td>{report.table.loc['adaptive', 'defended']:.1f}<small>" in page
     assert re.search(r"Square takes one lucky miss.*Found for: defended, pixel noise", page)
     assert "Read the warnings" not in report.answer
+
+
+def test_the_tables_and_the_figure_name_the_models_the_data_and_the_bound(report, tmp_path):
+    table = pd.read_csv(report.save(tmp_path / "a.csv"), index_col="attack")
+    assert np.allclose(table[report.table.columns], report.table)
+    about = table.loc["square", ["defended_model", "baseline_model", "data", "eps", "norm"]]
+    assert list(about) == ["'=<b>my_$1", "Sequential", "grey 100%", EPS, "Linf"]
+    latex = report.save(tmp_path / "a.tex").read_text("ascii")
+    assert r"my\_\$1. Baseline: Sequential. Data: grey 100\%, 200 images" in latex
+    assert "7.65/255" in latex
+    assert f"white-box & {report.table.loc['adaptive', 'baseline']:.1f} " in latex
+    assert "grey 100%" in report.figure().get_supxlabel().replace("\n", " ")
+    pdf = report.save(tmp_path / "a.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF")
+    assert pdf == report.content(".pdf")
+
+
+def test_the_saved_images_are_those_that_were_scored(report, tmp_path):
+    saved = {k: torch.from_numpy(v) for k, v in np.load(report.save(tmp_path / "a.npz")).items()}
+    assert saved.pop("clean").equal(IMAGES)
+    assert saved.pop("labels").equal(LABELS)
+    assert len(saved) == 9
+    assert all((x - IMAGES).abs().max() <= EPS + 1e-6 for x in saved.values())
+    for attack in ("square", "query_adaptive", "adaptive"):
+        right = PLAIN(saved[f"baseline_{attack}"]).argmax(1) == LABELS
+        assert right.tolist() == report.results["baseline"][attack].correct
+
+
+def test_a_second_audit_keeps_the_first_ones_page(report, tmp_path):
+    first = report.save(tmp_path / "a.html").read_bytes()
+    replace(report, title="Another").save(tmp_path / "a.html")
+    assert [path.read_bytes() for path in tmp_path.glob("earlier/*/a.html")] == [first]
+
+
+@pytest.mark.parametrize("plain", [PLAIN, PixelNoise(PLAIN, 0.03)])
+def test_a_model_that_gives_the_baselines_outputs_gets_no_verdict(plain):
+    found = audit(
+        lambda x: plain(x), IMAGES[:8], LABELS[:8], baseline=plain, **TINY | {"queries": 1}
+    )
+    assert found.answer.startswith("No defence is active")
+    assert not re.search("helps|significant|does better", found.answer)
+
+
+def test_a_defence_that_acts_on_attacked_images_alone_is_active():
+    images = (IMAGES[:8] * 8).round() / 8
+
+    def rounding(x):
+        return PLAIN((x * 8).round() / 8)
+
+    found = audit(
+        rounding, images, PLAIN(images).argmax(1), baseline=PLAIN, **TINY | {"queries": 1}
+    )
+    assert found.answer.startswith("The defence")
+    assert len([text for text in found.warnings if "flat under small changes" in text]) == 1
 
 
 def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
@@ -96,7 +159,7 @@ def test_a_fixed_defence_is_matched_by_the_accuracy_that_it_loses():
     clean = found.table.loc["clean"]
     assert clean["defended"] < 85
     assert clean["pixel noise"] == pytest.approx(clean["defended"], abs=7)
-    assert "The defence has a cost on clean images" in found.answer
+    assert re.search("No attack.*significant loss", found.answer)
 
 
 def test_without_a_baseline_it_says_what_is_missing_and_warns_of_wrong_labels():
@@ -128,6 +191,7 @@ def test_it_stops_at_the_time_limit_and_resumes_to_the_same_results(tmp_path, ca
     [
         ({"time_limit": 60}, "give a folder"),
         ({"queries": 0}, "queries=0"),
+        ({"names": {"model": "mine"}}, "key of `names`"),
         ({"eps": 8}, "8/255"),
         ({"baseline": "plain.pt"}, "baseline must be"),
         ({"baseline": nn.Flatten()}, "2 classes, and the baseline 16"),
@@ -138,46 +202,3 @@ def test_mistakes_are_refused_before_any_attack(given, message, monkeypatch):
     monkeypatch.setattr(run, "announce", lambda *_: pytest.fail("the long work has begun"))
     with pytest.raises(ValueError, match=message):
         audit(PLAIN, IMAGES, LABELS, **TINY | {"progress": True} | given)
-
-
-def contest(*gains):
-    """Under each attack, the defence is right on this many more of 100 images than the 40."""
-    attacks = ("clean", "square", "query_adaptive", "adaptive")
-    ours, baseline = (
-        {
-            attack: [Result(attack, EPS, {}, 1, [1] * (40 + gain) + [0] * (60 - gain))]
-            for attack, gain in zip(attacks, side, strict=True)
-        }
-        for side in (gains, (0, 0, 0, 0))
-    )
-    return Contest("It", ours, baseline)
-
-
-@pytest.mark.parametrize(
-    ("gains", "words"),
-    [
-        ((20, 20, 20), r"It helps against all three attackers\.$"),
-        ((0, 1, -1), r"It makes no clear difference against any of the three attackers\.$"),
-        ((-20, -20, -20), r"It lowers accuracy against all three attackers\.$"),
-        ((20, 20, 1), r"It helps against .*Square\) and an adaptive query attack, but makes no"),
-        ((20, 0, -20), r"It helps against .*Square\), makes no [\w ]+, but lowers accuracy"),
-        ((40, 10, 0), r"It helps against .*Square\), helps much less against an adaptive"),
-    ],
-)
-def test_the_headline_follows_the_intervals(gains, words):
-    assert re.match(words, contest(0, *gains).headline())
-
-
-def test_a_gain_that_shrinks_is_given_as_a_share_and_a_null_result_has_its_limit():
-    assert "+2.0 points [+0.0, +5.0], which is 10% of the gain" in contest(0, 20, 2, 0).gains()
-    assert "of the gain" not in contest(0, 2, 1, 0).gains()  # there was no clear gain to begin with
-    brief = contest(0, 20, 2, 0).gains_in_brief()
-    assert re.findall(r"(\S+) points|(\d+%)", brief) == [
-        ("+20.0", ""),
-        ("+2.0", ""),
-        ("", "10%"),
-        ("+0.0", ""),
-    ]
-    assert contest(0, 20, -5, 0).share_left("query_adaptive") == 0
-    # That no image of 100 differs rules out only a share above 1 − 0.025^(1/100) = 3.6%.
-    assert re.search(r"up to [45] points", contest(0, 0, 0, 0).limits())

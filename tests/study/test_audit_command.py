@@ -69,15 +69,25 @@ def test_a_users_model_and_folder_become_a_page(own_files, capsys):
     table = pd.read_csv("o/audit.csv", index_col="attack")["defended"]
     assert table["clean"] == 100
     assert table["adaptive"] == pytest.approx(100 * 4 / 6)  # 120 and 135 are within 8 of 127.5
-    assert "on 66.7% against an attacker" in capsys.readouterr().out
+    assert "on 66.7% under the adaptive" in capsys.readouterr().out
     assert "Audit of mine.py:module, on grey" in Path("o/audit.html").read_text("utf-8")
+    first = {path.name: path.read_bytes() for path in Path("o").glob("audit.*")}
+    assert sorted(first) == ["audit.csv", "audit.html", "audit.pdf", "audit.tex"]
+    assert main(line.split()) == 0
+    assert not Path("o/earlier").exists()
+    assert main([*line.split(), "--eps", "0.1", "--keep-images"]) == 0
+    assert {path.name: path.read_bytes() for path in Path("o").glob("earlier/*/*")} == first
+    assert Path("o/audit.npz").exists()
 
 
 @pytest.mark.parametrize("name", ["Bright", "build", "function"])
 def test_a_model_may_be_a_class_a_builder_or_a_function(own_files, arguments_of, name):
-    given = arguments_of(f"mine.py:{name} --baseline mine.py:module --data grey")
+    given = arguments_of(
+        f"mine.py:{name} --baseline mine.py:module --stand-in mine.py:build --data grey"
+    )
     x = torch.rand(2, 1, 6, 6)
     assert given["model"](x).equal(given["baseline"](x))
+    assert given["stand_in"](x).equal(given["model"](x))
     assert (len(given["images"]), given["validation"]) == (6, None)
 
 

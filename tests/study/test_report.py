@@ -83,25 +83,6 @@ def test_the_index_sets_each_table_under_the_prose_that_explains_it(tmp_path):
     assert "hidden" not in page
 
 
-def test_a_summary_follows_the_results():
-    def summary(clean, square, clean_loss=0):
-        rights = {"clean": (clean, clean - clean_loss), "pgd": (300, 300), "square": (300, square)}
-        results = {
-            (attack, method): [Result(attack, 0.1, {}, 1, [1] * right + [0] * (1000 - right))]
-            for attack, pair in rights.items()
-            for method, right in zip(("vanilla", "reit"), pair, strict=True)
-        }
-        return Gains(results, {"vanilla": "vanilla", "reit": "ReiT"}, 10).summary("reit")
-
-    assert "ahead of vanilla under Square (+20.0), but shows no clear gain" in summary(600, 500)
-    assert summary(600, 295) == "ReiT shows no clear gain under PGD-10 (+0.0) and Square (−0.5)."
-    assert summary(600, 100, clean_loss=50) == (
-        "ReiT shows no clear gain under PGD-10 (+0.0). "
-        "ReiT is behind vanilla under Square (−20.0) and on clean images (−5.0)."
-    )
-    assert "too little learning" in summary(350, 500)
-
-
 def test_a_method_that_was_spared_an_attack_gets_no_gain_under_it():
     rights = {("clean", method): 600 for method in "ab"} | {("square", "b"): 500}
     rights = {("clean", "vanilla"): 600, ("square", "vanilla"): 300} | rights

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from typing import Any
 
+import pandas as pd
 from pylatexenc import latexencode
 
 # What LaTeX sets with no package and its default fonts: Latin, Greek and the common signs.
@@ -22,11 +23,25 @@ _LATEX = latexencode.UnicodeToLatexEncoder(
     unknown_char_policy=lambda character: f"(U+{ord(character):04X})",
     unknown_char_warning=False,
 )
+_FLOAT = r"""% Needs \usepackage{booktabs,graphicx}.
+\begin{table}\centering\small
+\caption{CAPTION}
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+TABULAR}
+\end{table}
+"""
 
 
 def latex_text(text: str) -> str:
     """ASCII that any LaTeX compiles. A character that it has no way to set shows its code."""
     return _LATEX.unicode_to_latex(one_line(text))
+
+
+def latex_table(cells: pd.DataFrame, caption: str) -> str:
+    """A table of text as a float, which shrinks to the line's width if it must."""
+    tabular = cells.map(latex_text).rename(columns=latex_text).style.hide().to_latex(hrules=True)
+    before, _, after = _FLOAT.partition("TABULAR")
+    return before.replace("CAPTION", latex_text(caption)) + tabular.strip() + after
 
 
 def markdown_text(text: str) -> str:
