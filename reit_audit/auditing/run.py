@@ -30,7 +30,7 @@ from reit_audit.results import Result, paired_difference
 from reit_audit.suitability import check_layout
 from reit_audit.target import Target
 from reit_core.runtime.deadline import set_time_limit
-from reit_core.runtime.devices import frozen
+from reit_core.runtime.devices import frozen, ordinary_torch
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
 
@@ -66,6 +66,7 @@ class _Effort(StrictSettings):
         return stages
 
 
+@ordinary_torch()
 def audit(
     defended: Any,
     images: Any,

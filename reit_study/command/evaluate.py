@@ -9,6 +9,7 @@ from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.comparison import accuracy
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
+from reit_core.method.entangling import weights_of
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device
 from reit_core.runtime.seeds import digest
@@ -29,7 +30,7 @@ def evaluate_command(args: Namespace) -> None:
     images = data.test.head(settings.images)
 
     key = digest(
-        args.attack, args.seed, eps, norm, settings.portable(), model.state_dict(), images.digest
+        args.attack, args.seed, eps, norm, settings.portable(), weights_of(model), images.digest
     )
     unfinished = out / f"evaluate-{key}"
     ranks.join(device)

@@ -14,7 +14,7 @@ from nbconvert import HTMLExporter
 
 from reit_core.runtime.files import read_json
 from reit_core.runtime.outputs import Outputs
-from reit_study.report.explanations import explained, with_mathml
+from reit_study.report.explanations import explained, with_mathml, without_skipped
 from reit_study.report.markup import SUMMARY_TAG, badge, summary_box
 
 Page = dict[str, Any]
@@ -82,6 +82,7 @@ nav a { color: #0b5cad; text-decoration: underline }
 def render_notebook(path: Path) -> str:
     """The notebook as a page that lies beside it, with equations in MathML in place of MathJax."""
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells = without_skipped(notebook.cells)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = with_mathml(cell.source)

@@ -139,7 +139,8 @@ def test_a_defence_that_acts_on_attacked_images_alone_is_active():
 
 def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
     options = TINY | {"queries": 1, "steps": 5}
-    found = audit(AAA(PLAIN), IMAGES, LABELS, baseline=PLAIN, **options)
+    with torch.inference_mode():  # the caller's mode must not matter
+        found = audit(AAA(PLAIN), IMAGES, LABELS, baseline=PLAIN, **options)
     truth = worst_case_of(PLAIN, IMAGES, LABELS)
     assert 100 * found.results["defended"]["eot_apgd"].accuracy > truth + 10
     assert found.table.loc["adaptive", "defended"] == pytest.approx(truth)
