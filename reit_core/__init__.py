@@ -6,6 +6,8 @@ To learn the method, read method/layer.py and then method/tokens.py.
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+import reit_core.runtime.release  # noqa: F401  (it notes our files before any is loaded)
+
 if TYPE_CHECKING:
     from reit_core.method.architectures import register_attention as register_attention
     from reit_core.method.backbones import build_classifier as build_classifier
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from reit_core.method.tokens import entangled_term as entangled_term
     from reit_core.method.tokens import s7_gradient as s7_gradient
     from reit_core.method.tokens import search_partner as search_partner
+    from reit_core.runtime.outputs import Outputs as Outputs
     from reit_core.training.checkpoints import load_checkpoint as load_checkpoint
     from reit_core.training.checkpoints import save_checkpoint as save_checkpoint
     from reit_core.training.loop import train as train
@@ -35,6 +38,7 @@ _HOMES = {
     "term_sizes": "method.calibration",
     "register_attention": "method.architectures",
     "build_classifier": "method.backbones",
+    "Outputs": "runtime.outputs",
     "train": "training.loop",
     "save_checkpoint": "training.checkpoints",
     "load_checkpoint": "training.checkpoints",

@@ -1,6 +1,5 @@
 """The notebooks and data that travel with the package, and where a result came from."""
 
-import ast
 import json
 import platform
 import subprocess
@@ -10,11 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import reit_core
 from reit_core.runtime.settings import unknown
 from reit_study.settings.profiles import ALL_NOTEBOOKS
 
-PACKAGE = Path(reit_core.__file__).parent
 HARNESS = Path(__file__).parent
 # A wheel carries copies inside the package. A checkout has the originals beside it.
 ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
@@ -48,17 +45,6 @@ def notebook_file(name: str) -> Path:
 def reported(table: str) -> dict[str, Any]:
     """The paper's numbers for "table_s1" or "table_s2"."""
     return json.loads((ROOT / "data" / "reported" / f"{table}.json").read_text(encoding="utf-8"))
-
-
-def bare_code(source: str) -> str:
-    """Code without its comments, docstrings and layout, none of which change a result."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            continue
-        if ast.get_docstring(node):
-            del node.body[0]
-    return ast.unparse(tree)
 
 
 @cache

@@ -22,8 +22,9 @@ TINY = {
 }
 
 
-def tiny_study(out, fresh_since=None, keep=None, **changes):
-    return Study("test", profile_settings("quick", **TINY | changes), out, fresh_since, keep)
+def tiny_study(out, fresh_since=None, keep=None, deadline=None, **changes):
+    settings = profile_settings("quick", **TINY | changes)
+    return Study("test", settings, out, fresh_since, keep, deadline)
 
 
 def statuses_of(study):

@@ -1,9 +1,11 @@
-"""A time limit. A job checks it only just after saving, so that every run makes progress."""
+"""A time limit. A job checks it only just after saving, so that every run makes progress.
+
+A deadline is a moment on the clock of `time.time()`, or None for no limit.
+"""
 
 import os
 import time
 
-# In the environment, so that `reit reproduce` can hand it to its kernels.
 DEADLINE_VARIABLE = "REIT_DEADLINE"
 
 
@@ -14,8 +16,15 @@ class OutOfTime(KeyboardInterrupt):
         super().__init__("Stopped at the time limit with all work saved. Run it again to go on.")
 
 
+def deadline_in(seconds: float | None) -> float | None:
+    return None if seconds is None else time.time() + seconds
+
+
+def has_passed(deadline: float | None) -> bool:
+    return out_of_time() or (deadline is not None and time.time() >= deadline)
+
+
 def set_time_limit(seconds: float | None) -> None:
-    """Set the limit, counted from now, for this process and its children. None lifts it."""
     if seconds is None:
         os.environ.pop(DEADLINE_VARIABLE, None)
     else:
@@ -24,8 +33,3 @@ def set_time_limit(seconds: float | None) -> None:
 
 def out_of_time() -> bool:
     return time.time() >= float(os.environ.get(DEADLINE_VARIABLE, "inf"))
-
-
-def stop_if_out_of_time() -> None:
-    if out_of_time():
-        raise OutOfTime

@@ -16,20 +16,26 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from reit_core.acceleration.fast_pass import wants_compile
-from reit_core.method.entangling import token_settings
+from reit_core.method.entangling import token_settings, weights_of
 from reit_core.method.modes import token_mode
 from reit_core.runtime import ranks
-from reit_core.runtime.deadline import out_of_time, stop_if_out_of_time
-from reit_core.runtime.devices import choose_device, explaining_memory, repeatable
+from reit_core.runtime.deadline import OutOfTime, has_passed
+from reit_core.runtime.devices import (
+    choose_device,
+    explaining_memory,
+    in_mode,
+    leave_inference_mode,
+    ordinary_torch,
+    repeatable,
+    set_mode,
+)
+from reit_core.runtime.identity import Identity, code_identity, revisions
 from reit_core.runtime.progress import notice, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import number, read_value
 from reit_core.runtime.signals import stop_requests
-from reit_core.runtime.sources import model_digest
-from reit_core.runtime.witness import Witness
 from reit_core.training.acceleration import unfused_attention, uses_bf16
 from reit_core.training.batches import Batches
-from reit_core.training.first_step import first_step_witness
 from reit_core.training.image_set import ImageSet
 from reit_core.training.inputs import (
     as_dataset,
@@ -40,10 +46,11 @@ from reit_core.training.inputs import (
 )
 from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
-from reit_core.training.state import RunState
+from reit_core.training.state import RunState, start_probe
 from reit_core.training.validation import training_warnings, validate
 
 _MEMORY_ADVICE = "Run again with a smaller micro_batch. What was saved is kept."
+OUR_CODE = ("reit_core",)
 STEPS_BETWEEN_READINGS = 25  # reading the loss waits for the GPU
 
 
@@ -58,6 +65,7 @@ class Training:
     warnings: list[str]
 
 
+@ordinary_torch()
 def train(
     model: nn.Module,
     dataset: Any,
@@ -68,17 +76,20 @@ def train(
     device: str = "auto",
     progress: bool | str = True,
     keep: bool = False,
+    deadline: float | None = None,
     **settings: Any,
 ) -> Training:
     """Train `model` in place on a Dataset of (float image in [0, 1], label).
 
     `settings` are the fields of `TrainSettings`. The model ends in eval mode, with the weights
     of the epoch that did best on `validation`, or of the last. With `out`, the same call resumes
-    from that folder. It is refused if the settings or the data have changed, or if the model's
-    first step no longer gives what it gave. `keep` accepts changed code or data. `progress` may be
-    a title for the bar. Of a DataLoader, the data set and the batch size are used.
+    from that folder. It is refused if the settings, the data, the starting weights or the model's
+    code have changed, and `keep` accepts any of the last three. At `deadline`, a value of
+    `time.time()`, it saves there and raises `OutOfTime`. `progress` may be a title for the bar. Of
+    a DataLoader, the data set and the batch size are used.
     """
     require_module(model)
+    leave_inference_mode(model)
     if isinstance(dataset, DataLoader) and dataset.batch_size:
         settings.setdefault("batch_size", dataset.batch_size)
     dataset = as_dataset(dataset)
@@ -87,20 +98,23 @@ def train(
     seed = read_value("seed", seed, Annotated[int | None, BeforeValidator(number)])
     target = choose_device(device)
     ranks.join(target)
-    folder = None if out is None else Path(out)
+    folder = None if out is None else Path(out).expanduser()
     with ranks.holding(folder), explaining_memory(_MEMORY_ADVICE), token_mode(model, "single"):
         run = _Run(model.to(target), dataset, validation, config, seed, target)
         if folder is not None:
-            run.state.take_witness = run.witness
-            run.state.restore(folder, keep)
+            run.state.restore(folder, run.witness, keep)
         resumed = run.state.step > 0
         if resumed:
             notice(f"Resuming training at step {run.state.step} of {run.batches.total}.")
-        with torch.enable_grad():
-            run.to_the_end(folder, progress)
+        try:
+            run.to_the_end(folder, progress, deadline)
+        except BaseException:
+            run.state.note_an_error()
+            raise
     state = run.state
     model.load_state_dict(state.best_weights)
-    model.eval().zero_grad()
+    set_mode(model, training=False)
+    model.zero_grad()
     return Training(state.history, state.best_epoch, state.seconds, resumed, run.warnings)
 
 
@@ -154,11 +168,14 @@ class _Run:
         self.warnings: list[str] = []
         self._warn(drowning_warnings(model, self.sample[0]))
 
-    def witness(self) -> Witness:
+    def witness(self) -> Identity:
         """What decides the run beside its settings, under the names that a refusal shows."""
         sets = [each for each in (self.dataset, self.validation) if isinstance(each, ImageSet)]
-        return first_step_witness(self.model, *self.sample, self.config) | {
-            "the model's own source or attributes": model_digest(self.model),
+        found = start_probe(self.model, self.sample[0], self.config.eps)
+        with in_mode(self.model, training=True):
+            code = code_identity({"the model's own source or attributes": self.model}, OUR_CODE)
+        return {
+            **revisions("layer", "trainer") | found | code,
             "the training data": contents(self.dataset),
             "the validation data": "" if self.validation is None else contents(self.validation),
             # An ImageSet's digest is of the pixels as they were loaded, and they may be edited.
@@ -166,7 +183,7 @@ class _Run:
         }
 
     def _identity(self, dataset: Any) -> dict[str, Any]:
-        shapes = {key: value.shape for key, value in self.model.state_dict().items()}
+        shapes = {key: value.shape for key, value in weights_of(self.model).items()}
         data = (
             dataset.digest if isinstance(dataset, ImageSet) else digest(len(dataset), self.sample)
         )
@@ -181,11 +198,11 @@ class _Run:
             else len(held_out or ()),
         }
 
-    def to_the_end(self, folder: Path | None, progress: bool | str) -> None:
+    def to_the_end(self, folder: Path | None, progress: bool | str, deadline: float | None) -> None:
         state, config, total = self.state, self.config, self.batches.total
         title = progress if isinstance(progress, str) else "training"
-        self.model.train()
         with ExitStack() as stack:
+            stack.enter_context(in_mode(self.model, training=True))
             stack.enter_context(repeatable(self.model, self.sample[0]))
             if self.objective.bf16 and self.device.type == "cpu":
                 stack.enter_context(unfused_attention(self.model))
@@ -201,8 +218,8 @@ class _Run:
                 losses.append(self._step(objective, x, y))
                 bar.update()
                 due = time.monotonic() - saved >= config.save_seconds
-                late = folder is not None and out_of_time() and state.step < total
-                stopping, saving = ranks.any_rank(stop.is_set() or late, due)
+                late = folder is not None and has_passed(deadline) and state.step < total
+                stopping, late, saving = ranks.any_rank(stop.is_set() or late, late, due)
                 saving = saving or stopping or state.step == total
                 epoch_ends = state.step % self.batches.per_epoch == 0 or state.step == total
                 if saving or epoch_ends or len(losses) == STEPS_BETWEEN_READINGS:
@@ -215,8 +232,9 @@ class _Run:
                     ranks.on_first_rank(lambda: state.save(folder))
                 if saving:
                     saved = time.monotonic()
+                if late:
+                    raise OutOfTime
                 if stopping:
-                    stop_if_out_of_time()
                     kept = "Run the same command again to resume." if folder else ""
                     raise KeyboardInterrupt(f"Stopped at step {state.step} of {total}. {kept}")
         self._warn(self._doubts())
@@ -264,7 +282,7 @@ class _Run:
         state.history.append(row)
         if is_best:
             state.best_epoch = len(state.history)
-            state.best_weights = {k: v.clone() for k, v in self.model.state_dict().items()}
+            state.best_weights = {k: v.clone() for k, v in weights_of(self.model).items()}
         if len(state.history) >= 3:
             self._warn(self._doubts())
 

@@ -2,20 +2,26 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from reit_core.method.entangling import weights_of
+from reit_core.method.modes import token_mode
+from reit_core.runtime import ranks
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
+from reit_core.runtime.identity import Identity, differences, probe, start_identity
 from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
-from reit_core.runtime.witness import Witness, differences, weights_witness
+from reit_core.runtime.seeds import digest, seeded
 from reit_core.training.muon import Muon
 from reit_core.training.settings import TrainSettings
 
 STATE, PREVIOUS_STATE = "state.safetensors", "state.previous.safetensors"
+# Digests of a start, and of the unsaved weights that an error left in its model in this process.
+_LEFT_BY_AN_ERROR: set[tuple[str, str]] = set()
 
 
 def build_optimizers(model: nn.Module, s: TrainSettings) -> list[torch.optim.Optimizer]:
@@ -37,15 +43,28 @@ def build_optimizers(model: nn.Module, s: TrainSettings) -> list[torch.optim.Opt
     return [muon, torch.optim.AdamW(rest, **common)] if rest else [muon]
 
 
+def start_probe(model: nn.Module, images: Tensor, eps: float) -> Identity:
+    """The probe of an untrained model, on two images and a random corner of their ε-balls."""
+    x = images[:2]
+    with seeded("witness"):
+        corners = (x + eps * torch.randn_like(x).sign()).clamp(0, 1)
+    with token_mode(model, "single"):  # without the search, whose signs rounding could flip
+        logits, gradient = probe(model, torch.cat([x, corners]))
+    # A GPU draws other random numbers than a CPU, so their parts are named apart.
+    return {
+        f"the model's first logits on {x.device.type}": logits,
+        f"the model's first input gradient on {x.device.type}": gradient,
+    }
+
+
 class RunState:
     """No generator is saved, because every step derives its seeds from its number."""
 
     def __init__(self, model: nn.Module, settings: TrainSettings, identity: dict[str, Any]):
         self.model, self.identity = model, identity
         self.optimizers = build_optimizers(model, settings)
-        self.start = digest(model.state_dict())
-        self.take_witness: Callable[[], Witness] = dict
-        self.witness: Witness = {}
+        self.start = digest(weights_of(model))
+        self.witness: Identity = {}  # what decides the run beside its settings
         self.start_weights: dict[str, Tensor] = {}  # on which the witness is taken
         self.step = 0
         self.seconds = 0.0
@@ -57,7 +76,7 @@ class RunState:
     _PLAIN = ("identity", "start", "step", "seconds", "epoch_loss", "history", "best_epoch")
 
     def save(self, folder: Path) -> None:
-        tensors = {f"model/{key}": value for key, value in self.model.state_dict().items()}
+        tensors = {f"model/{key}": value for key, value in weights_of(self.model).items()}
         if not all(value.isfinite().all() for value in tensors.values()):
             raise FloatingPointError(f"The weights are not finite at step {self.step}. Lower lr.")
         tensors |= {f"best/{key}": value for key, value in self.best_weights.items()}
@@ -69,12 +88,12 @@ class RunState:
         backup = folder / PREVIOUS_STATE
         write_tensors(folder / STATE, "training state", tensors, content, backup=backup)
 
-    def restore(self, folder: Path, keep: bool = False) -> None:
+    def restore(self, folder: Path, take_witness: Callable[[], Identity], keep: bool) -> None:
         """Go on from the newest whole state in `folder`, if there is one."""
-        self.start_weights = {k: v.cpu().clone() for k, v in self.model.state_dict().items()}
+        self.start_weights = {k: v.cpu().clone() for k, v in weights_of(self.model).items()}
         saved = _newest_state(folder)
         if saved is None:
-            self.witness = self.take_witness()
+            self.witness = take_witness()
             return
         tensors, content = saved
         if changed := [k for k, v in self.identity.items() if content["identity"].get(k) != v]:
@@ -82,25 +101,39 @@ class RunState:
                 f"{folder} holds a run that differs in {', '.join(changed)}. "
                 "Choose another folder, or delete that one."
             )
-        # An unseeded script starts from other weights each time, and must resume too.
         ours, theirs = self.start_weights, _under("start/", tensors)
         self.model.load_state_dict(theirs or ours)
         try:
-            self.witness = self.take_witness()
+            self.witness = take_witness()
         finally:
             self.model.load_state_dict(ours)
-        # A state without a witness has at most the digests of its data.
+        # Older releases stored only digests of the data, or no code for a model of library modules.
         stored = content.get("witness") or content.get("digests", {})
-        if (changed := differences(stored, self.witness)) and not keep:
+        changed = differences({k: v for k, v in stored.items() if v != digest([])}, self.witness)
+        if not self._belongs_to_the_run(tensors, content["start"]):
+            changed.append("the starting weights (seed torch before you build the model)")
+        if changed and not keep:
             raise ValueError(
                 f"{folder} holds a run that differs in {', '.join(changed)}. Choose another "
-                "folder, or pass keep=True if that cannot change the result."
+                "folder, or pass keep=True to go on with that run all the same."
             )
-        rounded = not differences(weights_witness(theirs), weights_witness(ours))
-        if content["start"] != self.start and not rounded:
-            notice(f"{folder} began from other weights than this model's, and replaces them.")
         self.start_weights = theirs or ours
         self._load(tensors, content)
+        if changed or self.witness.keys() - stored.keys():  # a finished run saves no more
+            ranks.on_first_rank(lambda: self.save(folder))
+
+    def note_an_error(self) -> None:
+        """The same call may resume with the model as the error has left it."""
+        with suppress(RuntimeError):  # after some errors a GPU cannot be read
+            _LEFT_BY_AN_ERROR.add((self.start, digest(weights_of(self.model))))
+
+    def _belongs_to_the_run(self, tensors: dict[str, Tensor], start: str) -> bool:
+        """Whether the model is at the run's start, or where the run left it."""
+        if start == self.start or (start, self.start) in _LEFT_BY_AN_ERROR:
+            return True
+        ours = start_identity(self.start_weights)
+        stages = (_under(prefix, tensors) for prefix in ("start/", "model/", "best/"))
+        return any(each and not differences(start_identity(each), ours) for each in stages)
 
     def _load(self, tensors: dict[str, Tensor], content: dict[str, Any]) -> None:
         vars(self).update({name: content[name] for name in self._PLAIN})

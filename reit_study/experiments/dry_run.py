@@ -6,16 +6,17 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.results import Result
 from reit_audit.sanity import SANITY_IMAGES
-from reit_core.acceleration.fast_pass import wants_compile, wants_float16
+from reit_core.acceleration.fast_pass import wants_compile
+from reit_core.method.entangling import weights_of
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 from reit_core.training.batches import Batches
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import TrainSettings
+from reit_study.experiments.methods import Method
 from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request
 from reit_study.experiments.store import CHECKPOINT
@@ -26,15 +27,12 @@ from reit_study.settings.profiles import Settings
 TIMED_STEPS = 3
 
 
-def passes(name: str, s: dict[str, Any], classes: int, random: bool) -> tuple[float, float]:
-    """Forward passes and input gradients per image."""
-    return ATTACKS[name].cost(s, classes, random)
-
-
 class DryRun(Study):
     """Its records hold the expected seconds, and placeholders that let the notebook run on."""
 
-    def _train(self, request: Request, settings: Settings, label: str) -> tuple[Record, str]:
+    def _train(
+        self, request: Request, settings: Settings, method: Method, label: str
+    ) -> tuple[Record, str]:
         model = self.initial_model(settings, request["method"], 0)
         recipe = settings.model_dump(include=set(TrainSettings.model_fields))
         recipe |= {"max_steps": TIMED_STEPS + 1, "epochs": TIMED_STEPS + 1, "eps_ramp": (0, 0)}
@@ -50,9 +48,9 @@ class DryRun(Study):
         times = self._times(model, settings.micro_batch or settings.batch_size)
         seconds = batches.total * step + epochs * len(self.data.validation) * times.validation
         history = [run.history[-1] | {"clean": 0.0, "robust": 0.0}]
-        result = vars(run) | {"history": history, "weights": digest(model.state_dict())}
+        result = vars(run) | {"history": history, "weights": digest(weights_of(model))}
         record = self._record(request, seconds, result)
-        is_own = not self._method(request["method"]).built_in
+        is_own = not method.built_in
         save_checkpoint(model, self.store.folder(record["key"]) / CHECKPOINT, needs_model=is_own)
         return record, "estimated"
 
@@ -90,5 +88,4 @@ class DryRun(Study):
     def _times(self, model: nn.Module, batch: int) -> PassTimes:
         images = self.data.test[0][0].to(self.device).repeat(batch, 1, 1, 1)
         compiles = wants_compile(self.settings.compile, self.device) and batch > 1
-        float16 = wants_float16(self.settings.search_precision, self.device)
-        return PassTimes(model, images, compiles, float16)
+        return PassTimes(model, images, compiles)

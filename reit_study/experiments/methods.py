@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from reit_core.method.calibration import calibrate
 from reit_core.method.entangling import entangle
 from reit_core.runtime.settings import unknown
-from reit_core.runtime.sources import function_digest
 from reit_study.settings.fields import METHOD_LABELS, Settings
 
 Change = Callable[..., nn.Module | None]
@@ -78,23 +77,11 @@ class Method:
             raise ValueError(f"{file}: {unknown('function', name, functions)}")
         return functions[name]
 
-    def own_code(self) -> str | None:
-        """A digest of a user's function: its source, and the plain values that it reads."""
-        return None if self.built_in else function_digest(self.change)
-
     def with_variables_fixed(self) -> "Method":
         """The same method, which no longer sees a later change of a loop's variable."""
         if self.built_in or not isinstance(self.source, FunctionType):
             return self
         return replace(self, source=_with_copied_variables(self.source))
-
-    def settings_read(self, settings: Settings) -> dict[str, Any] | None:
-        """The settings that a user's function can see. A built-in one's are in its request."""
-        if self.built_in:
-            return None
-        if "settings" in self._parameters():
-            return settings.deciding()
-        return {"images": settings.calibration_images} if "images" in self._parameters() else None
 
     def apply(self, model: nn.Module, **offers: Callable[[], Any]) -> nn.Module:
         """The changed model. The function gets those of `offers` that it names as parameters."""

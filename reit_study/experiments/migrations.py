@@ -1,26 +1,23 @@
-"""Reading the records, stores and study indexes of format 1, which release 0.1.0 wrote.
+"""Reading the records, stores and study indexes that earlier releases wrote.
 
-That release came in two commits. Records of 5e6a4a3 have digests of the code that made them, and
-those of ad4df92 have none. Format 2 has a witness in their place.
+Format 1 came from two commits of release 0.1.0. Records of 5e6a4a3 have digests of the code that
+made them, and those of ad4df92 have none. Format 2 has a witness in their place.
 """
 
-import inspect
-import textwrap
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from reit_core.method.entangling import weights_of
 from reit_core.runtime.files import read_json, read_tensors
+from reit_core.runtime.identity import Identity, revisions
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
-from reit_core.runtime.witness import Witness, revisions
 from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study.data.datasets import Data
 from reit_study.experiments.requests import STARTING_POINT, Record, Request, request_id, stages_of
-from reit_study.resources import bare_code
 from reit_study.settings.profiles import Settings, profile_settings
 
 if TYPE_CHECKING:
@@ -32,6 +29,18 @@ _REVISION_1 = {"0aea95b8550df2ee", "9a310bc855ad59cb", "47682b8f6c395e06", "8f6c
 _EXACT_START, _DATA_AND_SHAPE = "the exact starting weights", "the data or the model's shape"
 # The audit notebook's `matching_noise` under its two texts, which set the noise by one rule.
 _REWRITTEN = {"95576e78bd12a735": "ff890ddde223c5fe"}
+# Earlier releases saw only a part of a user's code. Their results are reused only under `keep`.
+_CHECK = "the way in which your function is checked"
+OF_A_USERS_FUNCTION = {_CHECK: 3}
+# Commit ba1cb4c knew a measurement by a `text`. These are the paper notebooks', with the `source`.
+_SOURCE_OF_TEXT = {
+    "c0dce5a47e342f49": "13d9f837beb9244c",  # gradient_cosines
+    "fc1622eea907664d": "95576e78bd12a735",  # matching_noise
+    "9b4eb6f29bc63a9d": "4b3aac50d642cdcf",  # size_of_the_pair
+    "2e744b85014863df": "1a868d59a43b75a2",  # search_curves
+    "6cd7ce2e3da2ed5e": "6c3de4b6afed2dae",  # equal_cost
+    "0f209c924558cffd": "0704eda9735eafc7",  # operation_counts
+}
 _QUICK_PROFILE_OF_AD4DF92 = {"epochs": 15, "validation_images": 1000}
 
 
@@ -45,9 +54,9 @@ def _entry_1_to_2(old: Record) -> Record:
     request, inputs = old["request"], old.get("inputs", {})
     has_our_code = "code" in old and set(old.get("source", {}).values()) <= _REVISION_1
     revision = int(has_our_code or bool(old.get("kept")))
-    witness: Witness = dict.fromkeys(revisions(*stages_of(request)), revision)
+    witness: Identity = dict.fromkeys(revisions(*stages_of(request)), revision)
     if request["kind"] == "measure" or inputs.get("method") or inputs.get("attacks"):
-        witness["the way in which your function is checked"] = 1  # see `of_a_users_function`
+        witness[_CHECK] = 1
     entry = {key: value for key, value in old.items() if key not in ("code", "source")}
     entry |= {"inputs": _inputs_1_to_2(request, inputs), "witness": witness}
     if request.get("function") == "speed_ratios" and "result" in old:
@@ -55,7 +64,7 @@ def _entry_1_to_2(old: Record) -> Record:
     return entry | {"kept": old.get("kept", [])}
 
 
-def _inputs_1_to_2(request: Request, old: dict[str, Any]) -> Witness:
+def _inputs_1_to_2(request: Request, old: dict[str, Any]) -> Identity:
     if request["kind"] == "train":
         new = {"the use of bf16": old.get("bf16")}
         if "splits" in old:
@@ -80,21 +89,16 @@ def _timing_1_to_2(case: dict[str, Any]) -> dict[str, Any]:
     return {"is_ratio": True, "limit": float(case["target"].split()[-1])} | case
 
 
-def of_a_users_function() -> Witness:
-    """Format 1 knew a function by its bytecode. Such a result is reused only under `keep`."""
-    return {"the way in which your function is checked": 2}
-
-
-def format_1_inputs(model: nn.Module, data: Data) -> Witness:
+def format_1_inputs(model: nn.Module, data: Data) -> Identity:
     """What a training of format 1 is compared by. They are not stored again."""
     spec = getattr(model, "spec", None)
     return {
-        _EXACT_START: digest(model.state_dict()),
+        _EXACT_START: digest(weights_of(model)),
         _DATA_AND_SHAPE: digest(data.train.digest, data.validation.digest, spec),
     }
 
 
-def without_format_1_inputs(inputs: Witness) -> Witness:
+def without_format_1_inputs(inputs: Identity) -> Identity:
     return {k: v for k, v in inputs.items() if k not in (_EXACT_START, _DATA_AND_SHAPE)}
 
 
@@ -172,9 +176,8 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
     return profile_settings(**lacking | known)
 
 
-def measured_by(record: Record, function: Callable[..., Any]) -> bool:
-    """Whether a measurement of format 1 was made by this text of its function."""
-    if "source" not in record["request"]:
-        return False
-    source = digest(bare_code(textwrap.dedent(inspect.getsource(function))).split())
-    return bool(record["request"]["source"] == _REWRITTEN.get(source, source))
+def measured_by(record: Record, source: str) -> bool:
+    """Whether a measurement was made by this text of its function, as far as the record shows."""
+    request = record["request"]
+    recorded = request.get("source") or _SOURCE_OF_TEXT.get(request.get("text"), source)
+    return bool(recorded in (source, _REWRITTEN.get(source)))

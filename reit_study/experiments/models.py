@@ -48,12 +48,13 @@ def initial_model(settings: Settings, data: Data, method: str | Method, seed: in
     if isinstance(method, str):
         method = Method.named(method)
     seed = read_value("seed", seed, Natural)
+    statistics: dict[str, Any] = {"data": data.statistics, "weights": "weights", "auto": None}
     with seeded("initial weights", seed):
         plain = build_classifier(
             settings.backbone,
             data.classes,
             image_size=settings.image_size,
-            statistics="weights" if settings.statistics == "weights" else data.statistics,
+            statistics=statistics[settings.statistics],
             weights=settings.weights,
             enlarge_to=settings.enlarge_to,
         )
@@ -98,9 +99,10 @@ class Trained:
     def history(self) -> list[dict[str, float]]:
         return self.record["result"]["history"]
 
-    def own_method(self) -> str | None:
-        """The digest of a user's method, as it was when the model was trained."""
-        return None if self.method.built_in else self.record["inputs"].get("the method's source")
+    def __fingerprint__(self) -> Any:
+        """What counts if a user's function reaches it."""
+        own = None if self.method.built_in else self.method.change
+        return self.record["result"]["weights"], self.changes, own
 
     def at_inference(self, **changes: Any) -> "Trained":
         """The same weights, run another way.
@@ -146,7 +148,7 @@ class Trained:
 
 @lru_cache(maxsize=3)
 def _loaded(path: Path, weights_digest: str) -> nn.Module:
-    """Every attack opens its model for a witness, and a copy is far quicker than a new build."""
+    """Every attack opens its model for a probe, and a copy is far quicker than a new build."""
     return load_checkpoint(path)
 
 

@@ -48,7 +48,7 @@ class Rehearsal:
         self.x = torch.rand(images, 3, 32, 32).to(device)
         self.y = torch.randint(CLASSES, (images,)).to(device)
         self.objective = Objective(self.model, self.settings, self.bf16, compile=True)
-        self.times = PassTimes(self.model, self.x, compile=True, float16=False)
+        self.times = PassTimes(self.model, self.x, compile=True)
 
     def attention_kernel(self) -> str | None:
         """The fused kernel that training's attention gets, if it gets one."""
@@ -70,7 +70,7 @@ class Rehearsal:
         per_image = {
             "a training step": self._step_seconds,
             "a gradient of EoT PGD": self.times.gradient,
-            "a query of Square or OnePixel": self.times.query,
+            "a query of Square or OnePixel": self.times.logits,
             "a scoring draw": self.times.score,
         }
         factor = self.depth_factor * self.settings.batch_size

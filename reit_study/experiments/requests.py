@@ -45,17 +45,23 @@ def training_request(method: str, seed: int, settings: Settings) -> Request:
 
 
 def attack_request(
-    model: Request,
+    models: list[Request],
     names: list[str],
     catalog: Mapping[str, Attack],
     images: int | None,
     settings: Settings,
     given: dict[str, Any],
 ) -> Request:
-    """`given` holds `eps`, `norm`, the first attack's settings, and any attack's in `settings`."""
+    """`models` are the attacked one and its surrogates.
+
+    `given` holds `eps`, `norm`, the first attack's settings, and any attack's in `settings`.
+    """
+    model, *surrogates = models
     given, own = dict(given), [name for name in names if catalog[name].is_own]
     bound = read_bound(given.pop("eps", settings.eps), given.pop("norm", "Linf"))
     budgets = {k: v for k, v in settings.attack_settings().items() if k not in own}
+    if not surrogates:  # it does not run, so its budget is no part of the request
+        budgets.pop("transfer", None)
     by_attack = given.pop("settings", {})
     for name, values in (*by_attack.items(), (names[0], given)):
         budgets[name] = budgets.get(name, {}) | values
@@ -72,7 +78,7 @@ def attack_request(
         "draws": settings.draws,
         "batch_size": settings.eval_batch_size,
         "settings": resolve_settings(names, budgets, catalog),
-    }
+    } | ({"surrogates": surrogates} if surrogates else {})
 
 
 def request_id(request: Request) -> str:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from reit_core.runtime.files import read_json
-from reit_core.runtime.witness import differences, revisions
+from reit_core.runtime.identity import differences, revisions
+from reit_core.runtime.reach import is_users
 from reit_study.experiments import migrations
 from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request, request_id, stages_of
-from reit_study.experiments.study import Study, is_ours
+from reit_study.experiments.study import Study
 from reit_study.resources import SHIPPED_RESULTS, shipped_results
 from reit_study.settings.profiles import Settings
 
@@ -109,7 +110,7 @@ class ShippedStudy(Study):
         pass  # results/ holds only what was computed there
 
     def _serve(self, label: str, request: Request, get: Callable[[], Any]) -> Record:
-        if "text" in request:  # a measurement, which `_measure` looks up with its function
+        if "source" in request:  # a measurement, which `_measure` looks up with its function
             return super()._serve(label, request, get)
         record = self.records.get(request_id(request))
         if record is None:
@@ -122,8 +123,7 @@ class ShippedStudy(Study):
         measurements = [r for r in self._all_records if r["request"]["kind"] == "measure"]
         found = [r for r in measurements if request_id(r["request"]) == request_id(request)]
         for record in found:
-            has_same_text = record["request"].get("text") == request["text"]
-            if is_ours(function) or has_same_text or migrations.measured_by(record, function):
+            if not is_users(function) or migrations.measured_by(record, request["source"]):
                 return record, self.origin
         raise self._missing(f"this version of {function.__name__}" if found else function.__name__)
 

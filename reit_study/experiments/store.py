@@ -1,8 +1,8 @@
 """The store: finished and unfinished results, one folder each.
 
-An entry holds a request (the settings), its inputs (the data, the weights and the user's own
-functions) and a witness of our code. It is reused only if all three agree with the present ones.
-The user may keep an entry whose witness differs, but never one whose inputs do.
+An entry holds a request (the settings), its inputs (the data and the weights) and a witness (the
+code, and a probe of the model). It is reused only if all three agree with the present ones. The
+user may keep an entry whose witness differs, but never one whose inputs do.
 """
 
 import json
@@ -10,18 +10,19 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from reit_core import __version__
 from reit_core.runtime import ranks
-from reit_core.runtime.deadline import OutOfTime, out_of_time
+from reit_core.runtime.deadline import OutOfTime, has_passed
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_json
+from reit_core.runtime.identity import Identity, differences
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
-from reit_core.runtime.witness import Witness, differences
-from reit_core.training.state import STATE
+from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study.experiments import migrations
 from reit_study.experiments.requests import Record, Request, request_id
 from reit_study.resources import commit, versions
@@ -30,12 +31,15 @@ RECORD, CHECKPOINT, WORK, BEGUN = "record.json", "model.safetensors", "unfinishe
 KEPT_KINDS = {None: (), "training": ("train",), "all": ("train", "attack", "measure")}
 
 
+@dataclass
 class Store:
-    def __init__(
-        self, root: Path, hardware: str, fresh_since: float | None = None, keep: str | None = None
-    ) -> None:
-        self.root, self.hardware, self.fresh_since, self.keep = root, hardware, fresh_since, keep
-        self._request_ids: dict[str, str] = {}  # by key, so that a search reads each entry once
+    root: Path
+    hardware: str
+    fresh_since: float | None = None
+    keep: str | None = None
+    deadline: float | None = None
+    # By key, so that a search reads each entry once.
+    _request_ids: dict[str, str] = field(default_factory=dict)
 
     def folder(self, key: str) -> Path:
         return self.root / key
@@ -51,26 +55,21 @@ class Store:
         return sorted(entries, key=lambda entry: -self.folder(entry["key"]).stat().st_mtime)
 
     def get(
-        self,
-        request: Request,
-        inputs: Witness,
-        compute: Callable[[Path], Any],
-        code: Witness | None = None,
+        self, request: Request, inputs: Identity, witness: Identity, compute: Callable[[Path], Any]
     ) -> tuple[Record, str]:
         """The record, and whether it was "computed", "resumed", "reused" or "kept".
 
-        `code` is the witness of our code. `compute` gets the entry's folder, and saves whatever
-        lets it resume in the subfolder WORK.
+        `compute` gets the entry's folder, and saves whatever lets it resume in the subfolder WORK.
         """
-        inputs, witness = json.loads(json.dumps([inputs, code or {}]))
+        inputs, witness = json.loads(json.dumps([inputs, witness]))
         asked = {"request": request, "inputs": inputs, "witness": witness}
         key = ranks.on_first_rank(lambda: self._choose(asked))
         asked |= {"key": key, "inputs": migrations.without_format_1_inputs(inputs)}
         with ranks.holding(self.folder(key)):
             if record := ranks.on_first_rank(lambda: self._reuse(asked)):
                 return record, "kept" if record["kept"] else "reused"
-            resumed, kept = ranks.on_first_rank(lambda: self._begin(asked))
-            start = time.monotonic()
+            saved, kept = ranks.on_first_rank(lambda: self._begin(asked))
+            resumed, start = bool(saved), time.monotonic() - sum(saved)
             result = compute(self.folder(key))
             record = asked | {
                 "release": __version__,
@@ -85,7 +84,7 @@ class Store:
                 "result": result,
             }
             ranks.on_first_rank(lambda: self._finish(record))
-        if ranks.any_rank(out_of_time())[0]:
+        if ranks.any_rank(has_passed(self.deadline))[0]:
             raise OutOfTime
         return record, "resumed" if resumed else "computed"
 
@@ -140,8 +139,8 @@ class Store:
             write_json(folder / RECORD, "record", updated)
         return updated
 
-    def _begin(self, asked: Record) -> tuple[bool, list[str]]:
-        """Whether there is work to resume, and the changes that the user has kept it through."""
+    def _begin(self, asked: Record) -> tuple[list[float], list[str]]:
+        """The seconds of each piece of saved work, and the changes that it was kept through."""
         folder = self.folder(asked["key"])
         begun = _read(folder / BEGUN, "begun result")
         if (
@@ -153,7 +152,7 @@ class Store:
             begun = asked | {"time": time.time(), "kept": []}
         begun = _vouched_for(begun, asked)
         write_json(folder / BEGUN, "begun result", begun)
-        return any((folder / WORK).rglob("*.safetensors")), begun["kept"]
+        return _saved_seconds(folder / WORK), begun["kept"]
 
     def _finish(self, record: Record) -> None:
         folder = self.folder(record["key"])
@@ -173,6 +172,16 @@ def checked_weights(path: Path, record: Record) -> dict[str, Any]:
     if digest(weights) != record["result"]["weights"]:
         raise DamagedFileError(f"{path} does not hold the weights that were trained.")
     return weights
+
+
+def _saved_seconds(work: Path) -> list[float]:
+    """What each chunk of an attack took, or all the steps of a training."""
+    states = [path for name in (STATE, PREVIOUS_STATE) if (path := work / name).exists()]
+    kind, seconds = "training state" if states else "attack state", []
+    for path in states or work.rglob("*.safetensors"):
+        with suppress(ValueError):  # a damaged file is computed again
+            seconds.append(read_tensors(path, kind)[1].get("seconds", 0.0))
+    return seconds[:1] if states else seconds
 
 
 def _read(path: Path, kind: str) -> Record | None:

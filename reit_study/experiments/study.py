@@ -3,8 +3,8 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,23 +14,22 @@ import torch
 from reit_audit.attacks.catalog import ATTACKS, read_attacks
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
-from reit_audit.witnesses import WITNESS_IMAGES
-from reit_core.acceleration.fast_pass import wants_compile, wants_float16, wants_tf32
+from reit_audit.resuming import definition
+from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.calibration import term_sizes
+from reit_core.method.entangling import weights_of
 from reit_core.runtime import ranks
-from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.devices import choose_device, describe, true_float32
-from reit_core.runtime.files import write_json
+from reit_core.runtime.files import json_text, write_json
+from reit_core.runtime.identity import Identity, differences, revisions
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import Count, Natural, read_value, unknown
-from reit_core.runtime.sources import function_digest, text_digest
-from reit_core.runtime.witness import Witness, differences, revisions
 from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
-from reit_core.training.settings import TrainSettings
+from reit_core.training.settings import EXECUTION, TrainSettings
 from reit_study.data.datasets import Data
-from reit_study.experiments import migrations, witnesses
+from reit_study.experiments import identities, migrations
 from reit_study.experiments.fresh import end_fresh_run
 from reit_study.experiments.methods import BUILT_IN, Change, Method
 from reit_study.experiments.models import Trained, data_of, first_images, initial_model
@@ -77,13 +76,20 @@ class Study:
         out: Path | None,
         fresh_since: float | None = None,
         keep: str | None = None,
+        deadline: float | None = None,
     ) -> None:
         self.name, self.settings, self.out = name, settings, out
-        self.fresh_since, self.keep = fresh_since, keep
+        self.fresh_since, self.keep, self.deadline = fresh_since, keep, deadline
         self.served: dict[str, tuple[str, Record, str]] = {}  # by request: label, record, status
         self.report = Report(name, self.describe, out)
         self.catalog = ATTACKS  # with the user's own attacks of the latest request
         self._methods = {method.name: method for method in map(Method.named, settings.methods)}
+
+    def __fingerprint__(self) -> Any:
+        """What counts if a user's function reaches the study itself."""
+        settings = {k: v for k, v in self.settings.portable().items() if k not in EXECUTION}
+        splits = self.data.train, self.data.validation, self.data.test
+        return settings | {"device": None}, [split.digest for split in splits]
 
     @cached_property
     def device(self) -> torch.device:
@@ -103,7 +109,8 @@ class Study:
     @cached_property
     def store(self) -> Store:
         assert self.out is not None
-        return Store(self.out / "store", describe(self.device), self.fresh_since, self.keep)
+        hardware = describe(self.device)
+        return Store(self.out / "store", hardware, self.fresh_since, self.keep, self.deadline)
 
     @property
     def methods(self) -> dict[str, str]:
@@ -181,7 +188,7 @@ class Study:
         label = " ".join([chosen.label, *details, f"seed {seed}"])
         fixed = chosen.with_variables_fixed()
         record = self._serve(
-            f"training {label}", request, lambda: self._train(request, settings, label)
+            f"training {label}", request, lambda: self._train(request, settings, fixed, label)
         )
         rebuild = partial(self._rebuilt, fixed, settings, record)
         return Trained(label, record, self._checkpoint(record), method=chosen, rebuild=rebuild)
@@ -204,11 +211,10 @@ class Study:
         names, self.catalog = read_attacks(attack)
         surrogates = list(given.pop("surrogates", ()))
         images = read_value("images", images, Count | None)
+        models = [_model_request(each) for each in (model, *surrogates)]
         request = attack_request(
-            _model_request(model), names, self.catalog, images, self.settings, plain_values(given)
+            models, names, self.catalog, images, self.settings, plain_values(given)
         )
-        if surrogates:
-            request["surrogates"] = [_model_request(surrogate) for surrogate in surrogates]
         label = f"{self.catalog[names[0]].label} on {model.label}"
         record = self._serve(label, request, lambda: self._attack(request, model, *surrogates))
         return {part: Result(**values) for part, values in record["result"].items()}
@@ -225,7 +231,7 @@ class Study:
         request = {
             "kind": "measure",
             "function": function.__name__,
-            "text": text_digest(function),
+            "source": identities.source_digest(function),
             "models": [_model_request(model) for model in models],
             "arguments": arguments,
         }
@@ -243,7 +249,6 @@ class Study:
 
     def finish(self) -> None:
         """Write the records that this notebook used, and show where each came from."""
-        set_time_limit(None)
         if self.out is not None and ranks.rank() == 0:
             self._export(self.out / "results")
             end_fresh_run(self.out, self.name)
@@ -274,7 +279,7 @@ class Study:
 
     def _serve(self, label: str, request: Request, get: Callable[[], tuple[Record, str]]) -> Record:
         """The store is asked every time, since code can change between two cells."""
-        name = request_id(request) + request.get("text", "")  # two functions may share a name
+        name = request_id(request) + request.get("source", "")  # two functions may share a name
         _, before, status = self.served.get(name, (label, None, None))
         if before is not None and status == "estimated":
             return before
@@ -312,9 +317,9 @@ class Study:
         """A new model of a user's method, if the method still does what it did in training."""
         data, seed = self._data_under(settings), record["request"]["seed"]
 
-        def build() -> tuple[torch.nn.Module, Witness]:
+        def build() -> tuple[torch.nn.Module, Identity]:
             model = initial_model(settings, data, method, seed)
-            return model, witnesses.of_a_start(model, method, data, settings, self.device)[0]
+            return model, identities.of_a_start(model, method, data, settings.eps, self.device)[0]
 
         model, inputs = build()
         changed = differences(record["inputs"], inputs)
@@ -326,11 +331,12 @@ class Study:
             )
         return model
 
-    def _train(self, request: Request, settings: Settings, label: str) -> tuple[Record, str]:
+    def _train(
+        self, request: Request, settings: Settings, method: Method, label: str
+    ) -> tuple[Record, str]:
         device, data, seed = self.device, self._data_under(settings), request["seed"]
-        method = self._method(request["method"])
         model = initial_model(settings, data, method, seed)
-        inputs, witness = witnesses.of_a_start(model, method, data, settings, device)
+        inputs, witness = identities.of_a_start(model, method, data, settings.eps, device)
         inputs |= migrations.format_1_inputs(model, data) | {
             "the training data": data.train.digest,
             "the validation data": data.validation.digest,
@@ -345,6 +351,7 @@ class Study:
                 seed=seed,
                 out=folder / WORK,
                 keep=True,  # the store has decided which code may go on from this folder
+                deadline=self.deadline,
                 device=str(device),
                 progress=f"training {label}",
                 **settings.model_dump(include=set(TrainSettings.model_fields)),
@@ -355,25 +362,23 @@ class Study:
             ranks.on_first_rank(
                 lambda: save_checkpoint(model, path, settings=kept, needs_model=own)
             )
-            return vars(run) | {"weights": digest(model.state_dict())}
+            return vars(run) | {"weights": digest(weights_of(model))}
 
-        return self.store.get(request, inputs, compute, witness)
+        return self.store.get(request, inputs, witness, compute)
 
     def _attack(self, request: Request, model: Trained, *surrogates: Trained) -> tuple[Record, str]:
         test = self.data.test.head(request["images"])
         own = {name: self.catalog[name] for name in request["own"]}
         attacks = [{n: own[n]} if n in own else n for n in (request["attack"], *request["further"])]
-        compiles = wants_compile(self.settings.compile, self.device)
-        images, precision = first_images(test, WITNESS_IMAGES), self.settings.search_precision
-        inputs, witness = witnesses.of_models(
-            [model, *surrogates], images, request["eps"], self.device
-        )
-        inputs["the test data"] = test.digest
-        inputs["the search's precision"] = _search_precision(precision, compiles, self.device)
-        if own:
-            with model.opened(self.device) as module:
-                inputs |= witnesses.of_own_attacks(own, request, module, images)
-            witness |= migrations.of_a_users_function()
+        given = {
+            f"the code and values of {name}": definition(attack, request["settings"][name])
+            for name, attack in own.items()
+        }
+        images = first_images(test, identities.PROBED_IMAGES)
+        inputs, witness = identities.of_models([model, *surrogates], given, images, self.device)
+        inputs |= {f"what {n} may see and do": [a.sees, a.bounded] for n, a in own.items()}
+        # Earlier releases could search in half precision, and those results must not answer.
+        inputs |= {"the test data": test.digest, "the search's precision": "float32"}
 
         def compute(folder: Path) -> dict[str, Any]:
             # The warnings are in the results, and the notebooks show them.
@@ -393,62 +398,51 @@ class Study:
                     batch_size=request["batch_size"],
                     settings=request["settings"],
                     surrogates=others,
-                    compile=compiles,
-                    search_precision=precision,
+                    compile=wants_compile(self.settings.compile, self.device),
                     out=folder / WORK,
                     progress=model.label,
                 )
             return {name: result.to_dict() for name, result in results.items()}
 
-        return self.store.get(request, inputs, compute, witness | revisions(*stages_of(request)))
+        return self.store.get(request, inputs, witness | revisions(*stages_of(request)), compute)
 
     def _measure(
         self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
     ) -> tuple[Record, str]:
-        inputs: Witness = {"the hardware": describe(self.device)}
-        witness: Witness = {}
-        if models:
-            sample = first_images(self.data.validation, self.settings.eval_batch_size)
-            inputs, witness = witnesses.of_models(models, sample, self.settings.eps, self.device)
-            inputs["the images"] = digest(sample)
+        count = self.settings.eval_batch_size
+        sample = first_images(self.data.validation, count) if models else torch.empty(0)
+        own = {"the function's code and values": function}
+        inputs, witness = identities.of_models(models, own, sample, self.device)
+        inputs |= (
+            {"the images": digest(sample)} if models else {"the hardware": self.store.hardware}
+        )
 
-        @contextmanager
-        def ready() -> Iterator[tuple[Callable[[], Any], list[torch.nn.Module]]]:
+        def compute(_: Path) -> Any:
             with ExitStack() as stack:
                 opened = [stack.enter_context(model.opened(self.device)) for model in models]
                 stack.enter_context(seeded("measure", model=torch.nn.ModuleList(opened)))
                 stack.enter_context(true_float32(self.device))
-                last = sample.to(self.device, copy=True) if models else self.device
-                yield partial(function, *opened, last, **request["arguments"]), opened
+                last = sample.to(self.device) if models else self.device
+                value = function(*opened, last, **request["arguments"])
+                return ranks.gather(json.loads(json.dumps(value)))[0]
 
-        def compute(_: Path) -> Any:
-            with ready() as (run, _opened):
-                return ranks.gather(json.loads(json.dumps(run())))[0]
-
-        if not is_ours(function):
-            with ready() as (run, opened):
-                inputs |= witnesses.of_a_measurement(run, opened)
-            if models or "data" in vars(self):  # the function may read it from the study
-                inputs["the study's data"] = digest(self.data.train.digest, self.data.test.digest)
-        inputs["the function or what it reads"] = function_digest(function)
-        witness |= revisions("layer") | migrations.of_a_users_function()
-        return self.store.get(request, inputs, compute, witness)
+        return self.store.get(request, inputs, witness, compute)
 
     def _sizes(self, request: Request, method: str, seed: int) -> tuple[Record, str]:
         model = self.initial_model(self.settings, method, seed)
         sample = first_images(self.data.validation, self.settings.calibration_images)
-        inputs, witness = witnesses.of_a_start(
-            model, self._method(method), self.data, self.settings, witnesses.CPU
+        inputs, witness = identities.of_a_start(
+            model, self._method(method), self.data, self.settings.eps, identities.CPU
         )
         inputs["the images"] = digest(sample)
         return self.store.get(
-            request, inputs, lambda _: list(term_sizes(model, sample).values()), witness
+            request, inputs, witness, lambda _: list(term_sizes(model, sample).values())
         )
 
     def _export(self, folder: Path) -> None:
         for _, record, _ in self.served.values():
             write_json(folder / "records" / f"{record['key']}.json", "record", record)
-        write_json(folder / f"{self.name}.json", "study", self._index())
+        self.report.write(f"results/{self.name}.json", json_text("study", self._index()))
 
     def _index(self) -> dict[str, Any]:
         has_data = "data" in vars(self)  # a notebook that needs none has loaded none
@@ -458,17 +452,6 @@ class Study:
             "classes": self.classes if has_data else None,
             "records": {request: record["key"] for request, (_, record, _) in self.served.items()},
         }
-
-
-def is_ours(function: Callable[..., Any]) -> bool:
-    """Whether it is a function of this package, for which the revision numbers vouch."""
-    return (function.__module__ or "").startswith("reit_study.")
-
-
-def _search_precision(asked: str, compiles: bool, device: torch.device) -> str:
-    if compiles and wants_float16(asked, device):
-        return "float16"
-    return "tf32" if wants_tf32(asked, device) else "float32"
 
 
 def _model_request(model: Trained) -> dict[str, Any]:

@@ -42,11 +42,11 @@ def settled_seconds(device: torch.device, job: Job) -> float:
 class PassTimes:
     """Seconds per image for each pass that `evaluate` makes, timed when first asked for."""
 
-    def __init__(self, model: nn.Module, images: Tensor, compile: bool, float16: bool) -> None:
+    def __init__(self, model: nn.Module, images: Tensor, compile: bool) -> None:
         self.model, self.images = model, images
         self.eager: Callable[[Tensor], Tensor] = partial(classify, model)
         self.exact = FastPass(model) if compile else self.eager
-        self.coarse = FastPass(model, autocast=torch.float16) if compile and float16 else self.exact
+        self.coarse = self.exact
 
     @cached_property
     def score(self) -> float:
@@ -56,10 +56,9 @@ class PassTimes:
     def logits(self) -> float:
         return self._time(self.exact, gradient=False)
 
-    @cached_property
+    @property
     def query(self) -> float:
-        """The pass of Square and OnePixel, which may be in float16."""
-        return self._time(self.coarse, gradient=False)
+        return self.logits
 
     @cached_property
     def gradient(self) -> float:
@@ -77,7 +76,7 @@ class PassTimes:
         passes = attack.cost(settings, classes=classes, random=random)
         total = (draws if random else 1) * self.score
         if passes.forward:
-            total += passes.forward * (self.query if attack.float16 else self.logits)
+            total += passes.forward * self.logits
         if passes.gradient:
             total += passes.gradient * self.gradient
         return total

@@ -21,7 +21,7 @@ from reit_core.runtime.settings import (
     unbracketed,
     unknown,
 )
-from reit_core.training.settings import EXECUTION, Trainer, TrainSettings
+from reit_core.training.settings import Trainer, TrainSettings
 from reit_study.settings.types import (
     Classes,
     Device,
@@ -98,9 +98,10 @@ class Settings(TrainSettings):
     name."""
     weights: Text | None = "timm"
     """`timm`, a name on the hub, a file or a folder. None trains from scratch."""
-    statistics: Literal["data", "weights"] = "data"
+    statistics: Literal["data", "weights", "auto"] = "data"
     """The mean and deviation that normalise the input: the `data`'s, as in the paper, or those
-    that the `weights` were trained with."""
+    that the `weights` were trained with. `auto` is the weights' where they record any, and
+    otherwise ImageNet's. It is chosen when you give weights to a profile that has none."""
     enlarge_to: ImageSize | None = None
     """The model enlarges each image to this size inside itself, so ε applies to the real pixels."""
     seeds: Annotated[tuple[Natural, ...], Listed, Distinct, Filled] = (0, 1, 2)
@@ -136,8 +137,8 @@ class Settings(TrainSettings):
     """Images for Table S1's OnePixel. None is `query_images`. Unless it is given, it follows a
     changed `query_images`, and a lower `images` lowers it."""
     released_code_images: Count | None = 10_000
-    """Images for Table S1's rows that follow the authors' released code (Square at 100 queries,
-    and `inference=token`). None leaves out those rows and the curve of Square's budget. Unless it
+    """Images for Table S1's further rows: Square at 100 queries, and the released code's
+    `inference=token`. None leaves out those rows and the curve over Square's budget. Unless it
     is given, a lower `images` lowers it."""
     full_audit: bool = True
     """False limits the `audit` notebook to Table S1's stock attacks and the two worst cases,
@@ -165,9 +166,6 @@ class Settings(TrainSettings):
     """Fresh draws that score each attacked image."""
     eval_batch_size: Count = 256
     """Images in each pass of an attack."""
-    search_precision: Literal["auto", "float32", "tf32", "float16"] = "auto"
-    """The precision in which stock Square and OnePixel search on a GPU: `float32`, which `auto`
-    means, `tf32`, or `float16`, which weakens Square."""
 
     defence_queries: Count = 1000
     """Takes the place of `queries` in the `defences` notebook, which attacks seven models."""
@@ -211,12 +209,6 @@ class Settings(TrainSettings):
         paths = {"data": None, "splits": None, "weights": weights, "methods": methods}
         return self.model_dump(mode="json") | paths
 
-    def deciding(self) -> dict[str, Any]:
-        """The settings that differ from their defaults and can change a model or its result."""
-        ours, defaults = self.portable(), Settings().portable()
-        choosing = EXECUTION | {"device", "seeds", "methods"}
-        return {k: v for k, v in ours.items() if v != defaults[k] and k not in choosing}
-
     def tokens(self) -> dict[str, Any]:
         """The arguments of `entangle`."""
         return {
@@ -232,9 +224,11 @@ class Settings(TrainSettings):
     def attack_settings(self) -> dict[str, dict[str, Any]]:
         """The budgets of the attacks whose cost a profile sets."""
         queries = {"n_queries": self.queries}
+        apgd = {"steps": self.audit_steps, "draws": self.audit_draws}
         return {
             "square": queries,
-            "eot_apgd": {"steps": self.audit_steps, "draws": self.audit_draws},
+            "eot_apgd": apgd,
+            "transfer": apgd,
             "mean_field": queries | {"steps": self.audit_steps},
             "averaged_square": queries,
             "single_square": queries,

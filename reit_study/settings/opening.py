@@ -6,7 +6,6 @@ from typing import Any
 
 from reit_audit.attacks.catalog import resolve_settings
 from reit_core.method.backbones import timm_name
-from reit_core.runtime.deadline import set_time_limit
 from reit_core.runtime.progress import notice
 from reit_core.runtime.settings import read_value, unknown
 from reit_study.experiments.dry_run import DryRun
@@ -34,10 +33,7 @@ def open_study(name: str, namespace: dict[str, Any] | None = None, **parameters:
     given = read_variables(namespace or {}) | parameters
     given = with_command_line({k: v for k, v in given.items() if not _is_blank(k, v)})
     run = Run.read({key: given.pop(key) for key in Run.model_fields if key in given})
-    if NOTEBOOK_VARIABLE in os.environ:  # `reit reproduce` names the pages, and keeps the time
-        name = os.environ[NOTEBOOK_VARIABLE]
-    else:
-        set_time_limit(run.time_limit)
+    name = os.environ.get(NOTEBOOK_VARIABLE, name)  # `reit reproduce` names the pages
     out = None if run.out is None else Path(run.out).expanduser()
 
     study: Study
@@ -97,7 +93,7 @@ def _computing(name: str, settings: Settings, run: Run) -> Study:
         since = float(os.environ[STARTED_VARIABLE])
     elif run.fresh and not run.dry_run:
         since = begin_fresh_run(out, name)
-    study = (DryRun if run.dry_run else Study)(name, settings, out, since, run.keep)
+    study = (DryRun if run.dry_run else Study)(name, settings, out, since, run.keep, run.ends())
     study.device  # noqa: B018  (a missing GPU stops the run here)
     return study
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import psutil
 from pydantic import BeforeValidator, ConfigDict
 
+from reit_core.runtime.deadline import deadline_in
 from reit_core.runtime.settings import StrictSettings
 from reit_study.settings.fields import Settings
 from reit_study.settings.types import Text
@@ -48,11 +49,17 @@ class Run(StrictSettings):
     fresh: bool = False
     """Ignores stored results too."""
     keep: Annotated[Literal["training", "all"] | None, BeforeValidator(_kept)] = None
-    """Uses stored `training`, or `all` results, although their witness differs."""
+    """Uses stored `training`, or `all` results, although their code has changed."""
     time_limit: Annotated[float, BeforeValidator(_seconds)] | None = None
     """Saves and stops after this time, such as `90s`, `25m`, `1h30m` or `1:30:00`."""
+    deadline: float | None = None
+    """The same as a moment, in seconds since 1970. `reit reproduce` gives it to its notebooks."""
     dry_run: bool = False
     """Times a few steps of each stage, and estimates the whole run."""
+
+    def ends(self) -> float | None:
+        """The deadline of a run that starts now."""
+        return self.deadline or deadline_in(self.time_limit)
 
     def folder(self, settings: Settings) -> Path:
         """Where a run that computes writes."""

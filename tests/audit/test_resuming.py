@@ -1,7 +1,8 @@
 """`evaluate(out=)` gives what a run without it gives, and says why it computes something again."""
 
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import reit_audit
 from reit_audit.target import Target
-from reit_core.runtime import witness
+from reit_core.runtime import identity
 from reit_core.runtime.files import write_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
@@ -33,11 +34,11 @@ class Guarded(nn.Module):
 
 @pytest.fixture
 def case(monkeypatch, tmp_path):
-    config = SimpleNamespace(noise=0.0, trigger=9.0, step=0.5, steps=1, stop_after=None)
+    config, search = SimpleNamespace(noise=0.0, trigger=9.0), SimpleNamespace(step=0.5, steps=1)
     model, x = Guarded(config), 0.2 + 0.6 * torch.rand(24, 3, 4, 4)
     y, scored, score = model(x).argmax(1), [], Target.score
 
-    setting = vars(config).get  # no reading of the attack's source can follow this
+    setting, interrupt = vars(search).get, SimpleNamespace(after=None)
 
     def mine(model, images, labels, eps, share=1.0):
         for _ in range(setting("steps")):
@@ -47,12 +48,13 @@ def case(monkeypatch, tmp_path):
         return images
 
     def counted(self, *arguments):
-        if len(scored) == config.stop_after:
+        if len(scored) == interrupt.after:
             raise KeyboardInterrupt
         scored.append(1)
         return score(self, *arguments)
 
-    monkeypatch.setattr(Target, "score", counted)
+    # Through a mock, because a function of the test's own would count as an edit of the package.
+    monkeypatch.setattr(Target, "score", partialmethod(Mock(side_effect=counted)))
     options = {"attacks": [mine], "eps": 0.04, "batch_size": 8, "draws": 3, "progress": False}
     fresh = partial(reit_audit.evaluate, model, x, y, **options)
     return SimpleNamespace(**locals(), stored=partial(fresh, out=tmp_path))
@@ -61,13 +63,13 @@ def case(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (lambda c: setattr(c.config, "step", 1.0), "first images of mine"),
-        (lambda c: setattr(c.config, "steps", 2), "of mine"),
-        (lambda c: setattr(c.mine, "__defaults__", (2.0,)), "definition of mine"),
+        (lambda c: setattr(c.search, "step", 1.0), "of mine"),
+        (lambda c: setattr(c.search, "steps", 2), "of mine"),
+        (lambda c: setattr(c.mine, "__defaults__", (2.0,)), "of mine"),
         (lambda c: setattr(c.config, "noise", 0.1), "model's logits"),
-        (lambda c: setattr(c.config, "trigger", c.attacked[9].flatten()), "attacked images"),
+        (lambda c: setattr(c.config, "trigger", c.attacked[9].flatten()), "attributes"),
         (lambda c: c.model.linear.bias.data.add_(1e-6), "model's weights"),
-        (lambda c: c.monkeypatch.setitem(witness.REVISIONS, "attack", 0), "revision"),
+        (lambda c: c.monkeypatch.setitem(identity.REVISIONS, "attack", 0), "revision"),
     ],
 )
 def test_an_edit_is_seen_however_it_was_made(case, edit, reason, capsys):
@@ -85,7 +87,7 @@ def test_nothing_is_computed_twice_when_versions_share_a_folder(case):
     for noise in (0.0, 0.1):
         case.config.noise = noise
         first[noise] = case.stored(attacks=[case.mine, "pgd"])
-    case.config.stop_after = len(case.scored)
+    case.interrupt.after = len(case.scored)
     for noise, results in first.items():
         case.config.noise = noise
         assert case.stored(attacks=["pgd", case.mine], settings={"cw": {"steps": 1}}) == results
@@ -95,13 +97,13 @@ def test_an_interrupted_worst_case_resumes_past_damaged_files(case, capsys):
     case.config.noise = 0.1
     options = {"attacks": ["query_adaptive"], "settings": {"query_adaptive": {"n_queries": 9}}}
     unbroken, whole = case.fresh(**options), len(case.scored)
-    case.config.stop_after = whole * 15 // 8
+    case.interrupt.after = whole * 15 // 8
     with pytest.raises(KeyboardInterrupt):
         case.stored(**options)
     for pattern in ("*.safetensors", "*.json"):
         file = min(case.tmp_path.rglob(pattern))
         file.write_bytes(file.read_bytes()[:-9] + b"\1" * 9)
-    case.config.stop_after = None
+    case.interrupt.after = None
     case.scored.clear()
     assert case.stored(**options) == unbroken
     assert 0 < len(case.scored) < 0.6 * whole
@@ -115,19 +117,19 @@ def test_images_that_were_not_kept_are_made_again(case, capsys):
     assert "not kept" in capsys.readouterr().err
 
 
-def test_an_attack_that_cannot_be_tried_on_a_few_images_is_never_reused(case):
+def test_an_attack_that_needs_all_the_images_is_stored_under_its_values(case):
     def whole(model, images, labels, eps):
-        return case.x + case.config.step * eps
+        return case.x + case.search.step * eps
 
-    for case.config.step in (0.0, 1.0):
+    for case.search.step in (0.0, 1.0):
         result = case.stored(attacks=whole, batch_size=24)["whole"]
-        assert result.distance == pytest.approx(case.config.step * 0.04 * 48**0.5, abs=1e-5)
+        assert result.distance == pytest.approx(case.search.step * 0.04 * 48**0.5, abs=1e-5)
 
 
-def test_state_without_a_witness_is_left_alone(case, capsys):
+def test_state_without_an_identity_is_left_alone(case, capsys):
     old = case.tmp_path / "0123456789abcdef" / "chunk-0123456789abcdef.safetensors"
     write_tensors(old, "attack state", {"correct": torch.zeros(8)}, {})
     content = old.read_bytes()
     assert case.stored() == case.fresh()
-    assert "without a witness" in capsys.readouterr().err
+    assert "do not say which code" in capsys.readouterr().err
     assert old.read_bytes() == content

@@ -11,8 +11,10 @@ import torch
 from helpers import same_weights
 from studies import run_notebook, statuses_of
 
+from reit_audit import evaluate
 from reit_core import load_checkpoint, token_mode, train
 from reit_core.method.entangling import token_settings
+from reit_core.runtime import release
 from reit_core.runtime.files import read_json, read_tensors, write_tensors
 from reit_core.runtime.seeds import digest
 from reit_study.experiments.migrations import recorded_settings
@@ -26,6 +28,12 @@ RELEASE = Path(__file__).parents[1] / "data" / "release"
 SECOND_RELEASE = RELEASE.with_name("release_5e6a4a3")
 THIRD_RELEASE = RELEASE.with_name("release_ba1cb4c")
 VALUES = read_json(RELEASE / "values.json", "record")
+
+
+@pytest.fixture(autouse=True)
+def as_released(monkeypatch):
+    """In a clone with edits, nothing that a release stored would be reused."""
+    monkeypatch.setattr(release, "RELEASED", release.manifest())
 
 
 @pytest.fixture
@@ -55,10 +63,13 @@ def test_a_checkpoint_gives_the_logits_that_it_gave(digits):
     assert torch.allclose(logits, torch.tensor(VALUES["logits"]), atol=1e-5)
 
 
-def test_an_unfinished_call_of_train_ends_where_the_release_ended(tmp_path):
+@pytest.mark.parametrize("made_by", [RELEASE, THIRD_RELEASE], ids=["first", "third"])
+def test_an_unfinished_call_of_train_ends_where_the_release_ended(made_by, tmp_path):
     data, model = study_in(tmp_path).data, stored_runs.small_model()
-    folder = shutil.copytree(RELEASE / "run", tmp_path / "run")
-    assert train(model, data.train, data.validation, out=folder, **stored_runs.RECIPE).resumed
+    folder = shutil.copytree(made_by / "run", tmp_path / "run")
+    # The first release kept only a digest of its start, which another processor rounds otherwise.
+    options = stored_runs.RECIPE | {"out": folder, "keep": made_by == RELEASE}
+    assert train(model, data.train, data.validation, **options).resumed
     expected = load_checkpoint(RELEASE / "model.safetensors")
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
         assert torch.allclose(ours, theirs, atol=1e-4)
@@ -97,6 +108,37 @@ def test_a_store_of_the_second_release_is_reused_and_gains_a_witness(tmp_path, m
     monkeypatch.setattr("reit_core.training.objectives.ascend", lambda loss, x, *_: x)
     study.train("vanilla")
     assert statuses_of(study)[0] == "computed"
+
+
+def test_a_store_of_the_third_release_is_reused_but_for_a_users_function(tmp_path):
+    def mean_logit(model, images):
+        return model(images).mean().item()
+
+    out = shutil.copytree(THIRD_RELEASE / "study", tmp_path / "study")
+    drawn = ShippedStudy.copied("finished", out / "results", None)
+    recorded = drawn.measure(mean_logit, drawn.train("vanilla"))
+    study = study_in(out)
+    model = study.train("vanilla")
+    study.attack(model, "fgsm", 20)
+    assert study.measure(mean_logit, model) == pytest.approx(recorded, rel=1e-4)
+    study.train("reit")
+    assert statuses_of(study) == ["reused", "reused", "computed", "resumed"]
+
+
+def test_an_edited_checkpoint_and_its_chunks_of_the_third_release_open(tmp_path, digits):
+    values = read_json(THIRD_RELEASE / "values.json", "record")
+    model = load_checkpoint(THIRD_RELEASE / "edited.safetensors")
+    with token_mode(model, "off"):
+        logits = model(digits.test.images[:2] / 255)
+    assert torch.allclose(logits, torch.tensor(values["logits"]), atol=1e-5)
+    out = shutil.copytree(THIRD_RELEASE / "chunks", tmp_path / "chunks")
+    files = set(out.rglob("*"))
+    results = evaluate(model, digits.test.head(8), out=out, **stored_runs.EVALUATION)
+    assert {name: result.correct for name, result in results.items()} == values["correct"]
+    assert set(out.rglob("*")) == files
+    model.register_forward_hook(lambda *_: None)  # which no probe can see
+    evaluate(model, digits.test.head(8), out=out, **stored_runs.EVALUATION)
+    assert len(list(out.iterdir())) == 2
 
 
 def test_a_store_under_the_first_quick_profile_is_pointed_out(tmp_path, capsys, monkeypatch):

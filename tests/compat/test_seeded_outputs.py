@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from seeded_outputs import CASES, output_of
 
+from reit_core.runtime.identity import REVISIONS
+from reit_core.runtime.seeds import digest
+
 OUTPUTS = json.loads((Path(__file__).parents[1] / "data" / "seeded_outputs.json").read_bytes())
 
 
@@ -13,3 +16,22 @@ OUTPUTS = json.loads((Path(__file__).parents[1] / "data" / "seeded_outputs.json"
 @pytest.mark.parametrize("case", CASES)
 def test_seeded_output(case):
     assert output_of(case) == pytest.approx(OUTPUTS[case], rel=1e-5, abs=1e-7)
+
+
+# For each stage, the digest of its frozen outputs under revision 1, 2 and so on. Only append.
+FROZEN_OUTPUTS = {
+    "layer": ["731adb920c5e1389"],
+    "trainer": ["17afcbcec89438e3"],
+    "attack": ["bb7603f4de152c48"],
+}
+STOCK = ("clean", "fgsm", "mifgsm", "pgd", "pgd20", "eot_pgd", "eot_pgd20", "onepixel", "square")
+
+
+@pytest.mark.parametrize("stage", FROZEN_OUTPUTS)
+def test_a_stage_whose_seeded_outputs_change_has_a_new_revision(stage):
+    cases = [case for case in OUTPUTS if case.startswith(stage)]
+    if stage == "attack":
+        cases = [f"attack: {name}" for name in STOCK]
+    found = digest({case: OUTPUTS[case] for case in cases})
+    advice = f"Raise REVISIONS[{stage!r}], and append {found!r} to FROZEN_OUTPUTS."
+    assert FROZEN_OUTPUTS[stage][REVISIONS[stage] - 1 :] == [found], advice

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from reit_audit import evaluate
 from reit_core import calibrate, train
+from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_tensors
 from reit_core.training.batches import Batches, augment
 from reit_core.training.muon import Muon
@@ -292,13 +293,15 @@ def normalised(deviation, seed):
     return model
 
 
-def test_a_folder_knows_a_buffer_and_edited_pixels_from_any_start(few, tmp_path, capsys):
+def test_a_folder_knows_a_buffer_and_edited_pixels_and_its_start(few, tmp_path):
     run = partial(train, out=tmp_path, max_steps=1, trainer="natural")
     first, without_a_folder, other_start = (normalised(1.0, seed) for seed in (0, 0, 1))
     run(first, few)
     run(without_a_folder, few, out=None)
-    assert run(other_start, few, seed="0").resumed
-    assert "began from other weights" in capsys.readouterr().err
+    assert run(normalised(1.0, 0), few, seed="0").resumed
+    with pytest.raises(ValueError, match="the starting weights"):
+        run(other_start, few)
+    assert run(other_start, few, keep=True).resumed
     assert same_weights(first, without_a_folder)
     assert same_weights(first, other_start)
     refused = normalised(9.0, 2)
@@ -309,6 +312,18 @@ def test_a_folder_knows_a_buffer_and_edited_pixels_from_any_start(few, tmp_path,
     images[1] = 0  # not among the sampled images
     with pytest.raises(ValueError, match="the pixels"):
         run(first, replace(few, images=images))
+
+
+def test_the_same_call_resumes_with_the_model_that_an_error_left(few, tmp_path):
+    run = partial(train, dataset=few, out=tmp_path, batch_size=8, max_steps=4, trainer="natural")
+    model, unbroken = normalised(1.0, 0), normalised(1.0, 0)
+    with pytest.raises(OutOfTime):
+        run(model, deadline=0)
+    with register_optimizer_step_post_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        run(model)
+    assert run(model).resumed
+    run(unbroken, out=None)
+    assert same_weights(model, unbroken)
 
 
 def test_a_crop_padding_beyond_the_image_is_refused(few):

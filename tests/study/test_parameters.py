@@ -11,7 +11,6 @@ from traitlets.config import Config
 
 import reit_study
 from reit_core import entangle
-from reit_core.runtime.deadline import DEADLINE_VARIABLE
 from reit_study import open_study, profile_settings
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.profiles import ALL_NOTEBOOKS
@@ -39,7 +38,6 @@ def kernel(tmp_path_factory):
 @pytest.fixture
 def shell(kernel, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv(DEADLINE_VARIABLE, "inf")  # so that it is put back
     monkeypatch.setattr(InteractiveShell, "_instance", kernel)
     kernel.user_ns.clear()
     kernel.user_ns["__name__"] = "notebook"

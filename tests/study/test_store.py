@@ -1,31 +1,34 @@
 """No stale result is reused, and an edit that cannot change a number computes nothing again."""
 
 import importlib
+import itertools
 import json
 import random
 import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 import ship
 import torch
-from helpers import same_weights
+from helpers import digits_model, same_weights
 from studies import photos, statuses_of
 from studies import tiny_study as study_of
 from torch import nn
 
-from reit_core import entangle, load_checkpoint
+from reit_core import entangle, load_checkpoint, train
 from reit_core.method import layer
 from reit_core.method.entangling import token_settings
-from reit_core.runtime import witness
-from reit_core.runtime.deadline import OutOfTime, set_time_limit
+from reit_core.runtime import identity, release
+from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
-from reit_core.training import objectives
-from reit_study import resources
+from reit_core.training import muon, objectives
+from reit_study import open_study, resources
 from reit_study.experiments import models
 from reit_study.experiments.requests import request_id, training_request
 from reit_study.experiments.shipped import ShippedStudy
@@ -44,6 +47,12 @@ def tiny_study(out, *options, **changes):
     if not changes.keys() & {"data", "train_images", "validation_images"}:
         _loaded["data"] = study.data = _loaded.get("data") or study.data
     return study
+
+
+@pytest.fixture(scope="module", autouse=True)
+def as_released():
+    with patch.object(release, "RELEASED", release.manifest()):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -110,14 +119,14 @@ def test_changed_code_computes_again_even_within_one_study(out, monkeypatch, cap
         study.attack(model, "fgsm", 10)
         assert study.train("reit").record["result"]["weights"] != model.record["result"]["weights"]
     attack, training = capsys.readouterr().err.splitlines()[-2:]
-    assert "the model's logits" in attack
-    assert "first gradient" in training
+    assert "reit_core/method/layer.py" in attack
+    assert "first input gradient" in training
     assert "--keep training" in training
     assert study.train("reit").record == model.record
 
 
 def test_an_edit_of_our_objective_or_a_new_revision_computes_again(out, monkeypatch):
-    monkeypatch.setitem(witness.REVISIONS, "attack", 99)
+    monkeypatch.setitem(identity.REVISIONS, "attack", 99)
     assert statuses(out) == ["reused", "computed"]
     monkeypatch.setattr(objectives, "ascend", lambda loss, x, *_: x)
     assert statuses(out) == COMPUTED
@@ -134,12 +143,32 @@ def test_the_user_can_keep_results_and_the_page_says_so(out, monkeypatch):
 
 
 def begin_training(out):
-    set_time_limit(0)
-    try:
-        with pytest.raises(OutOfTime):
-            statuses(out)
-    finally:
-        set_time_limit(None)
+    with pytest.raises(OutOfTime):
+        statuses(out, None, None, time.time())
+
+
+def test_a_record_has_the_seconds_of_all_its_slices(tmp_path, monkeypatch):
+    ticks = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: 100.0 * next(ticks), time=time.time)
+    for module in ("reit_core.training.loop", "reit_audit.resuming"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    for slices in itertools.count(1):  # noqa: B007
+        with suppress(OutOfTime):
+            study = tiny_study(tmp_path, None, None, time.time(), max_steps=4, eval_batch_size=2)
+            study.attack(study.train("vanilla"), "fgsm", 6)
+            break
+    training, attack = (record for _, record, _ in study.served.values())
+    assert slices == 6
+    assert training["seconds"] >= training["result"]["seconds"] * 3 / 4 >= 300
+    assert attack["seconds"] > 0
+
+
+def test_a_time_limit_reaches_no_other_training(tmp_path, digits):
+    study = open_study("x", profile="quick", time_limit="0s", out=tmp_path, **SMALL)
+    with pytest.raises(OutOfTime):
+        study.train("vanilla")
+    mine = train(digits_model(), digits.train, max_steps=2, out=tmp_path / "mine", device="cpu")
+    assert len(mine.history) == 1
 
 
 def test_an_unfinished_training_can_be_kept_too(tmp_path, monkeypatch):
@@ -158,7 +187,7 @@ def scale_the_start(monkeypatch, factor):
             weights *= factor
         return model
 
-    monkeypatch.setattr(models, "build_classifier", scaled)
+    monkeypatch.setattr(models, "build_classifier", Mock(side_effect=scaled))  # so it is no edit
 
 
 LAST_BIT = 1 + 2**-23
@@ -180,72 +209,84 @@ def test_a_start_that_differs_by_more_than_rounding_is_never_kept(out, monkeypat
     assert statuses(out, None, "all") == COMPUTED
 
 
-IDEA = """import reit_core, knobs
-def idea(model, settings):{comment}
-    reit_core.entangle(model.backbone.blocks[-1], std=knobs.std)
-    model.register_forward_hook(lambda module, x, logits: logits * {scale})
+NOTEBOOK = """import reit_core, parts
+SCALE = {scale}
+def scaled(logits):
+    return logits * SCALE
+def idea(model):{comment}
+    reit_core.entangle(model.backbone.blocks[-1], std=parts.STD)
+    model.backbone.patch_drop = parts.LateNoise()
+    model.register_forward_hook(lambda module, x, logits: scaled(logits))
 def shift(model, images, labels, eps):
-    return (images + knobs.step * eps).clamp(0, 1)
+    from search import walk
+    return walk(images, eps)
+def in_percent(value):
+    return {percent} * value
 def spread(model, images):
-    return model(knobs.source.data.test.images[: knobs.count] / 255).std().item()
+    return in_percent(model(images).std().item())
 """
+PARTS = """import torch
+STD, WARMUP = {std}, {warmup}
+class LateNoise(torch.nn.Module):
+    steps = 0
+    def forward(self, x):
+        self.steps += self.training
+        return x + torch.randn_like(x) if self.training and self.steps > WARMUP else x
+"""
+SEARCH = """STEPS = {steps}
+def walk(images, eps):
+    return (images + eps * sum(step > 150 for step in range(STEPS)) / 100).clamp(0, 1)
+"""
+# Each with its two values, and whether it must compute the training, attack and measurement again.
 EDITS = {
-    "comment": ["", "  # a remark"],
-    "scale": [1, 2],
-    "std": [0.3, 0.6],
-    "step": [1, -0.5],
-    "count": [3, 5],
-    "lr": [0.01, 0.02],
-    "queries": [10, 20],
+    "comment": ("", "  # a remark", [False, False, False]),
+    "queries": (10, 20, [False, False, False]),
+    "scale": (1, 2, [True, True, True]),
+    "std": (0.3, 0.6, [True, True, True]),
+    "warmup": (1000, 1, [True, True, True]),
+    "lr": (0.01, 0.02, [True, True, True]),
+    "optimiser": (None, lambda update, group: update, [True, True, True]),
+    "steps": (160, 240, [False, True, False]),
+    "percent": (1, 100, [False, False, True]),
 }
 
 
 @pytest.mark.slow
 def test_after_any_edits_the_old_store_gives_what_an_empty_one_gives(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
     def run(out, state):
-        (tmp_path / "idea.py").write_text(IDEA.format(**state))
-        knobs = SimpleNamespace(**state)
-        monkeypatch.setitem(sys.modules, "knobs", knobs)
-        mine = {}
-        exec(compile(IDEA.format(**state), str(tmp_path / "idea.py"), "exec"), mine)
-        knobs.source = study = tiny_study(out, **{k: state[k] for k in ("lr", "queries")})
+        for name, text in (("parts", PARTS), ("search", SEARCH)):
+            (tmp_path / f"{name}.py").write_text(text.format(**state))
+        if state["optimiser"]:
+            monkeypatch.setattr(muon, "_orthogonalised", state["optimiser"])
+        mine = {"__name__": "__main__"}
+        exec(NOTEBOOK.format(**state), mine)
+        study = tiny_study(out, optimizer="muon", **{k: state[k] for k in ("lr", "queries")})
         study.add_method("idea", mine["idea"])
         model = study.train("idea")
         attacked = study.attack(model, mine["shift"], 4).to_dict()
         found = model.record["result"]["weights"], attacked, study.measure(mine["spread"], model)
-        return found, statuses_of(study)
+        del sys.modules["parts"], sys.modules["search"]
+        return found, [status == "computed" for status in statuses_of(study)]
 
     chance, state = random.Random(0), {name: values[0] for name, values in EDITS.items()}
     before = run(tmp_path / "old", state)[0]
-    for number, name in enumerate(chance.sample(list(EDITS), len(EDITS))):
-        state[name] = EDITS[name][1]
-        found, done = run(tmp_path / "old", state)
-        if name in ("comment", "queries"):
-            assert (found, done) == (before, ["reused"] * 3)
-        else:
-            assert before != found == run(tmp_path / f"empty {number}", state)[0], name
-            assert (done[0] == "computed") == (name in ("scale", "std", "lr"))
+    for name in chance.sample(list(EDITS), len(EDITS)):
+        _, state[name], expected = EDITS[name]
+        found, computed = run(tmp_path / "old", state)
+        assert (computed, found != before) == (expected, any(expected)), name
+        if any(expected):
+            assert found == run(tmp_path / f"empty {name}", state)[0], name
         before = found
 
 
-def test_a_long_measurement_is_witnessed_by_its_beginning(out):
-    passes, shown = [], SimpleNamespace(images=1)
-
-    def long(model, images):
-        for _ in range(60):
-            passes.append(model(images[: shown.images]).sum().item())
-        return len(passes)
-
-    def status():
-        passes.clear()
-        study = tiny_study(out)
-        study.measure(long, study.train("reit"))
-        return statuses_of(study)[1]
-
-    assert [status(), status()] == ["computed", "reused"]
-    assert 0 < len(passes) < 60
-    shown.images = 2
-    assert status() == "computed"
+def test_an_edit_of_our_attacks_in_a_clone_trains_nothing_again(out, monkeypatch, capsys):
+    unreleased = {k: v for k, v in release.RELEASED.items() if k != "reit_audit/attacks/ball.py"}
+    monkeypatch.setattr(release, "RELEASED", unreleased)
+    assert statuses(out) == ["reused", "computed"]
+    assert "differs in reit_audit/attacks/ball.py" in capsys.readouterr().err
 
 
 def test_a_model_keeps_the_value_that_its_loop_had(tmp_path):
@@ -261,7 +302,7 @@ def test_a_model_keeps_the_value_that_its_loop_had(tmp_path):
         study.attack(trained[1], "clean", 2)
 
 
-def test_each_way_to_run_a_model_has_its_own_witness(out):
+def test_each_way_to_run_a_model_has_its_own_probe(out):
     study = tiny_study(out)
     model = study.train("reit")
     ways = [{"mode": "mean"}, {"inference": "token"}, {"gains": [9, 9]}, {"input_noise": 0.5}]
@@ -315,7 +356,7 @@ def test_a_methods_file_finds_what_lies_beside_it_or_in_the_working_folder(tmp_p
     assert Path.cwd() == tmp_path
 
 
-def test_code_counts_as_it_was_loaded_and_not_as_it_is_on_disk(tmp_path, monkeypatch):
+def test_a_file_that_was_edited_but_not_loaded_again_is_neither_version(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     text = "def scale(model):\n    model.register_forward_hook(lambda m, x, y: y * {})\n"
@@ -323,11 +364,13 @@ def test_code_counts_as_it_was_loaded_and_not_as_it_is_on_disk(tmp_path, monkeyp
     idea = importlib.import_module("idea")
     assert statuses(tmp_path, method=idea.scale) == COMPUTED
     (tmp_path / "idea.py").write_text(text.format(3))
-    assert statuses(tmp_path, method=idea.scale) == REUSED
-    # No word of the user's keeps the results of another function of their own.
+    assert statuses(tmp_path, method=idea.scale) == COMPUTED
+    # `keep` does not overrule the probe of a user's model.
     assert statuses(tmp_path, None, "all", method=importlib.reload(idea).scale) == COMPUTED
     (tmp_path / "idea.py").write_text("# as at first\n" + text.format(2))
     assert statuses(tmp_path, method=importlib.reload(idea).scale) == REUSED
+    (tmp_path / "idea.py").write_text("UNUSED = 1\n" + text.format(2))
+    assert statuses(tmp_path, None, "all", method=importlib.reload(idea).scale) == ["kept"] * 2
     del sys.modules["idea"]
 
 
@@ -342,7 +385,7 @@ def test_a_users_method_is_attacked_as_it_was_trained(tmp_path):
     trained = study.train("mine")
     assert statuses_of(study) == ["reused"]
     with trained.opened(study.device) as model:
-        assert model[2].num_batches_tracked == 2  # the witness's pass is not among them
+        assert model[2].num_batches_tracked == 2  # the probe's pass is not among them
         assert isinstance(model[0], nn.Hardtanh)
 
 
@@ -411,9 +454,9 @@ def test_copied_records_say_when_a_stage_has_a_new_revision(out, monkeypatch):
     study = tiny_study(out)
     study.train("reit")
     study.finish()
-    monkeypatch.setitem(witness.REVISIONS, "attack", 99)
+    monkeypatch.setitem(identity.REVISIONS, "attack", 99)
     assert not ShippedStudy.copied("test", out / "results", None).caveat()
-    monkeypatch.setitem(witness.REVISIONS, "layer", 99)
+    monkeypatch.setitem(identity.REVISIONS, "layer", 99)
     caveat = ShippedStudy.copied("test", out / "results", None).caveat()
     assert "code of the method is no longer" in caveat
 
@@ -465,7 +508,8 @@ def test_a_transfer_attack_is_stored_under_its_surrogate(tmp_path):
     def status(seed):
         study = tiny_study(tmp_path)
         model, surrogate = study.train("vanilla"), study.train("vanilla", seed)
-        result = study.attack(model, "transfer", 4, surrogates=[surrogate], steps=2)
+        result = study.attack(model, "transfer", 4, surrogates=[surrogate])
+        assert result.settings["steps"] == study.settings.audit_steps
         assert result.spent["gradients"] > 0 or result.accuracy == 0
         return statuses_of(study)[-1]
 

@@ -1,0 +1,151 @@
+"""When a stored result may be reused: only if its identity agrees with the present one.
+
+Beside the request, an identity holds the data, the weights and the content of all code that was
+not installed from a release. It makes no attempt to tell a harmless edit from a harmful one. Our
+released code counts by its revision numbers, and a seeded probe of the model can only refuse.
+"""
+
+import math
+import re
+import sys
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reit_core.runtime import release
+from reit_core.runtime.classifiers import classify
+from reit_core.runtime.devices import frozen, true_float32
+from reit_core.runtime.reach import Reach, instructions_digest, is_users
+from reit_core.runtime.seeds import digest, seeded
+
+# Raise a stage's number when a change to it alters what a seed gives. Stored results that depend
+# on that stage are then computed again.
+REVISIONS = {"layer": 1, "trainer": 1, "attack": 1, "worst case": 2}
+
+TOLERANCE = 1e-4  # relative. It allows for float32's rounding on another processor.
+FILES = "the edited files"
+
+# Each part is named as a message would name it, such as "the model's logits". A list of floats is
+# compared with the tolerance, and any other JSON value must be equal.
+Identity = dict[str, Any]
+
+
+def differences(stored: Identity, now: Identity) -> list[str]:
+    """The names of the files and the parts that disagree.
+
+    A part that only one of them has is not compared, so a result of an older release still counts.
+    """
+    files = stored.get(FILES, {}).items() ^ now[FILES].items() if FILES in now else ()
+    shared = (name for name in now if name in stored and name != FILES)
+    parts = [name for name in shared if not _agree(stored[name], now[name])]
+    return sorted({name for name, _ in files}) + parts
+
+
+def _agree(stored: Any, now: Any) -> bool:
+    if not (isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now)):
+        return bool(stored == now)
+    if all(type(value) is float for value in stored + now):
+        return math.dist(stored, now) <= TOLERANCE * math.hypot(*stored)
+    return all(map(_agree, stored, now))
+
+
+def revisions(*stages: str) -> Identity:
+    return {f"the revision of our {stage}": REVISIONS[stage] for stage in stages}
+
+
+def code_identity(things: Mapping[str, Any], ours: tuple[str, ...]) -> Identity:
+    """The user's functions and models by name, their files, and any edit of our folders `ours`.
+
+    A model counts without its weights.
+    """
+    identity, folders = {}, set(ours)
+    files: dict[Path, str] = {}
+    for name, thing in things.items():
+        is_model = isinstance(thing, nn.Module)
+        reach = Reach(thing.state_dict(keep_vars=True).values() if is_model else ())
+        try:
+            identity[name] = reach.of(thing)
+        except RuntimeError:  # too deep to follow, or a tensor without values: never reused
+            identity[name] = uuid.uuid4().hex
+        files |= reach.files
+        folders |= reach.packages
+    # By name and not by path, so that a folder may move.
+    named = {p.name: digest([files[q] for q in files if q.name == p.name]) for p in files}
+    return identity | {FILES: named | _our_edits(folders)}
+
+
+def _our_edits(folders: set[str]) -> dict[str, str]:
+    edits = {}
+    for name, text in release.our_files(*folders).items():
+        first = release.AT_IMPORT.get(name, b"")
+        # If the file has changed under this process, either version may be the one that runs.
+        is_in_doubt = first != text and release.bare_digest(first) != release.bare_digest(text)
+        patches = _patches(name, text, is_in_doubt)
+        if release.edit_of(name, text) or is_in_doubt or patches:
+            versions = [release.bare_digest(each) for each in (first, text)]
+            edits[name] = digest(versions, patches)
+    return edits
+
+
+def _patches(file: str, text: bytes, is_in_doubt: bool) -> list[str]:
+    """The functions and numbers that a program has put in the place of ours, in memory."""
+    module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    variables = getattr(sys.modules.get(module), "__dict__", {})
+    classes = [v for v in variables.values() if isinstance(v, type) and v.__module__ == module]
+    members = [value for each in (variables, *map(vars, classes)) for value in each.values()]
+    found = [Reach().of(value) for value in members if callable(value) and is_users(value)]
+    if is_in_doubt:  # a reload gives a new spec, and IPython's autoreload new instructions
+        found += [instructions_digest(f.__code__) for f in members if isinstance(f, FunctionType)]
+        found.append(str(id(variables.get("__spec__"))))
+    numbers = _numbers(text)
+    return found + [
+        f"{k} {variables[k]}" for k in numbers if variables.get(k, numbers[k]) != numbers[k]
+    ]
+
+
+@cache
+def _numbers(text: bytes) -> dict[str, float]:
+    lines = re.findall(r"^([A-Z_]+) = (\d[\d_]*\.?\d*(?:e-?\d+)?)\s*(?:#.*)?$", text.decode(), re.M)
+    return {name: float(value) for name, value in lines}
+
+
+def probe(model: nn.Module, x: Tensor) -> tuple[list[float], list[float]]:
+    """Sketches of the seeded logits and of an input gradient, which is zero if there is none.
+
+    The model and the generators are left as they were.
+    """
+    with frozen(model), true_float32(x.device), seeded("witness", model=model):
+        with torch.enable_grad(), suppress(RuntimeError, TypeError):
+            point = x.clone().requires_grad_()
+            logits = classify(model, point)
+            (gradient,) = torch.autograd.grad((logits[:, -1] - logits[:, 0]).sum(), point)
+            return sketch(logits), sketch(gradient)
+        with torch.no_grad():
+            return sketch(classify(model, x)), sketch(torch.zeros_like(x))
+
+
+def start_identity(weights: Mapping[str, Tensor]) -> Identity:
+    """One seed gives weights whose last bit differs between processors, so they are sketched."""
+    floats = [weights[name] for name in sorted(weights) if weights[name].is_floating_point()]
+    return {
+        "the starting weights": sketch(*floats),
+        "a tensor of the starting weights": [sketch(each, length=3) for each in floats],
+    }
+
+
+def sketch(*tensors: Tensor, length: int = 8) -> list[float]:
+    """A few random projections of all the values. Sketches differ about as much as the values."""
+    generator, total = torch.Generator().manual_seed(0), torch.zeros(length).double()
+    for tensor in tensors:
+        values = tensor.detach().cpu().double().flatten().nan_to_num(0, 0, 0)
+        values = values * (torch.rand(len(values), generator=generator, dtype=torch.float32) - 0.5)
+        total += F.pad(values, (0, -len(values) % length)).view(-1, length).sum(0)
+    return [float(f"{value:.7g}") for value in total.tolist()]

@@ -1,0 +1,268 @@
+"""A digest of a user's functions and objects, with all the code and values that they reach.
+
+Functions are read as they are loaded, because their file may have been edited since. A library
+counts by its name alone, and so does this project, whose edits identity.py adds.
+"""
+
+import dis
+import inspect
+import json
+import random
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from importlib import metadata
+from itertools import takewhile
+from numbers import Number
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reit_core.runtime.release import PACKAGES, bare_digest
+from reit_core.runtime.seeds import Stream, digest
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_TORCH_KEEPS = vars(nn.Module()).keys()  # in every module: its children, tensors, hooks and mode
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+
+
+class Reach:
+    """`of(value)` gives the digest, and notes the user's files and our packages on its way."""
+
+    def __init__(self, apart: Iterable[Tensor] = ()) -> None:
+        """The values of the tensors in `apart` are left out."""
+        self.files: dict[Path, str] = {}
+        self.packages: set[str] = set()
+        # We seed the global generators, so their present state decides nothing.
+        seeded = torch.default_generator, random.seed.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+        self._seen = {id(each): (n, each) for n, each in enumerate([*seeded, *apart])}
+
+    def of(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, float, complex, str):
+            return repr(value)
+        if type(value) is tuple:
+            return digest([*map(self.of, value)])
+        if id(value) not in self._seen:
+            self._seen[id(value)] = len(self._seen), value  # held, so that its id stays its own
+            return digest(self.of(tuple(self._parts(value))))
+        return f"again {self._seen[id(value)][0]}"
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, ModuleType):
+            return self._namespace(value.__name__, vars(value))
+        if isinstance(value, nn.Module):
+            return self._network(value)
+        if hasattr(type(value), "__fingerprint__"):
+            return type(value), value.__fingerprint__()
+        return _contents(value)
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        code, variables, closure = function.__code__, function.__globals__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                closure[name] = cell.cell_contents
+        if not self._is_the_users(variables.get("__name__", ""), variables):
+            return (yield from (code.co_qualname, vars(function).get("__wrapped__", closure)))
+        yield instructions_digest(code), function.__defaults__, function.__kwdefaults__
+        yield vars(function)
+        steps = list(_instructions(code))
+        for place, step in enumerate(steps):
+            if step.opname in _LOADS:
+                following = takewhile(_reads_an_attribute, steps[place + 1 :])
+                scope = closure if "DEREF" in step.opname else variables
+                yield self._followed(scope.get(step.argval), [each.argval for each in following])
+                if step.argval in ("globals", "eval", "exec"):  # it may read anything
+                    yield [v for k, v in variables.items() if k[0] != "_" and _is_plain(v)]
+            elif step.opname == "IMPORT_NAME":
+                level, names = (each.argval for each in steps[place - 2 : place])
+                with suppress(ImportError):
+                    yield __import__(step.argval, variables, None, names, level)
+
+    def _followed(self, value: Any, attributes: list[str]) -> Any:
+        """Of `config.steps`, only the steps count. A list that is only appended to is a log."""
+        for name in attributes:
+            held = getattr(value, "__dict__", {})
+            if type(value) is list and name in ("append", "extend"):
+                return None
+            if isinstance(value, ModuleType) and not self._is_the_users(value.__name__, held):
+                break
+            if isinstance(value, type) or name not in held:
+                break
+            value = held[name]
+        return value
+
+    def _class(self, kind: type) -> Iterator[Any]:
+        """A library's class counts by its name, unless a user has put a function into it."""
+        yield kind.__name__
+        for base in kind.__mro__:
+            if self._is_the_users(base.__module__, {}) or any(map(is_users, vars(base).values())):
+                yield [(k, v) for k, v in vars(base).items() if callable(v) or not _is_pythons(k)]
+            elif is_users(kind):
+                yield base.__name__
+
+    def _namespace(self, name: str, variables: Mapping[str, Any]) -> Iterable[Any]:
+        if not self._is_the_users(name, variables):
+            return [name]
+        return [(key, value) for key, value in variables.items() if not _is_pythons(key)]
+
+    def _network(self, module: nn.Module) -> Iterator[Any]:
+        held, is_own = vars(module), is_users(type(module))
+        yield type(module), held.get("training"), getattr(module, "code", None)  # if it is traced
+        for name, tensor in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers("", False),
+        ):
+            yield name, tensor, tensor.requires_grad
+        yield from module.named_children()
+        hooks = (
+            held[key].values() for key in held if key in _TORCH_KEEPS and key.endswith("hooks")
+        )
+        yield [hook for kind in hooks for hook in kind if home(hook) not in PACKAGES]
+        if hasattr(module, "__fingerprint__"):
+            return (yield module.__fingerprint__())  # type: ignore[operator]
+        for name in sorted(held.keys() - _TORCH_KEEPS):
+            value: Any = held[name]
+            if isinstance(value, Stream):  # another processor calibrates σ to other last digits
+                settings = vars(value.settings).values()  # type: ignore[attr-defined]
+                yield value.mode, [f"{v:.4g}" if type(v) is float else v for v in settings]  # type: ignore[attr-defined]
+            elif value is None or isinstance(value, _GENERATORS) or home(value) == "reit_core":
+                continue  # we seed the generators, and our own objects hold the latest draw
+            elif is_own or is_users(value) or (name[0] != "_" and _is_plain(value)):
+                yield name, value
+
+    def _is_the_users(self, module: str, variables: Mapping[str, Any]) -> bool:
+        """Also notes where the code lies. A script, like a notebook, does not count whole."""
+        package = module.partition(".")[0]
+        if package in PACKAGES:
+            self.packages.add(package)
+        elif package in _installed_from_source():
+            self.files[Path(package)] = _installed_from_source()[package]
+        if _is_installed(package):
+            return False
+        if package != "__main__" and (file := variables.get("__file__")):
+            with suppress(OSError):
+                self.files[Path(file)] = bare_digest(Path(file).read_bytes())
+        return True
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    """What pickle would store of an object."""
+    if isinstance(value, Tensor):
+        return [digest(value.dequantize() if value.is_quantized else value.to_dense())]
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return str(value.dtype), value.shape, value.tobytes()
+    if isinstance(value, bytes):
+        return [digest(torch.from_numpy(np.frombuffer(value, np.uint8).copy()))]
+    if isinstance(value, torch.device):  # a result may move between processors
+        return []
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if type(value) in (list, dict):
+        return value.items() if isinstance(value, dict) else value
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, cached_property):
+        return [value.func]
+    if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):  # as staticmethod is
+        return type(value), value.__wrapped__
+    if inspect.ismethod(value):
+        return value.__func__, value.__self__
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # a lock, an open file or a connection, which fail in many ways
+        return type(value), getattr(value, "__dict__", None)
+    return type(value), *(list(part) if isinstance(part, Iterator) else part for part in reduced)
+
+
+def home(value: Any) -> str:
+    """The top package that defines a function or a class, or else the value's class."""
+    while isinstance(value, partial | staticmethod | classmethod) or inspect.ismethod(value):
+        value = value.func if isinstance(value, partial) else value.__func__
+    if isinstance(value, FunctionType):  # a decorator of torch's may be round a user's function
+        namespaces = (getattr(f, "__globals__", {}) for f in (inspect.unwrap(value), value))
+        packages = (each.get("__name__", "").partition(".")[0] for each in namespaces)
+        return min(packages, key=_is_installed)
+    kind = value if isinstance(value, type) else type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if package in sys.modules and package != "builtins":
+        return package
+    # The class is compiled, or comes from a file that was run and not imported.
+    return next((home(v) for v in vars(kind).values() if isinstance(v, FunctionType)), "builtins")
+
+
+def is_users(value: Any) -> bool:
+    return not _is_installed(home(value))
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Number | str | tuple | Tensor | FunctionType | partial | type)
+
+
+def _is_pythons(name: str) -> bool:
+    """Such as `__doc__`, or the cache of an abstract class."""
+    return name.startswith(("__", "_abc_"))
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    if package in (*PACKAGES, "torch", "numpy", "builtins", *sys.builtin_module_names):
+        return True
+    if package.startswith("namedtuple_"):  # where Python compiles the methods of one
+        return True
+    found = getattr(sys.modules.get(package), "__dict__", {})
+    place = Path(found.get("__file__") or next(iter(found.get("__path__", ())), ""))
+    is_standard = place.is_relative_to(sysconfig.get_path("stdlib"))
+    is_library = is_standard or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+    return is_library and package != "__main__"
+
+
+@cache
+def _installed_from_source() -> dict[str, str]:
+    """A digest of each package that pip copied from a folder or a repository, and no release."""
+    found: dict[str, str] = {}
+    for package in metadata.distributions():
+        origin = json.loads(package.read_text("direct_url.json") or "{}")
+        if {"dir_info", "vcs_info"} & origin.keys() and "conda" not in str(
+            package.read_text("INSTALLER")
+        ):
+            files = [file for file in package.files or () if file.suffix == ".py" and file.hash]
+            content = digest([file.hash.value for file in files if file.hash])
+            found |= {file.parts[0].removesuffix(".py"): content for file in files}
+    return found
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of a function, and then of the functions inside it."""
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.hasconst:
+            yield step._replace(argval=code.co_consts[step.arg or 0])
+        elif step.opname != "EXTENDED_ARG":
+            yield step
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _reads_an_attribute(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def instructions_digest(code: CodeType) -> str:
+    """Comments, docstrings and line numbers are not among a function's instructions."""
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return value.co_varnames, value.co_argcount, value.co_exceptiontable.hex()
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    return digest(shown(code), [(step.opname, shown(step.argval)) for step in _instructions(code)])

@@ -1,0 +1,65 @@
+"""Which of this project's own files differ from the ones that were released.
+
+release.json lists the released files, for which the revision numbers vouch. It travels with the
+code, so a wheel, a clean clone and a `git pull` show no edit, and an edit shows whether or not it
+is committed. `python tools/vouch.py` writes it.
+"""
+
+import ast
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+
+PACKAGES = ("reit_core", "reit_audit", "reit_study")
+ROOT = Path(__file__).parents[2]
+MANIFEST = Path(__file__).with_name("release.json")
+# For each file, the digests of its text and of its bare code. The first spares us parsing it.
+RELEASED: dict[str, list[str]] = json.loads(MANIFEST.read_bytes())
+
+
+def bare_code(source: str | bytes) -> str:
+    """Code without its comments, docstrings and layout, none of which change a result."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        is_definition = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if is_definition and ast.get_docstring(node):  # type: ignore[arg-type]
+            del node.body[0]  # type: ignore[attr-defined]
+    return ast.unparse(tree)
+
+
+@cache
+def text_digest(text: bytes) -> str:
+    return hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+@cache
+def bare_digest(text: bytes) -> str:
+    try:
+        return text_digest(bare_code(text).encode())
+    except (SyntaxError, ValueError):  # a compiled module, or a file in the middle of an edit
+        return text_digest(text)
+
+
+def our_files(*folders: str) -> dict[str, bytes]:
+    """The text of each module in these folders, by its path from the root."""
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("[!.]*.py"))
+    modules = (path for path in paths if path.stem.isidentifier())  # no editor's backups
+    return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in modules}
+
+
+def manifest() -> dict[str, list[str]]:
+    """What release.json would hold for the files as they are."""
+    files = sorted(our_files(*PACKAGES).items())
+    return {name: [text_digest(text), bare_digest(text)] for name, text in files}
+
+
+def edit_of(name: str, text: bytes) -> str | None:
+    """A digest of the file's code, or None if that is the released code."""
+    released = RELEASED.get(name, ())
+    is_released = text_digest(text) in released or bare_digest(text) in released
+    return None if is_released else bare_digest(text)
+
+
+# A file may be edited while a process runs on with the code that it loaded earlier.
+AT_IMPORT = our_files(*PACKAGES)
