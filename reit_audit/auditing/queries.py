@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from reit_audit.comparison import accuracy
 from reit_audit.results import Result
 
-_LINES = {"square": ("stock Square", "--"), "query_adaptive": ("adaptive", "-")}
+_LINES = {"square": ("stock Square", "--"), "query_adaptive": ("adaptive black-box", "-")}
 _MARKERS = "os^Dv"
 
 
@@ -37,7 +37,7 @@ def query_figure(curve: pd.DataFrame, caption: str = "") -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     handles = axes.get_lines()
     by_attack = [*handles[::2], *handles[1::2]]  # a column for each
-    figure.legend(handles=by_attack, loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    figure.legend(handles=by_attack, loc="outside upper center", ncols=2, frameon=False, fontsize=8)
     if caption:
         figure.supxlabel(textwrap.fill(caption, 84), fontsize=7, color="0.35", parse_math=False)
     return figure

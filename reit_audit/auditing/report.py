@@ -1,5 +1,6 @@
 """What `audit` returns: the results, and their answer as text, tables, a figure and a page."""
 
+import base64
 import io
 import os
 import textwrap
@@ -14,11 +15,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from reit_audit.attacks.catalog import ATTACKS
-from reit_audit.auditing import page
 from reit_audit.auditing.queries import query_figure, rendered
 from reit_audit.auditing.sentences import Contest, alone, listed
 from reit_audit.comparison import accuracy
 from reit_audit.escaping import csv_text, latex_table
+from reit_audit.pages import render
 from reit_audit.results import Estimate, Result
 from reit_audit.verdicts import has_learned
 from reit_core.runtime.outputs import Outputs
@@ -82,7 +83,7 @@ class AuditReport:
         models = [
             f"{roles[key]}: {about[f'{key}_model']}." for key in roles if f"{key}_model" in about
         ]
-        bound = f"{255 * eps:.4g}/255 in L∞" if about["norm"] == "Linf" else f"{eps:.4g} in L2"
+        bound = radius(eps, str(about["norm"]))
         return (
             f"{' '.join(models)} Data: {about['data']}, {about['images']:,} images. ε = {bound}, "
             f"with {about['queries']:,} queries and {about['steps']:,} gradient steps."
@@ -131,18 +132,26 @@ class AuditReport:
                 return rendered(self.figure(), "pdf")
             case ".npz":
                 return self._images()
-        return page.document(self.title, self._repr_html_())
+        return self._html(in_notebook=False)
 
     def _repr_html_(self) -> str:
-        return page.article(
-            self.title,
-            self.caption,
-            self._answer,
-            _cells(self._accuracies, ".1f"),
-            _cells(self._gains, "+.1f"),
-            self.curve,
-            self.warnings,
-            self.method,
+        return self._html(in_notebook=True)
+
+    def _html(self, in_notebook: bool) -> str:
+        headline, lines, closing = self._answer
+        return render(
+            Path(__file__).with_name("audit.html"),
+            in_notebook=in_notebook,
+            title=self.title,
+            caption=self.caption,
+            headline=headline,
+            lines=lines,
+            closing=closing,
+            warnings=self.warnings,
+            accuracies=_cells(self._accuracies, ".1f"),
+            gains=_cells(self._gains, "+.1f"),
+            picture=base64.b64encode(rendered(query_figure(self.curve), "png")).decode(),
+            method=self.method,
         )
 
     def __repr__(self) -> str:
@@ -233,6 +242,13 @@ class AuditReport:
             "for an attack to take. Check the order of the classes, and that the model does its "
             "own normalising."
         ]
+
+
+def radius(eps: float, norm: str) -> str:
+    """A bound as papers write it: "8/255 in L∞", "0.3 in L∞" or "0.5 in L2"."""
+    in_levels = norm == "Linf" and len(f"{255 * eps:.6g}/255") < len(f"{eps:.6g}")
+    size = f"{255 * eps:.6g}/255" if in_levels else f"{eps:.6g}"
+    return f"{size} in {'L∞' if norm == 'Linf' else norm}"
 
 
 def _cells(columns: dict[str, dict[str, Estimate]], spec: str) -> pd.DataFrame:

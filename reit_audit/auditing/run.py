@@ -19,7 +19,7 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.auditing.duration import announce, pace_of
 from reit_audit.auditing.queries import query_curve
-from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport
+from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport, radius
 from reit_audit.callables import as_module
 from reit_audit.combining import worst_case
 from reit_audit.defences import PixelNoise, disagreement, error_rate, match_strength
@@ -283,12 +283,10 @@ def _strongest(by_budget: Mapping[int, dict[str, Result]]) -> dict[str, Result]:
 
 
 def _method(adaptive: Result, effort: _Effort) -> list[str]:
-    bound = f"each pixel by {255 * adaptive.eps:.3g}/255"
-    if adaptive.norm == "L2":
-        bound = f"an image by {adaptive.eps:.3g} in L2"
     through_baseline = " and through the baseline too" if "transfer" in adaptive.settings else ""
     sentences = [
-        f"There are {len(adaptive.correct):,} images, and an attacker may change {bound}.",
+        f"An attacker may change an image by {radius(adaptive.eps, adaptive.norm)}. Pixels run "
+        "from 0 to 1.",
         "Stock Square (`square`) is the attack as published. It repaints random squares, keeps "
         f"those that lower the right class's score, and has {effort.queries:,} queries an image.",
         "The adaptive black-box attack (`query_adaptive`) takes, for each image, the worst of "

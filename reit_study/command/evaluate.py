@@ -16,7 +16,6 @@ from reit_core.runtime.seeds import digest
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
 from reit_study.command.attacking import BUILT_IN as BUILT_IN
 from reit_study.command.attacking import bound_of, data_for_classifier, output_folder, settings_of
-from reit_study.report.tables import show
 
 
 def evaluate_command(args: Namespace) -> None:
@@ -81,7 +80,7 @@ def _as_text(results: dict[str, Result], data_name: str, radius: str) -> str:
     for name, result in results.items():
         cells = [
             ATTACKS[name].label,
-            show(accuracy(result)),
+            f"{accuracy(result):.1f}",
             f"{result.spent.get('queries', 0):,.0f}",
             f"{100 * result.persistent_accuracy:.1f}",
         ]

@@ -77,7 +77,8 @@ def test_the_page_is_one_file_and_keeps_a_users_text_as_text(report, tmp_path):
     assert report._repr_html_() in page
     assert "<b>" not in page
     assert "&lt;b&gt;mine&lt;/b&gt; &amp; $x$" in page
-    assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"]
+    assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
+    assert "(<code>adaptive</code>)" in page
     assert f"<td>{report.table.loc['adaptive', 'defended']:.1f}<small>" in page
     assert re.search(r"Square takes one lucky miss.*Found for: defended, pixel noise", page)
     assert "Read the warnings" not in report.answer
@@ -90,7 +91,7 @@ def test_the_tables_and_the_figure_name_the_models_the_data_and_the_bound(report
     assert list(about) == ["'=<b>my_$1", "Sequential", "grey 100%", EPS, "Linf"]
     latex = report.save(tmp_path / "a.tex").read_text("ascii")
     assert r"my\_\$1. Baseline: Sequential. Data: grey 100\%, 200 images" in latex
-    assert "7.65/255" in latex
+    assert "= 0.03 in L" in latex
     assert f"white-box & {report.table.loc['adaptive', 'baseline']:.1f} " in latex
     assert "grey 100%" in report.figure().get_supxlabel().replace("\n", " ")
     pdf = report.save(tmp_path / "a.pdf").read_bytes()
