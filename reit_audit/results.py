@@ -95,6 +95,10 @@ class Result:
     marks: str = field(default="", repr=False)  # of every image and label, against a false pairing
     # For each image, 1 if the attack handed back the clean image. None if that was not recorded.
     unchanged: list[int] | None = field(default=None, repr=False)
+    # For a worst case: its attacks in the order of their turns. Each has the "attack", the number
+    # of "images" that it met, its "queries" and "gradients" (means over all images), and "left":
+    # for each image, the draws that are right after this attack and all before it.
+    turns: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
     def outcomes(self) -> NDArray[np.float64]:
@@ -130,7 +134,7 @@ class Result:
         correct = self.correct[:count]
         marks = self.marks[: MARK * len(correct)]
         unchanged = None if self.unchanged is None else self.unchanged[:count]
-        return replace(self, correct=correct, marks=marks, unchanged=unchanged)
+        return replace(self, correct=correct, marks=marks, unchanged=unchanged, turns=[])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON. `Result(**values)` reads them back."""
