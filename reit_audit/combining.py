@@ -39,6 +39,7 @@ def worst_case(results: Iterable[Result], name: str = "adaptive") -> Result:
         distance=strongest.distance,  # the results hold no distance for each image
         adversarial=None,
         unchanged=None,
+        turns=[],
         warnings=list(results[0].warnings),
         checks=list(results[0].checks),
         spent={key: sum(r.spent.get(key, 0) for r in results) for key in results[0].spent},

@@ -15,7 +15,9 @@ from reit_audit.target import Target
 from reit_core.runtime.seeds import seeded
 
 COMPARED_IMAGES, DIRECTIONS = 8, 16
-SMALLEST_STEP = 2 / 255  # crosses the steps of 8-bit rounding
+# The smallest step crosses those of 8-bit rounding. Above the largest, plain curvature looks like
+# masking: Wong's MNIST model has a cosine of 0.99 at 4/255, and under 0.9 at half its ε of 0.3.
+SMALLEST_STEP, LARGEST_STEP = 2 / 255, 4 / 255
 # Thresholds on the cosine between the gradient and a finite difference. On a linear model, an
 # attack's effect shrinks about in proportion to it. They are strict, because a false alarm only
 # costs one more attack.
@@ -26,7 +28,6 @@ FAULTS = ("absent", "not finite", "zero", "misleading")
 class Finding(NamedTuple):
     word: str  # "sound", "doubtful", or one of FAULTS
     detail: str  # completes "The input gradient ..."
-    sketch: tuple[float, ...] = ()  # always empty; callers may still unpack three fields
 
 
 def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
@@ -47,7 +48,7 @@ def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
             flat &= (_gradient(target, x, pairs) == 0).flatten(1).all(1)
         if flat.any():
             return Finding("zero", f"is zero on {int(flat.sum())} of {len(x)} images")
-        step = max(ball.per_pixel(x) / 2, SMALLEST_STEP)
+        step = min(max(ball.per_pixel(x) / 2, SMALLEST_STEP), LARGEST_STEP)
         cosine = _cosine(target, x[:COMPARED_IMAGES], pairs[:COMPARED_IMAGES], step)
     if cosine is None:
         return Finding("doubtful", "could not be compared with a finite difference")

@@ -7,24 +7,15 @@ of their own, because `seeded(..., model=model)` finds them as it finds any othe
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from reit_core.acceleration.fast_pass import FastPass, wants_compile, wants_float16, wants_tf32
+from reit_core.acceleration.fast_pass import FastPass, wants_compile
 from reit_core.method.modes import expectations, mean_mode, token_mode
 from reit_core.method.sampler import entangled_layers
 
 Pass = Callable[[Tensor], Tensor]  # from images to logits
-
-
-class SearchPasses(NamedTuple):
-    """Faster passes for the attacks' searches. None stands for the model's own pass."""
-
-    exact: Pass | None = None
-    coarse: Pass | None = None  # in reduced precision, for the attacks that allow it
-    precision: str = "float32"  # of `coarse`
 
 
 def is_entangled(model: nn.Module) -> bool:
@@ -49,17 +40,3 @@ def search_pass(
 ) -> Pass | None:
     """The faster pass that `evaluate`'s argument `compile` asks for. None is the model's own."""
     return FastPass(model, batch_size) if wants_compile(compile, device) else None
-
-
-def search_passes(
-    model: nn.Module, batch_size: int, device: torch.device, compile: bool | None, precision: str
-) -> SearchPasses:
-    """The passes that `evaluate`'s arguments `compile` and `search_precision` ask for."""
-    if not wants_compile(compile, device):
-        return SearchPasses()
-    exact = FastPass(model, batch_size)
-    if wants_float16(precision, device):
-        return SearchPasses(exact, FastPass(model, batch_size, autocast=torch.float16), "float16")
-    if wants_tf32(precision, device):
-        return SearchPasses(exact, FastPass(model, batch_size, tf32=True), "tf32")
-    return SearchPasses(exact)

@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
+from reit_audit.attacks.adaptive import GRADIENT_PARTS
 from reit_audit.attacks.catalog import ATTACKS, Attack
-from reit_audit.results import Result, paired_difference
+from reit_audit.comparison import percent
+from reit_audit.results import Result, paired_difference, points
 from reit_audit.session import Session
 
 SANITY_IMAGES = 128
@@ -15,31 +19,64 @@ GRADIENT_ATTACKS = ("fgsm", "mifgsm", "pgd", "pgd20", "eot_pgd", "eot_pgd20", "e
 TOLERANCE = 0.01  # a check fails only if its whole interval lies beyond this
 
 
-def audit_checks(session: Session, audit: dict[str, Result]) -> list[dict[str, Any]]:
-    """Vary EoT-APGD on the first images. Going from half its effort to all should change little."""
-    if "eot_apgd" not in audit:
+def audit_checks(session: Session, results: dict[str, Result]) -> list[dict[str, Any]]:
+    """Vary `adaptive`'s gradient attacks on the first images, and add the passes to its `spent`."""
+    adaptive, count = results["adaptive"], min(SANITY_IMAGES, session.images.count)
+    turns = [turn for turn in adaptive.turns if turn["follows_gradient"]]
+    if not turns:
         return []
-    count = min(SANITY_IMAGES, session.images.count)
-    full = audit["eot_apgd"].head(count)
+    by_gradients = _after(adaptive, turns[-1])
+    reruns: list[Result] = []
 
-    def varied(eps: float, **changes: int) -> Result:
-        settings = {"eot_apgd": full.settings | changes}
-        return session.run("eot_apgd", eps, settings, count)["eot_apgd"]
+    def rerun(eps: float, **settings: dict[str, Any]) -> Result:
+        attacks = ATTACKS | {"check": Attack("sanity check", parts=tuple(settings))}
+        reruns.append(replace(session, attacks=attacks).run("check", eps, settings, count)["check"])
+        return reruns[-1]
 
-    clean = session.run("clean", 0, {"clean": {}}, count)["clean"]
-    zero = paired_difference(varied(0, steps=1, draws=1), clean)
+    clean = session.run("clean", 0, {}, count)["clean"]
+    reruns += session.run("eot_apgd", 0, {"eot_apgd": {"steps": 1, "draws": 1}}, count).values()
+    zero = paired_difference(reruns[0], clean)
     pixels = session.images.read(0, 1)[0].numel()
     large_eps = LARGE_EPS * (1 if session.norm == "Linf" else math.sqrt(pixels))
-    large = varied(large_eps, draws=1).estimate
-    checks = [
+    large = rerun(large_eps, eot_apgd=adaptive.settings["eot_apgd"] | {"draws": 1}).estimate
+    halves = {
+        part: _halved(adaptive.settings[part])
+        for part in GRADIENT_PARTS
+        if part in adaptive.settings
+    }
+    effort = "steps and draws" if session.target.random else "steps"
+    further = paired_difference(rerun(adaptive.eps, **halves), by_gradients.head(count))
+    others = paired_difference(by_gradients, _after(adaptive, adaptive.turns[-1]))
+
+    passes = sum(each.spent[key] for each in reruns for key in ("queries", "selection", "scoring"))
+    adaptive.spent["checks"] = round(passes * count / session.images.count, 2)
+    return [
         _check("ε = 0 gives clean accuracy", "difference", zero, zero.high < -TOLERANCE),
         _check(f"ε = {large_eps:.3g} leaves about nothing", "accuracy", large),
+        _check(f"twice the {effort} changes little", "further drop", further),
+        _check("the other attacks add little to the gradient attacks", "further drop", others),
     ]
-    for effort in ("steps", "draws") if session.target.random else ("steps",):
-        half = varied(full.eps, **{effort: max(full.settings[effort] // 2, 1)})
-        name = f"twice the {effort} changes little"
-        checks.append(_check(name, "further drop", paired_difference(half, full)))
-    return checks
+
+
+def _halved(settings: dict[str, int]) -> dict[str, int]:
+    """Half the steps and draws, and next to nothing of the mean field's Square."""
+    halves = {key: max(value // 2, 1) for key, value in settings.items()}
+    return (
+        halves | {"targets": settings["targets"], "n_queries": 1} if "targets" in halves else halves
+    )
+
+
+def lowered_by(worst_case: Result, part: str) -> bool:
+    """Whether a part of a worst case clearly lowered what the attacks before it had left."""
+    return any(
+        paired_difference(_after(worst_case, before), _after(worst_case, turn)).low > TOLERANCE
+        for before, turn in pairwise(worst_case.turns)
+        if turn["attack"] == part
+    )
+
+
+def _after(worst_case: Result, turn: dict[str, Any]) -> Result:
+    return replace(worst_case, correct=turn["left"])
 
 
 def query_check(
@@ -56,6 +93,5 @@ def query_check(
 
 def _check(name: str, quantity: str, estimate: Any, also_fails: bool = False) -> dict[str, Any]:
     passed = estimate.low <= TOLERANCE and not also_fails
-    value, low, high = (100 * part for part in estimate)
-    detail = f"{quantity} {value:.1f} points [{low:.1f}, {high:.1f}]"
+    detail = f"{quantity} {points(percent(estimate), '.1f')}"
     return {"check": name, "passed": bool(passed), "detail": detail}

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reit_audit.attacks.adaptive import Turn, plan_turns
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS, Attack
+from reit_audit.attacks.turns import Standing
 from reit_audit.gradients import Finding
 from reit_audit.images import Chunk, Images, marks
-from reit_audit.reit import Pass, SearchPasses
+from reit_audit.reit import Pass
 from reit_audit.results import MARK, Result
 from reit_audit.resuming import Tensors, attack_folder, stored
+from reit_audit.scoring import score_one_by_one, shares_draws
 from reit_audit.suitability import check_bound
 from reit_audit.target import Target
 from reit_core.runtime import ranks
@@ -24,21 +27,24 @@ from reit_core.runtime.progress import Gauge, progress_bar
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.witness import revisions
 
-# Square drops each image that it breaks. Starting with more keeps the batches full.
-SQUARE_BATCHES = 4
+# Square and the worst cases drop each image that they break. Starting with several batches of
+# images keeps the batches full.
+FULL_BATCHES = 4
 OWN_ATTACK_PASSES = 100  # a guess, used only by the progress bar
 SPENDING = ("queries", "gradients", "selection", "scoring")
+STANDING = ("images", "unbroken", "clean_leads")  # what one turn hands to the next
 Settings = Mapping[str, dict[str, Any]]
 
 
 @dataclass
 class _Run:
-    """Attacks that go through the images together, because a worst case chooses between them."""
+    """Attacks that go through the images together, because a worst case takes up their images."""
 
     ball: Ball
     settings: Settings
     singles: list[str]
-    worst_cases: dict[str, list[str]]  # each with its candidates, of which "clean" is the first
+    worst_cases: dict[str, list[str]]  # each with the attacks of this run whose images it takes up
+    turns: dict[str, list[Turn]]  # of each worst case
     folders: dict[str, Path] = field(default_factory=dict)  # empty without `out`
 
 
@@ -46,8 +52,8 @@ class _Run:
 class Session:
     """One model and its images.
 
-    Every seed follows from the attack's name and the chunk, so an attack's result does not depend
-    on which other attacks run, or on how many ranks share the work.
+    Every seed follows from the attack's name and the chunk, so a single attack's result does not
+    depend on which other attacks run, and no result on how many ranks share the work.
     """
 
     target: Target
@@ -61,21 +67,19 @@ class Session:
     norm: str = "Linf"
     attacks: Mapping[str, Attack] = field(default_factory=lambda: ATTACKS)
     gradient: Finding | None = None
-    search_passes: SearchPasses = field(default_factory=SearchPasses)
     search_pass: Pass | None = None
     reshaped_scores: bool = False  # whether the scores lead away from the decision boundary
 
     def run(self, name: str, eps: float, settings: Settings, count: int) -> dict[str, Result]:
-        """One attack's result on the first `count` images; for a worst case, its parts' too."""
+        """One attack's result on the first `count` images, under its name."""
         return self.run_together([name], eps, settings, count)
 
     def run_together(
         self, names: Sequence[str], eps: float, settings: Settings, count: int
     ) -> dict[str, Result]:
-        """The same for several attacks. `adaptive` chooses between all of the bounded ones."""
-        asked = list(dict.fromkeys(part for name in names for part in (*self.parts(name), name)))
-        run = self._plan(asked, Ball(eps, self.norm), {"clean": {}, **settings})
-        size = max(map(self._chunk_size, run.singles))
+        """The same for several attacks. `adaptive` takes up the images of all the bounded ones."""
+        run = self._plan(list(names), Ball(eps, self.norm), {"clean": {}, **settings})
+        size = max(map(self._chunk_size, names))
         starts = range(0, count, size)[ranks.rank() :: ranks.world_size()]
         mine = {}
         with self._progress(names, run, sum(min(size, count - s) for s in starts)) as gauge:
@@ -87,10 +91,9 @@ class Session:
             name: self._result(run, name, _joined([done[start][name] for start in sorted(done)]))
             for name in (*run.singles, *run.worst_cases)
         }
-        for name, candidates in run.worst_cases.items():
-            within = [other for other, its in run.worst_cases.items() if {*its} < {*candidates}]
-            results[name] = _no_weaker(results[name], [results[n] for n in candidates + within])
-        return {name: results[name] for name in asked}
+        for name, taken in run.worst_cases.items():
+            results[name] = _no_weaker(results[name], [results[n] for n in ("clean", *taken)])
+        return {name: results[name] for name in names}
 
     def lacks(self, name: str) -> list[str]:
         """What an attack needs and this model does not offer."""
@@ -117,28 +120,30 @@ class Session:
             part
             for part, attack in self.attacks.items()
             if attack is not ATTACKS.get(part)
+            and not attack.parts
             and attack.bounded
             and (worst_case.sees == "weights" or attack.sees == "logits")
         ]
         return [part for part in (*ours, *theirs) if part not in idle and not self.lacks(part)]
 
-    @property
-    def audit(self) -> list[str]:
-        return self.parts("adaptive")
-
     def _plan(self, names: list[str], ball: Ball, settings: Settings) -> _Run:
         singles = [name for name in names if not self.attacks[name].parts]
-        bounded = [name for name in singles if self.attacks[name].bounded]
-        worst_cases = {}
-        for name in names:
-            if self.attacks[name].parts:
-                # Whoever has the weights can also run every other attack.
-                others = bounded if self.attacks[name].sees == "weights" else []
-                worst_cases[name] = list(dict.fromkeys(["clean", *self.parts(name), *others]))
+        worst_cases: dict[str, list[str]] = {}
+        turns = {}
+        for name in sorted({*names} - {*singles}, key=lambda n: self.attacks[n].sees == "weights"):
+            parts = self.parts(name)
+            taken = [other for other in singles if other in parts]
+            if self.attacks[name].sees == "weights":  # they can also run every other attack
+                taken = [n for n in (*singles, *worst_cases) if self.attacks[n].bounded]
+                taken = [other for other in taken if other != "clean"]
+            within = {part for other in taken for part in self.parts(other)}
+            parts = [part for part in parts if part not in within]
+            worst_cases[name] = taken
+            turns[name] = plan_turns(parts, taken, self.target, ball, self.attacks, settings)
         if worst_cases and "clean" not in singles:
             singles.append("clean")
         singles.sort(key=lambda name: not self.attacks[name].is_own)  # so that errors come early
-        run = _Run(ball, settings, singles, worst_cases)
+        run = _Run(ball, settings, singles, worst_cases, turns)
         if self.folder is not None:
             run.folders = dict.fromkeys([*singles, *worst_cases], self.folder)
             x, _ = self.images.read(0, self.target.batch_size)
@@ -149,7 +154,8 @@ class Session:
         return run
 
     def _chunk_size(self, name: str) -> int:
-        return self.target.batch_size * (SQUARE_BATCHES if name == "square" else 1)
+        drops_images = name == "square" or self.attacks[name].parts
+        return self.target.batch_size * (FULL_BATCHES if drops_images else 1)
 
     def _attack_block(self, run: _Run, block: Chunk, gauge: Gauge) -> dict[str, Tensors]:
         """Every attack on one block. Only one block's attacked images are in memory at a time."""
@@ -159,9 +165,8 @@ class Session:
             gauge.begin(len(block.x) * self._expected_passes(run, name))
             chunks = block.split(self._chunk_size(name))
             done[name] = _joined([self._single(run, name, chunk, keep) for chunk in chunks])
-        for name, candidates in run.worst_cases.items():
-            gauge.begin(len(block.x) * self._expected_passes(run, name))
-            done[name] = self._worst_case(run, name, block, [done[each] for each in candidates])
+        for name in run.worst_cases:
+            done[name] = self._worst_case(run, name, block, done, gauge)
         if not self.keep_images:
             for tensors in done.values():
                 tensors.pop("images", None)
@@ -178,13 +183,15 @@ class Session:
             attack.bounded,
             None if attack.is_own else run.settings[name],  # the witness has a user's settings
             self.gradient.word if self.gradient and attack.sees == "weights" else None,
-            self.search_passes.precision if attack.float16 else "float32",
+            "float32",  # the precision of the search, which stored chunks name
         ]
         return stored(self._path(run, name, chunk, request), compute, self.target, keep)
 
     def _path(self, run: _Run, name: str, chunk: Chunk, request: Any) -> Path:
         shared = run.ball.eps, run.ball.norm, self.seed, self.draws, self.target.batch_size
-        return run.folders[name] / f"chunk-{digest(name, chunk, shared, request)}.safetensors"
+        scoring = ["one image a call"] if self._shares_draws else []
+        key = digest(name, chunk, [*shared, *scoring], request)
+        return run.folders[name] / f"chunk-{key}.safetensors"
 
     def _attack_and_score(
         self, name: str, chunk: Chunk, ball: Ball, settings: dict[str, Any]
@@ -197,15 +204,14 @@ class Session:
         else:
             with (
                 seeded(self.seed, "attack", name, start, model=target),
-                target.through(self._search_pass(attack)),
+                target.through(self.search_pass),
             ):
                 adversarial = attack.run(target, x, y, ball, settings)
         target.require_finite()
         check_bound(attack, adversarial.to(x.device), chunk, ball)
         adversarial = adversarial.to(x)
         spent = [target.spent.forward, target.spent.backward, 0, len(x) * self.draws]
-        with seeded(self.seed, "scoring", name, start, model=target.model):
-            correct, _ = target.score(adversarial, y, self.draws)
+        correct = self._score(adversarial, y, name, start)
         return {
             "images": adversarial.cpu(),
             "correct": correct.cpu(),
@@ -213,60 +219,121 @@ class Session:
             "spent": torch.tensor([spent]),  # in the order of SPENDING
         }
 
-    def _search_pass(self, attack: Attack) -> Pass | None:
-        if attack.float16 and self.search_passes.coarse:
-            return self.search_passes.coarse
-        return self.search_pass or self.search_passes.exact
+    def _score(self, x: Tensor, y: Tensor, *names: Any) -> Tensor:
+        """For each image, how many fresh draws are right."""
+        with seeded(self.seed, "scoring", *names, model=self.target.model):
+            if self._shares_draws:
+                return score_one_by_one(self.target, x, y, self.draws)
+            return self.target.score(x, y, self.draws)[0]
 
-    def _worst_case(self, run: _Run, name: str, block: Chunk, candidates: list[Tensors]) -> Tensors:
-        """Each image takes the outcome of the candidate that does worst on selection draws.
+    @cached_property
+    def _shares_draws(self) -> bool:
+        return shares_draws(self.target, self.images.read(0, 1)[0])
 
-        The scoring draws play no part in the choice, because the lowest of several noisy scores
-        would understate the accuracy.
-        """
-        size = self.target.batch_size
-        pieces = zip(block.split(size), *(c["images"].split(size) for c in candidates), strict=True)
-        choice = torch.cat([self._choice(run, name, chunk, images) for chunk, *images in pieces])
-        chosen = {
-            key: torch.stack(
-                [candidates[best][key][row] for row, best in enumerate(choice.tolist())]
-            )
-            for key in ("images", "correct", "distance")
+    def _worst_case(
+        self, run: _Run, name: str, block: Chunk, done: dict[str, Tensors], gauge: Gauge
+    ) -> Tensors:
+        """Take the turns, each from where the last one ended. Each is stored by itself."""
+        state, states = {key: done["clean"][key] for key in ("images", "correct")}, []
+        for number, turn in enumerate(run.turns[name]):
+            offered = None if turn.searches else done[turn.attack]["images"]
+            gauge.begin(len(block.x) * self._expected_in_turn(run, turn))
+            compute = partial(self._turn, run.ball, (name, number), turn, block, state, offered)
+            if run.folders:
+                settings = turn.searches and [run.settings[turn.attack], len(turn.searches)]
+                findings = self.reshaped_scores, self.gradient and self.gradient.word
+                request = [number, turn.attack, settings, findings, state, offered]
+                path = self._path(run, name, block, [request, revisions("worst case")])
+                state = stored(path, compute, self.target, keep=True)
+            else:
+                state = compute()
+            states.append({key: state[key] for key in ("correct", "met", "spent")})
+            if offered is not None:
+                states[-1]["spent"] = state["spent"] + done[turn.attack]["spent"].sum(0)
+        return {
+            "images": state["images"],
+            "correct": state["correct"],
+            "distance": (state["images"] - done["clean"]["images"]).flatten(1).norm(dim=1),
+            "spent": torch.cat([each["spent"] for each in states]),
+            "left": torch.stack([each["correct"] for each in states], 1),
+            "met": torch.stack([each["met"] for each in states], 1),
         }
-        queries, gradients, _, _ = torch.cat([c["spent"] for c in candidates]).sum(0).tolist()
-        scoring = len(choice) * self.draws
-        spent = [queries, gradients, len(candidates) * scoring, scoring]
-        return chosen | {"spent": torch.tensor([spent])}
 
-    def _choice(self, run: _Run, name: str, chunk: Chunk, candidates: list[Tensor]) -> Tensor:
-        def compute() -> Tensors:
-            y, *images = (tensor.to(self.target.device) for tensor in (chunk.y, *candidates))
-            with seeded(self.seed, "selection", name, chunk.start):
-                return {"choice": self.target.worst_index(images, y, self.draws).cpu()}
+    def _turn(
+        self,
+        ball: Ball,
+        place: tuple[str, int],
+        turn: Turn,
+        block: Chunk,
+        state: Tensors,
+        offered: Tensor | None,
+    ) -> Tensors:
+        """Points are chosen on some draws, and those that changed are scored on others.
 
-        if not run.folders:
-            return compute()["choice"]
-        path = self._path(run, name, chunk, [candidates, revisions("worst case")])
-        return stored(path, compute, self.target, keep=False)["choice"]
+        The lowest of several noisy scores would understate the accuracy.
+        """
+        target = self.target
+        start, x, y = block = block.to(target.device, target.dtype)
+        state = {key: value.to(x.device, copy=True) for key, value in state.items()}
+        before = state["images"].clone()
+        target.spent.forward = target.spent.backward = 0
+        with (
+            seeded(self.seed, "attack", place, start, model=target),
+            target.through(self.search_pass),
+        ):
+            if "unbroken" in state:
+                standing = Standing(target, x, y, *(state[key] for key in STANDING))
+            else:
+                standing = Standing.at_first(target, x, y)
+            met = standing.unbroken.clone()
+            if offered is not None:
+                standing.offer(offered.to(x))
+            for search in turn.searches:
+                # Reshaped scores do not tell how far a search has come.
+                standing.take_turn(search, gives_up=not self.reshaped_scores)
+        target.require_finite()
+        check_bound(self.attacks[turn.attack], standing.worst, block, ball)
+        (changed,) = (standing.worst != before).flatten(1).any(1).nonzero(as_tuple=True)
+        queries, selection = target.spent.forward - standing.selection, standing.selection
+        spent = [queries, target.spent.backward, selection, len(changed) * self.draws]
+        if len(changed):
+            scores = self._score(standing.worst[changed], y[changed], place, start)
+            state["correct"][changed] = scores
+        state |= zip(
+            STANDING, (standing.worst, standing.unbroken, standing.clean_leads), strict=True
+        )
+        state |= {"met": met, "spent": torch.tensor([spent])}
+        return {key: value.cpu() for key, value in state.items()}
 
     def _result(self, run: _Run, name: str, whole: Tensors) -> Result:
         attack, count = self.attacks[name], len(whole["correct"])
-        spent = whole["spent"].sum(0).double() / count
-        parts = {part: run.settings[part] for part in run.worst_cases.get(name, [])[1:]}
+        parts = self.parts(name)
+        for other in run.worst_cases.get(name, ()):
+            parts += self.parts(other) or [other]
         return Result(
             attack=name,
             eps=run.ball.eps,
-            settings=parts or run.settings[name],
+            settings={part: run.settings[part] for part in parts} or run.settings[name],
             draws=self.draws,
             correct=whole["correct"].tolist(),
             distance=whole["distance"].mean().item(),
             data_digest=digest(self.images.read(0, 1)),
             adversarial=whole.get("images"),
             norm=self.norm,
-            spent=dict(zip(SPENDING, spent.round(decimals=2).tolist(), strict=True)),
+            spent=_per_image(whole["spent"], count),
             gradient=self.gradient.word if self.gradient and attack.sees == "weights" else None,
             marks=self._marks[: MARK * count],
             unchanged=(whole["distance"] == 0).int().tolist(),
+            turns=[
+                {
+                    "attack": turn.attack,
+                    "follows_gradient": turn.follows_gradient,
+                    "images": int(whole["met"][:, number].sum()),
+                    "left": whole["left"][:, number].tolist(),
+                    **_per_image(whole["spent"][number :: len(run.turns[name])], count),
+                }
+                for number, turn in enumerate(run.turns.get(name, ()))
+            ],
         )
 
     @cached_property
@@ -290,11 +357,21 @@ class Session:
         """For one image, with its scoring."""
         attack = self.attacks[name]
         if attack.parts:
-            return self.draws * len(run.worst_cases[name])
+            return sum(self._expected_in_turn(run, turn) for turn in run.turns[name])
         if attack.is_own and attack.images is None:
             return OWN_ATTACK_PASSES + self.draws
         cost = attack.cost(run.settings[name], self.target.classes, self.target.random)
         return cost.forward + cost.gradient + self.draws
+
+    def _expected_in_turn(self, run: _Run, turn: Turn) -> float:
+        if not turn.searches:
+            return self.draws
+        return self.attacks[turn.attack].share * self._expected_passes(run, turn.attack)
+
+
+def _per_image(spent: Tensor, count: int) -> dict[str, float]:
+    means = (spent.sum(0).double() / count).round(decimals=2)
+    return dict(zip(SPENDING, means.tolist(), strict=True))
 
 
 def _joined(chunks: Sequence[Tensors]) -> Tensors:

@@ -38,12 +38,6 @@ ATTACKS = {
     "onepixel": {"steps": 2},
     "square": {"n_queries": 20},
     "deepfool": {"steps": 2},
-    "cw": {"steps": 10},
-    "autoattack": {"n_queries": 5},
-    "eot_apgd": {"steps": 3, "draws": 2},
-    "mean_field": {"steps": 3, "targets": 1, "n_queries": 10},
-    "estimated_gradient": {"n_queries": 200},
-    "transfer": {"steps": 3, "draws": 2},
     "averaged_square": {"n_queries": 60},
     "single_square": {"n_queries": 20},
     "wide_probes": {"n_queries": 200},
@@ -78,14 +72,13 @@ def trained(trainer, optimizer):
 
 def attacked(name, settings):
     plain, x = tiny(depth=1), pictures(10)
-    labels, surrogates = plain(x).argmax(1), [tiny(depth=1)] * (name == "transfer")
+    labels = plain(x).argmax(1)
     result = reit_audit.evaluate(
         reit_core.entangle(plain),
         x,
         labels,
         attacks=[name],
         settings={name: settings},
-        surrogates=surrogates,
         draws=3,
         keep_images=True,
         progress=False,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reit_audit.attacks import own, stock
 from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.turns import Search, in_turn, on_a_budget
 from reit_audit.target import Target
 
 Values = Mapping[str, Any]
@@ -52,17 +53,19 @@ class Attack:
     sees: str = "weights"  # or "logits"
     bounded: bool = True  # whether it stays within the ε ball
     misleads: str | None = None  # why it overstates the accuracy of a random model, if it does
-    search: Callable[..., Any] | str | None = None  # a text borrows the search of that attack
+    search: Callable[..., Any] | None = None
     images: Any = field(default=None, repr=False, compare=False)  # attacked images made elsewhere
     parts: tuple[str, ...] = ()  # a worst case runs those of these whose needs are met
     needs: tuple[str, ...] = ()  # of "gradient", "mean field" and "surrogates"
     passes: Callable[[Values, int, bool], Passes] = field(default=no_passes, repr=False)
+    share: float = 1  # of those passes that it is expected to spend as a part of a worst case
     call_size: int | None = None  # images in each call to the model, if not the batch size
     float16: bool = False  # whether its search may run in float16
     reserves: tuple[str, ...] = ()  # further parts, which run only on models that call for them
     limits: tuple[tuple[str, int], ...] = ()  # the largest value of each setting that takes memory
-    follows: str | None = None  # an attack whose settings it shares, unless given its own
-    # For an attack of this package: perform(target, x, y, ball, **settings) returns images.
+    follows: str | None = None  # an attack whose settings it shares, a budget in proportion
+    # An attack of this package has one of these. A worst case is made of its parts' searches.
+    searches: Callable[..., list[Search]] | None = field(default=None, repr=False)
     perform: Callable[..., Tensor] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -84,8 +87,9 @@ class Attack:
         """The attacked images."""
         if callable(self.search):
             return own.run_search(self.label, self.search, self.sees, target, x, y, ball, settings)
-        if self.search is not None:
-            return REGISTERED[self.search].run(target, x, y, ball, settings)
+        if self.searches is not None:
+            by_name = on_a_budget if self.sees == "logits" else in_turn
+            return by_name(self.searches, target, x, y, ball, **settings)
         if self.stock is not None:
             arguments = stock.arguments_for(target, ball, settings, self.bounded)
             return _performer_of(self.stock)(target, x, y, ball, **arguments)

@@ -7,9 +7,14 @@ from torch import Tensor
 
 from reit_audit.attacks.attack import QUERIES, Attack, queries_unless_wrong, register
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.searches import MOST_DRAWS, on_a_budget
+from reit_audit.attacks.searches import MOST_DRAWS
 from reit_audit.attacks.square import Square
+from reit_audit.attacks.turns import Find, Search, Trial
 from reit_audit.target import Target, margin
+
+# A trial takes a tenth of the queries. One of under 500 does not tell what the rest will do.
+FEWEST_FOR_A_TRIAL = 5000
+PROMISE = 0.4
 
 
 class AveragedSquare(Square):
@@ -28,13 +33,16 @@ class AveragedSquare(Square):
         return self.attack_single_run(x, y)[1]
 
 
-def averaged_square(
-    target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int, draws: int
-) -> Tensor:
-    def search(x: Tensor, y: Tensor, budget: int) -> Tensor:
-        return AveragedSquare(target, ball, budget, draws if target.random else 1).search(x, y)
+def averaged_square(target: Target, ball: Ball, n_queries: int, draws: int) -> list[Search]:
+    draws = draws if target.random else 1
 
-    return on_a_budget(target, x, y, n_queries, search)
+    def spending(queries: int) -> Find:
+        return lambda x, y, _: [AveragedSquare(target, ball, queries, draws).search(x, y)]
+
+    trial = Trial(spending(n_queries // 10), PROMISE, spending(n_queries - n_queries // 10))
+    key = "Square", n_queries, draws
+    tries = n_queries >= FEWEST_FOR_A_TRIAL
+    return [Search(key, spending(n_queries), trial if tries else None, follows_scores=True)]
 
 
 register(
@@ -45,7 +53,8 @@ register(
         sees="logits",
         passes=queries_unless_wrong,
         limits=(("draws", MOST_DRAWS),),
-        perform=averaged_square,
+        share=0.1,
+        searches=averaged_square,
     ),
 )
 register(
@@ -55,6 +64,7 @@ register(
         {"n_queries": QUERIES},
         sees="logits",
         passes=queries_unless_wrong,
-        perform=partial(averaged_square, draws=1),  # one draw for each query suits weak noise
+        share=0.1,
+        searches=partial(averaged_square, draws=1),  # one draw for each query suits weak noise
     ),
 )

@@ -19,7 +19,7 @@ from torch import Tensor
 from reit_audit.attacks import probes
 from reit_audit.attacks.attack import QUERIES, Attack, queries_unless_wrong, register
 from reit_audit.attacks.ball import Ball, per_image
-from reit_audit.attacks.searches import on_a_budget
+from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
 
 Ask = Callable[[Tensor], Tensor]  # from points (P, N, C, H, W) to logits (P, N, classes)
@@ -231,15 +231,13 @@ class _Attacker:
         return _Attempt(rival, ray, distance)
 
 
-@torch.no_grad()
-def boundary_probes(
-    target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int, in_ball: bool
-) -> Tensor:
-    def search(x: Tensor, y: Tensor, budget: int) -> Tensor:
+def boundary_probes(target: Target, ball: Ball, n_queries: int, in_ball: bool) -> list[Search]:
+    @torch.no_grad()
+    def find(x: Tensor, y: Tensor, _: Tensor) -> list[Tensor]:
         attacker = _Attacker(target, x, y, ball)
-        return attacker.from_inside(budget) if in_ball else attacker.from_the_boundary(budget)
+        return [(attacker.from_inside if in_ball else attacker.from_the_boundary)(n_queries)]
 
-    return on_a_budget(target, x, y, n_queries, search)
+    return [Search("boundary probes", find, follows_scores=True)]
 
 
 register(
@@ -249,7 +247,7 @@ register(
         {"n_queries": QUERIES, "in_ball": False},
         sees="logits",
         passes=queries_unless_wrong,
-        perform=boundary_probes,
+        searches=boundary_probes,
         follows="wide_probes",
     ),
 )

@@ -67,7 +67,7 @@ def _name_of(item: Any) -> str:
 def _as_attack(name: str, item: Any) -> Attack:
     if isinstance(item, Attack) and item.images is not None:
         return replace(item, images=as_images(item.images).detach())
-    if isinstance(item, Attack) and (item.search or item.stock or item.perform):
+    if isinstance(item, Attack) and (item.search or item.stock or item.perform or item.searches):
         return item
     if isinstance(item, Tensor | np.ndarray):
         return Attack(name, images=as_images(item).detach())
@@ -124,13 +124,22 @@ def resolve_settings(
             given[part] = given.get(part, {}) | {key: checked[key] for key in shared}
     for name in (*names, *parts):
         attack = attacks[name]
-        followed = given.get(attack.follows, {}) if attack.follows else {}
-        shared = followed.keys() & attack.defaults.keys()
-        given[name] = {key: followed[key] for key in shared} | given.get(name, {})
+        given[name] = _inherited(attack, attacks, given) | given.get(name, {})
     return {
         name: {} if attacks[name].parts else _checked(name, attacks[name], given[name])
         for name in (*names, *parts)
     }
+
+
+def _inherited(attack: Attack, attacks: Mapping[str, Attack], given: Mapping[str, Any]) -> Any:
+    """What an attack takes from the one that it follows."""
+    if attack.follows is None:
+        return {}
+    followed = attacks[attack.follows]
+    values = _checked(attack.follows, followed, given.get(attack.follows, {}))
+    factor = attack.defaults["n_queries"] // followed.defaults["n_queries"]
+    values["n_queries"] *= factor
+    return {key: value for key, value in values.items() if key in attack.defaults}
 
 
 def _checked(name: str, attack: Attack, given: dict[str, Any]) -> dict[str, Any]:

@@ -10,14 +10,15 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.searches import (
     MOST_DRAWS,
     NOISY_TARGETS,
-    SELECTION_DRAWS,
+    Loss,
     aiming,
     apgd_passes,
+    apgd_search,
     climbing,
     cross_entropy,
     dlr,
-    in_turn,
 )
+from reit_audit.attacks.turns import SELECTION_DRAWS, Search
 from reit_audit.target import Target, margin
 
 
@@ -30,21 +31,20 @@ def soft_error(logits: Tensor, y: Tensor, scale: Tensor) -> Tensor:
     return torch.sigmoid(-margin(logits, y) / scale)
 
 
-def eot_apgd(target: Target, x: Tensor, y: Tensor, ball: Ball, steps: int, draws: int) -> Tensor:
+def eot_apgd(target: Target, ball: Ball, steps: int, draws: int) -> list[Search]:
     draws = draws if target.random else 1
     searches = [climbing(target, loss, ball, steps, draws) for loss in (cross_entropy, dlr)]
     if not target.has_mean_field:  # where there is one, `mean_field` aims at each rival
         ranks = range(min(NOISY_TARGETS, target.classes - 1) if target.classes > 2 else 0)
         searches += [aiming(target, rank, ball, steps, max(draws // 4, 1)) for rank in ranks]
 
-    def count_errors(x: Tensor, y: Tensor, worst: Tensor) -> list[Tensor]:
+    def count_errors(x: Tensor, y: Tensor, worst: Tensor) -> Loss:
         margins = margin(target.draw_logits(worst, SELECTION_DRAWS), y)
-        loss = partial(soft_error, scale=margins.square().mean(0).sqrt() / 4 + 1e-12)
-        return climbing(target, loss, ball, steps, draws)(x, y, worst)
+        return partial(soft_error, scale=margins.square().mean(0).sqrt() / 4 + 1e-12)
 
     if target.random:
-        searches.append(count_errors)
-    return in_turn(target, x, y, searches, steps * draws)
+        searches.append(apgd_search("errors", target, count_errors, ball, steps, draws))
+    return searches
 
 
 register(
@@ -55,6 +55,7 @@ register(
         needs=("gradient",),
         passes=apgd_passes,
         limits=(("draws", MOST_DRAWS),),
-        perform=eot_apgd,
+        share=0.3,
+        searches=eot_apgd,
     ),
 )

@@ -147,7 +147,6 @@ register(
         bounded=False,
         misleads=STOPS_BY_LUCK,
         passes=_passes,
-        float16=True,
         limits=(("pixels", 1000), ("popsize", 100_000)),
         perform=_perform,
     ),

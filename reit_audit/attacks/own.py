@@ -26,8 +26,7 @@ def run_search(
 ) -> Tensor:
     x, y = x.clone(), y.clone()  # it may work in place
     if isinstance(search, torchattacks.attack.Attack):
-        with _aimed_at(target, search):
-            images = search(x, y)
+        images = _call_object(label, search, target, x, y)
     else:
         norm = {"norm": ball.norm} if "norm" in inspect.signature(search).parameters else {}
         with _without_gradient(target) if sees == "logits" else torch.enable_grad():
@@ -36,6 +35,20 @@ def run_search(
         found = tuple(images.shape) if hasattr(images, "shape") else type(images).__name__
         raise ValueError(f"{label} must return images of shape {tuple(x.shape)}: {found}.")
     return torch.as_tensor(images).detach()
+
+
+def _call_object(label: str, attack: Any, target: Target, x: Tensor, y: Tensor) -> Tensor:
+    """An object that knows its model's normalisation takes and returns normalised images."""
+    if attack.normalization_used is None:
+        with _aimed_at(target, attack):
+            return attack(x, y)
+    if attack.model is target.model:
+        raise ValueError(
+            f"{label} was told that the model takes normalised images, but it is evaluated on "
+            "pixels in [0, 1]. Evaluate nn.Sequential(Normalize(mean, std), model), and keep the "
+            "attack as it is."
+        )
+    return attack.inverse_normalize(attack(attack.normalize(x), y)).to(x).clamp(0, 1)
 
 
 @contextmanager

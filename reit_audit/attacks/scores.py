@@ -23,6 +23,10 @@ SHORT_STEP = 1 / 256  # of the way to the boundary
 # The lead of the `cpu` models bends by 0.01 to 0.03 on a typical image, and by more than 0.25 on
 # one image in eight. The limits are close to that, as a false alarm only costs another attack.
 TYPICAL_BEND, LARGE_BEND = 0.05, 0.25
+# No network is straight on the way to a boundary that is farther than this in each pixel, as
+# MNIST's are. There, the lead of three published models rose on up to a sixth of the steps, and
+# that of their mirrored forms on about half.
+FAR, ORDINARY_RISES = 0.2, 0.25
 
 
 @torch.no_grad()
@@ -39,7 +43,7 @@ def has_reshaped_scores(target: Target, x: Tensor, ball: Ball) -> bool:
         return True
     # On an ordinary model, going against the scores never reaches a nearby boundary first.
     opposite = contest.crossing(-ray, BISECTIONS)[1]
-    if (opposite < (past / 2).clamp(max=NEARBY * ball.per_pixel(x))).any():
+    if (opposite < (past / 2).clamp(max=min(NEARBY * ball.per_pixel(x), FAR))).any():
         return True
     if not target.random:
         return False
@@ -57,6 +61,7 @@ def _bend(contest: Contest, ray: Tensor, distance: Tensor) -> Tensor:
     """How far each image's lead is from sinking to 0 in a straight line, from 0 to about 1.
 
     It is the largest gap to that line, or the share of short steps on which the lead rises.
+    If the boundary is far, only an unusual share of steps on which it does not fall counts.
     """
     shares = torch.linspace(0, 1, STATIONS).to(ray)[:, None]
     lead, earlier = (
@@ -64,7 +69,9 @@ def _bend(contest: Contest, ray: Tensor, distance: Tensor) -> Tensor:
         for stations in (shares, shares - SHORT_STEP)
     )
     gap = (lead / lead.abs().amax(0) - (1 - shares)).abs().amax(0).nan_to_num(1)
-    return gap.maximum((lead > earlier).to(gap).mean(0))
+    near = gap.maximum((lead > earlier).to(gap).mean(0))
+    far = (lead >= earlier).to(gap).mean(0) - ORDINARY_RISES
+    return torch.where(distance > FAR, far, near)
 
 
 def _on_one_draw(target: Target, draw: int, points: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ follows the same rules, and the images differ:
 - A window never exceeds the shorter side of the image. torchattacks' first windows can, once the
   longer side is more than about 1 / `p_init` times the shorter, and are then misplaced.
 - In float64, pixels that no window has touched can differ by ε's rounding to float32.
-- With `float16`, the search goes a little further past the boundary.
 """
 
 import copy
@@ -33,24 +32,14 @@ from reit_audit.target import Target, margin
 
 Window = tuple[Any, ...]  # an index into a batch of images
 TINY = 1e-12
-FLOAT16_CLEARANCE = 2**-6  # of the largest logit: several times the error that FastPass allows
 
 
 class Square(torchattacks.Square):
-    """Takes torchattacks' arguments. A subclass may override `margin_and_loss`.
-
-    The search stops just past the boundary, and float32 often puts such an image back inside if
-    the logits were rounded. With `float16`, it stops only when it is past by more than rounding.
-    That is for a fixed model. A random one keeps torchattacks' rule, as its noise is far larger.
-    """
+    """Takes torchattacks' arguments. A subclass may override `margin_and_loss`."""
 
     # Queries between two pauses. Most images break early, so the pauses start close together.
     shortest_stretch = 4
     longest_stretch = 250
-
-    def __init__(self, *arguments: Any, float16: bool = False, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.float16 = float16
 
     def margin_and_loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """For each image, a margin that ends its search at 0 or less, and the loss to lower."""
@@ -59,8 +48,6 @@ class Square(torchattacks.Square):
         loss = lead if self.loss == "margin" else -F.cross_entropy(logits, y, reduction="none")
         if self.targeted:
             lead, loss = -lead, -loss
-        if self.float16:
-            lead = lead + FLOAT16_CLEARANCE * logits.abs().amax(1)
         return lead, loss
 
     @torch.no_grad()
@@ -164,8 +151,7 @@ def _length(x: Tensor, dimensions: int) -> Tensor:
 
 def _perform(target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any) -> Tensor:
     arguments |= {"norm": ball.norm, "seed": drawn_seed()}
-    float16 = getattr(target.current_pass, "autocast", None) == torch.float16
-    return call_quietly(Square(target, float16=float16 and not target.random, **arguments), x, y)
+    return call_quietly(Square(target, **arguments), x, y)
 
 
 register(
@@ -183,7 +169,6 @@ register(
         sees="logits",
         misleads=STOPS_BY_LUCK,
         passes=queries_until_broken,
-        float16=True,
         perform=_perform,
     ),
 )

@@ -1,7 +1,5 @@
 """APGD on each surrogate, far past its boundary. The model itself only chooses among the images."""
 
-from torch import Tensor
-
 from reit_audit.attacks.attack import Attack, register
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.searches import (
@@ -11,12 +9,12 @@ from reit_audit.attacks.searches import (
     apgd_passes,
     climbing,
     cross_entropy,
-    in_turn,
 )
+from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
 
 
-def transfer(target: Target, x: Tensor, y: Tensor, ball: Ball, steps: int, draws: int) -> Tensor:
+def transfer(target: Target, ball: Ball, steps: int, draws: int) -> list[Search]:
     searches = []
     for surrogate in target.surrogates:
         assert isinstance(surrogate, Target)
@@ -24,7 +22,8 @@ def transfer(target: Target, x: Tensor, y: Tensor, ball: Ball, steps: int, draws
         ranks = range(min(NOISY_TARGETS, target.classes - 1))
         searches.append(climbing(surrogate, cross_entropy, ball, steps, count))
         searches += [aiming(surrogate, rank, ball, steps, count) for rank in ranks]
-    return in_turn(target, x, y, searches, steps)
+    # What a trial on a surrogate does to the model says little about a whole run.
+    return [search._replace(trial=None) for search in searches]
 
 
 register(
@@ -35,6 +34,6 @@ register(
         needs=("surrogates",),
         passes=apgd_passes,
         limits=(("draws", MOST_DRAWS),),
-        perform=transfer,
+        searches=transfer,
     ),
 )

@@ -61,7 +61,7 @@ def test_adaptive_is_within_a_point_of_the_truth_where_stock_attacks_are_not(on_
     for stock in ("square", "autoattack"):
         assert results[stock].accuracy > truth + 0.05
         assert "lucky miss" in results[stock].warnings[0]
-    assert "mean_field" not in results
+    assert "mean_field" not in results["adaptive"].settings
 
 
 @pytest.mark.slow
@@ -89,10 +89,11 @@ def test_on_reit_adaptive_attacks_the_mean_field_too(trained, digits):
         "averaged_square": {"n_queries": 20},
     }
     options = {"eps": 0.125, "settings": settings, "draws": 5, "sanity": False}
-    results = evaluate(trained["reit"], digits.test.head(24), attacks="adaptive", **options)
-    assert list(results) == ["adaptive", "eot_apgd", "mean_field", "averaged_square"]
-    assert results["adaptive"].accuracy <= results["mean_field"].accuracy
-    assert results["mean_field"].accuracy < results["averaged_square"].accuracy - 0.1
+    attacks = ["adaptive", "averaged_square"]
+    results = evaluate(trained["reit"], digits.test.head(24), attacks=attacks, **options)
+    first = results["adaptive"].turns[0]
+    assert first["attack"] == "mean_field"
+    assert sum(first["left"]) / (24 * 5) < results["averaged_square"].accuracy - 0.1
 
 
 def test_averaged_square_pays_for_every_draw():
@@ -119,6 +120,5 @@ def test_masked_gradients_are_flagged():
     failed = [check["check"] for check in results["adaptive"].checks if not check["passed"]]
     assert failed == [
         "ε = 0.5 leaves about nothing",
-        "averaged Square does not beat the gradient attacks",
-        "boundary probes does not beat the gradient attacks",
+        "the other attacks add little to the gradient attacks",
     ]

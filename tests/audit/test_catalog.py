@@ -63,11 +63,6 @@ def run():
     return run
 
 
-def test_an_attack_may_borrow_a_search_by_name(run):
-    expected = run(ATTACKS["eot_apgd"], steps=2, draws=1)
-    assert torch.equal(run(Attack("mine", search="eot_apgd"), steps=2, draws=1), expected)
-
-
 @pytest.mark.parametrize(
     "attack", [Attack("BIM", stock="BIM"), replace(ATTACKS["pgd"], stock="BIM")]
 )

@@ -152,7 +152,7 @@ def test_scores_that_lead_the_wrong_way_are_named():
     assert "do not fall steadily" in results["square"].warnings[0]
     assert "follows the boundary itself" in results["query_adaptive"].warnings[0]
     results = evaluate(net, x, net(x).argmax(1), **options)
-    assert "boundary_probes" not in results
+    assert "boundary_probes" not in results["query_adaptive"].settings
     assert not any(result.warnings for result in results.values())
 
 

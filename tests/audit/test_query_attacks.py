@@ -9,8 +9,7 @@ from scipy import stats
 from torch import nn
 
 from reit_audit.attacks.onepixel import OnePixel
-from reit_audit.attacks.square import FLOAT16_CLEARANCE, Square
-from reit_audit.target import margin
+from reit_audit.attacks.square import Square
 from reit_core import entangle, seed_tokens
 
 
@@ -113,21 +112,6 @@ def test_no_query_changes_an_image_after_its_first_miss():
     assert len(seen) == 1 + Square.shortest_stretch
     assert torch.equal(found, seen[2])
     assert not torch.equal(found, seen[-1])
-
-
-def test_in_float16_square_goes_on_until_rounding_cannot_undo_the_miss():
-    model = Linear()
-    x, y = labelled(model, 400)
-    clearances = []
-    for float16 in (False, True):
-        torch.manual_seed(0)
-        _, found = Square(model, eps=0.03, n_queries=200, float16=float16).attack_single_run(x, y)
-        clearances.append(-margin(model(found), y) / model(found).abs().amax(1))
-    plain, cleared = clearances
-    barely = (plain > 0) & (plain < FLOAT16_CLEARANCE)
-    assert barely.sum() > 5
-    assert (cleared[barely] >= FLOAT16_CLEARANCE).float().mean() > 0.7
-    assert torch.equal(plain > 0, cleared > 0)
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 2), (3, 4, 30), (1, 33, 7)])

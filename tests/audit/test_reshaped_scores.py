@@ -140,6 +140,11 @@ def test_a_small_budget_is_kept(n_queries, noise, in_ball):
     assert accuracy_left(case, Linear(case.weight, noise=noise), n_queries, in_ball) > 0.35
 
 
+def test_the_estimated_gradient_follows_the_budget_of_queries():
+    resolved = resolve_settings(["estimated_gradient"], {"averaged_square": {"n_queries": "1e2"}})
+    assert resolved["estimated_gradient"]["n_queries"] == 800
+
+
 def test_it_takes_the_settings_of_wide_probes_and_is_no_part_of_a_request():
     given = {"query_adaptive": {"n_queries": 700, "in_ball": True}}
     assert "boundary_probes" not in resolve_settings(["query_adaptive"], given)

@@ -106,20 +106,21 @@ def test_probes_reach_the_worst_case_of_a_smooth_model_at_224_px(norm):
 @pytest.mark.parametrize("ball", [Ball(0.02), Ball(0.15, "L2")], ids=lambda ball: ball.norm)
 def test_each_query_attacker_keeps_to_its_budget_and_says_what_it_spent(ball, in_ball):
     model, x = Noisy(torch.randn(3, 4, 4), noise=0.02), 0.2 + 0.6 * torch.rand(1, 3, 4, 4)
-    y = (model.lead(x) > 0).long()
+    x = x + (0.4 - model.lead(x)) * model.weight  # out of reach, so that every part meets it
+    y = torch.ones(1).long()
     settings = {"query_adaptive": {"n_queries": 299, "in_ball": in_ball}}
     options = {"eps": ball.eps, "norm": ball.norm, "draws": 7, "settings": settings}
     evaluate(model, x, y, attacks=["clean"], **options)
     for_looking, model.asked = sum(map(len, model.asked)) - 7, []
 
     results = evaluate(model, x, y, attacks=["query_adaptive"], **options)
-    whole = results.pop("query_adaptive").spent
-    assert list(results) == ["wide_probes", "averaged_square", "single_square"]
-    assert all(240 < part.spent["queries"] <= 299 for part in results.values())
-    assert whole["queries"] == sum(part.spent["queries"] for part in results.values())
+    whole, turns = results["query_adaptive"].spent, results["query_adaptive"].turns
+    assert [turn["attack"] for turn in turns] == ["wide_probes", "averaged_square", "single_square"]
+    assert all(240 < turn["queries"] <= 299 for turn in turns)
+    assert whole["queries"] == sum(turn["queries"] for turn in turns)
     assert whole["gradients"] == 0
     asked = torch.cat(model.asked)
-    reported = whole["queries"] + whole["selection"] + 4 * whole["scoring"]
+    reported = whole["queries"] + whole["selection"] + whole["scoring"] + 7  # the clean image
     assert len(asked) == for_looking + reported + 2  # two passes look for flat scores
     assert 0 <= asked.min() <= asked.max() <= 1
     assert ball.holds(asked[for_looking:] - x).all() == in_ball

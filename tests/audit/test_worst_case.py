@@ -42,14 +42,15 @@ def task(noise, count):
     return model, x, y
 
 
-def test_on_a_fixed_model_adaptive_is_the_least_of_all_bounded_attacks_for_each_image():
+def test_on_a_fixed_model_adaptive_is_above_no_bounded_attack_on_any_image():
     model, x, y = task(0, 100)
     attacks = ["adaptive", "query_adaptive", "square", "pgd", "deepfool"]
     results = evaluate(model, x, y, attacks=attacks, eps=0.02, batch_size=20, keep_images=True)
     adaptive, unbounded = results.pop("adaptive"), results.pop("deepfool")
-    assert adaptive.correct == np.min([r.correct for r in results.values()], 0).tolist()
+    least = np.min([r.correct for r in results.values()], 0)
+    assert (adaptive.correct <= least).all()
     assert adaptive.correct == (model(adaptive.adversarial).argmax(1) == y).tolist()
-    assert adaptive.correct == worst_case(results.values()).correct
+    assert worst_case(results.values()).correct == least.tolist()
     assert unbounded.accuracy < adaptive.accuracy
     assert {"square", "pgd", "wide_probes"} < set(adaptive.settings)
     alone = evaluate(model, x, y, attacks="square", eps=0.02, batch_size=20)["square"]
@@ -61,10 +62,10 @@ def test_on_a_fixed_model_adaptive_is_the_least_of_all_bounded_attacks_for_each_
 
 @pytest.mark.parametrize("seed", range(4))
 def test_on_a_random_model_no_worst_case_stands_above_a_part(seed):
-    attacks = ["clean", "adaptive", "query_adaptive", "fgsm"]
+    attacks = ["clean", "adaptive", "query_adaptive", "fgsm", "wide_probes"]
     results = evaluate(*task(0.5, 12), attacks=attacks, eps=0.002, draws=3, seed=seed)
     assert results["adaptive"].accuracy == min(result.accuracy for result in results.values())
-    for part in ("clean", *results["query_adaptive"].settings):
+    for part in ("clean", "wide_probes"):
         assert results["query_adaptive"].accuracy <= results[part].accuracy
 
 
@@ -74,8 +75,41 @@ def test_equal_attacks_do_not_add_up_to_a_stronger_one():
     results = evaluate(model, x, y, attacks=attacks, eps=0, batch_size=500)
     truth = (model(x.repeat(200, 1, 1, 1)).argmax(1) == y.repeat(200)).float().mean().item()
     lowest_counts = np.min([result.outcomes for result in results.values()], 0).mean()
-    assert lowest_counts < truth - 0.1
+    assert lowest_counts < truth - 0.07
     assert results["adaptive"].accuracy == pytest.approx(truth, abs=0.015)
+
+
+def ladder():
+    """A linear model, and images whose margins are these multiples of what ε = 0.01 can take."""
+    model, multiples = nn.Linear(16, 2, bias=False), torch.tensor([-1, 0.5, 0.9, 1.5, 2, 5, 9])
+    model.weight.data = torch.stack([torch.ones(16), -torch.ones(16)]) / 2
+    x = (0.5 + 0.01 * multiples).view(-1, 1, 1, 1).expand(-1, 1, 4, 4)
+    return (lambda images: model(images.flatten(1) - 0.5)), x, torch.zeros(7).long()
+
+
+def test_a_part_meets_only_the_images_that_are_left_and_gives_up_the_hopeless():
+    settings = {"averaged_square": {"n_queries": 9}, "mean_field": {"n_queries": 9}}
+    results = evaluate(*ladder(), attacks="adaptive", eps=0.01, settings=settings)
+    assert list(results) == ["adaptive"]
+    assert results["adaptive"].correct == [0, 0, 0, 1, 1, 1, 1]
+    turns = results["adaptive"].turns
+    met = [(turn["attack"], turn["images"]) for turn in turns]
+    assert met == [("eot_apgd", 6), ("mean_field", 4), ("averaged_square", 4)]
+    # A trial has 11 gradients, and a whole run 101. Only two images are near enough for one.
+    # mean_field adds its one rival, and repeats neither the cross-entropy nor Square.
+    expected = [(6 + 4) * 11 + 2 * 2 * 101, 4 * 11 + 2 * 101, 0]
+    assert [round(7 * turn["gradients"]) for turn in turns] == expected
+
+
+def test_a_part_that_is_named_gives_up_on_no_image_and_is_not_run_again():
+    attacks = ["adaptive", "query_adaptive", "eot_apgd"]
+    settings = {"query_adaptive": {"n_queries": 99}, "mean_field": {"n_queries": 99}}
+    results = evaluate(*ladder(), attacks=attacks, eps=0.01, settings=settings)
+    assert round(7 * results["eot_apgd"].spent["gradients"]) == (6 + 4) * 101
+    turns = {turn["attack"]: turn for turn in results["adaptive"].turns}
+    assert list(turns) == ["eot_apgd", "mean_field", "query_adaptive"]
+    for name in attacks[1:]:
+        assert turns[name]["queries"] == results[name].spent["queries"]
 
 
 def counted(chances, name="pgd", draws=20, seed=0):

@@ -44,7 +44,7 @@ def test_adaptive_comes_within_three_points_and_names_the_fault(name, norm):
     assert results["clean"].accuracy > truth + 0.25
     assert adaptive.accuracy == pytest.approx(truth, abs=0.03)
     assert adaptive.gradient == FINDINGS[name]
-    assert ("estimated_gradient" in results) == (not sound)
+    assert ("estimated_gradient" in adaptive.settings) == (not sound)
     assert any("input gradient" in message for message in adaptive.warnings) == (not sound)
 
 
@@ -67,14 +67,14 @@ def test_surrogates_join_the_worst_case():
     model = ZOO["JPEG"]()
     settings = SHORT | {"estimated_gradient": {"n_queries": 1}}
     results, truth = attacked(model, ["adaptive"], surrogates=[model.undefended], settings=settings)
-    assert results["estimated_gradient"].accuracy > truth + 0.25
-    for name in ("transfer", "adaptive"):
-        assert results[name].accuracy == pytest.approx(truth, abs=0.03)
+    assert results["adaptive"].turns[0]["attack"] == "transfer"
+    assert results["adaptive"].accuracy == pytest.approx(truth, abs=0.03)
 
 
 def test_queries_alone_reach_the_worst_case_where_square_does_not():
     settings = {"query_adaptive": {"n_queries": 1100}, "averaged_square": {"draws": 20}}
-    results, truth = attacked(ZOO["rounding"](), ["query_adaptive"], count=40, settings=settings)
+    attacks = ["query_adaptive", "averaged_square"]
+    results, truth = attacked(ZOO["rounding"](), attacks, count=40, settings=settings)
     assert results["query_adaptive"].accuracy == pytest.approx(truth, abs=0.04)
     assert results["averaged_square"].accuracy > truth + 0.2
 
