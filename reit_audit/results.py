@@ -54,9 +54,6 @@ def bounded_mean(outcomes: ArrayLike, lowest: float = 0.0) -> Estimate:
     return Estimate(settled(values.mean()), settled(low), settled(high))
 
 
-bootstrap = bounded_mean  # until test_evaluate.py has switched
-
-
 def _upper_limit(values: NDArray[np.float64], bound: float) -> float:
     """The 97.5% quantile of the mean under random (Dirichlet) weights, with one more at `bound`.
 

@@ -25,7 +25,6 @@ def shares_draws(target: Target, images: Tensor) -> bool:
     batch = images[:1].to(target.device, target.dtype).repeat(copies, 1, 1, 1)
     with seeded("shared draws", model=target.model), target.through(None):
         outputs = torch.stack([target(batch) for _ in range(CALLS)]).cpu().double()
-    outputs = outputs[..., outputs.isfinite().flatten(0, 1).all(0)]  # without masked classes
     between, within = copies * outputs.mean(1).var(0).sum(), outputs.var(1).mean(0).sum()
     return not (outputs != outputs[:, :1]).any() or bool(between >= CHANCE * within)
 

@@ -106,9 +106,10 @@ report  # noqa: B018
 # stronger. A gain under stock Square alone means that the noise misleads that attack.
 #
 # `report.answer` is the text, `report.table` a data frame, and `report.results` has the outcome of
-# each image. `save` writes the page as one file that opens without a network.
+# each image. `save` writes the page as one file that opens without a network. For a paper, give it
+# a name that ends in `.tex` or `.csv` for the table, or in `.pdf` for the figure.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 print(report.save("runs/tutorial_5/audit.html").as_posix())
 
 # %% [markdown]

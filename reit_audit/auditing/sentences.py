@@ -108,16 +108,6 @@ class Contest:
             "and a stronger attack could remove a gain that it found."
         )
 
-    def gains(self) -> str:  # until report.py has switched
-        return " ".join(map(self.line, ATTACKERS))
-
-    def clean_cost(self) -> str:  # until report.py has switched
-        return self.line("clean")
-
-    def over_noise(self) -> str:  # until report.py has switched
-        leads = {NAMES[a]: _OVER_NOISE[g.standing] for a, g in self._gains().items()}
-        return f"Compared with pixel noise, it {clauses(leads)}."
-
     def _gains(self) -> dict[str, Estimate]:
         return {a: self.gain(a) for a in NAMES if a in self.ours and a in self.baseline}
 
@@ -161,12 +151,3 @@ def _heading(attack: str) -> str:
     if attack in ("clean", "square"):
         return "No attack" if attack == "clean" else "Stock Square"
     return f"{NAMES[attack].capitalize()} (`{attack}`)"
-
-
-def without_baseline(results: Mapping[str, Result]) -> list[str]:  # until report.py has switched
-    headline, lines, limits = alone(results)
-    return [headline, *lines, *limits]
-
-
-def signed(value: float) -> str:  # until page.py has switched
-    return number(value, "+.1f")

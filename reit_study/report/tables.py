@@ -7,19 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit.escaping import csv_text, latex_text, markdown_text, one_line
+from reit_audit.escaping import csv_text, latex_table, latex_text, markdown_text, one_line
 from reit_audit.results import Estimate, number
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]
 
 _INTERVAL = re.compile(r"\[[+−]?[\d.]+, [+−]?[\d.]+\]")  # stays on one line
-_LATEX = r"""% Needs \usepackage{booktabs,graphicx}.
-\begin{table}\centering\small
-\caption{CAPTION}
-\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
-TABULAR}
-\end{table}
-"""
 
 
 def show(value: Any, spec: str = ".1f") -> str:
@@ -69,10 +62,7 @@ class Table:
         return "\n".join([*lines, "", markdown_text(self.caption), ""])
 
     def latex(self) -> str:
-        frame = self.frame().map(latex_text).rename(columns=latex_text)
-        tabular = frame.style.hide().to_latex(hrules=True).strip()
-        before, _, after = _LATEX.partition("TABULAR")
-        return before.replace("CAPTION", latex_text(self.caption)) + tabular + after
+        return latex_table(self.frame(), self.caption)
 
     def html(self) -> str:
         table = self.frame().map(one_line).to_html(index=False, border=0, justify="left")
