@@ -62,7 +62,7 @@ import torch
 
 from reit_core import entangled_term, s7_gradient, search_partner
 from reit_core.method import derivation as literal
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_study import plots, show
 
 torch.manual_seed(0)

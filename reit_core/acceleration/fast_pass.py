@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from reit_core.acceleration.fixed_pass import FixedPass, token_state
 from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
 from reit_core.acceleration.trial import Trial
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_core.runtime.classifiers import classify, logits_of
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import seeded

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.hooks import layer_input
-from reit_core.method.layer import pair_width
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import Draw, entangled_layers
+from reit_core.method.draws import Draw, pair_width
+from reit_core.method.entangle import entangled_layers, layer_input, token_mode
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
 
 
 def token_state(layers: list[Any]) -> tuple[Any, ...]:
     """Changes whenever a FixedPass of these entangled layers would be out of date."""
+    states = ((layer, layer.sampler) for layer in layers)
     return tuple(
-        (layer.sampler.mode_of(layer), layer.sampler.settings, layer.term_scale, id(layer.mean))
-        for layer in layers
+        (s.mode_of(layer), s.settings, s.scale * layer.term_scale, id(s.mean))
+        for layer, s in states
     )
 
 
@@ -34,7 +33,7 @@ class FixedPass:
         self.model = model
         self.layers = entangled_layers(model)
         self.modes = [layer.sampler.mode_of(layer) for layer in self.layers]
-        self.means = [layer.mean for layer in self.layers]
+        self.means = [layer.sampler.mean for layer in self.layers]
         self.like = example_images.new_empty(0)
         self.shapes: list[tuple[int, int, int]] = []  # layer, rows and width of each draw
         for index, x in self._inputs(example_images):
@@ -50,9 +49,9 @@ class FixedPass:
         return self.layers[0].sampler.normal(1, sum(self.sizes), self.like)[0]
 
     def __call__(self, images: Tensor, noise: Tensor) -> Any:
-        before = [(layer.sampler.mode, layer.mean) for layer in self.layers]
+        before = [(layer.sampler.mode, layer.sampler.mean) for layer in self.layers]
         for layer, mode, mean in zip(self.layers, self.modes, self.means, strict=True):
-            layer.sampler.mode, layer.mean = mode, mean
+            layer.sampler.mode, layer.sampler.mean = mode, mean
             layer.sampler.given, layer.sampler.ahead = [], None
         if self.shapes:
             for part, (index, rows, width) in zip(
@@ -63,7 +62,7 @@ class FixedPass:
             return self.model(images)
         finally:
             for layer, (mode, mean) in zip(self.layers, before, strict=True):
-                layer.sampler.mode, layer.mean = mode, mean
+                layer.sampler.mode, layer.sampler.mean = mode, mean
                 # No tensor may outlive the call: a CUDA graph overwrites its memory.
                 layer.sampler.given, layer.draw = None, Draw("off")
 

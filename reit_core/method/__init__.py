@@ -1,1 +1,1 @@
-"""The method. Start with layer.py, and go on to tokens.py and derivation.py."""
+"""The method. layer.py is the paper's layer, and derivation.py is its supplement's S1–S7."""

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.hooks import layer_input
-from reit_core.method.layer import add_draw, draw_token, pair_width
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import Draw, entangled_layers, new_stream, normal
+from reit_core.method.draws import Draw, inference_tokens, new_stream, normal, pair_width
+from reit_core.method.entangle import add_draw, entangled_layers, layer_input, token_mode
 from reit_core.runtime.devices import device_of, frozen
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Positive, read_value
@@ -104,7 +102,7 @@ def _term_energy(layer: Any, x: Tensor) -> Tensor:
     weights = projections.weights(settings.bias)
     count = max(TOKENS, len(x))
     noise = normal(new_stream(0), [1, count, pair_width(x.shape[-1])], x)
-    tokens = draw_token(noise, [weights], [settings], training=False)[0].to(x.dtype)
+    tokens = inference_tokens(noise, [weights], [settings])[0].to(x.dtype)
     total = x.new_zeros((), dtype=torch.float32)
     for rows in torch.arange(count, device=x.device).split(CHUNK):
         nothing = x.new_zeros(len(rows), x.shape[1], len(projections.out))

@@ -1,7 +1,8 @@
-"""S1–S7 as the supplement writes them, through autograd. They are the reference for tokens.py.
+"""S1–S7 as the supplement writes them, through autograd, and then layer.py's closed forms of them.
 
-The supplement's d is the number of tokens N; its n and m are both the width C.
-Every function takes x of shape (B, N, C) and tokens (B, C), and treats the images apart.
+The supplement's d is the number of tokens N, and its n and m are both the width C. `qkv` is the one
+linear layer that gives q, k and v. x has the shape (B, N, C) and a token (B, C), for B images that
+do not affect each other.
 """
 
 from collections.abc import Iterator
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import Draw, entangled_layers
-from reit_core.method.tokens import Opposition, split_heads
+from reit_core.method.draws import Draw, TokenSettings, search_arguments, without_autocast
+from reit_core.method.entangle import entangled_layers, token_mode
+from reit_core.method.layer import Opposition, Weights, add_term, factors, opposition, s7, search
 
 
 def literal_term(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0) -> Tensor:
@@ -21,6 +22,11 @@ def literal_term(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: flo
     q, _, _ = split_heads(qkv(x), heads)  # (B, N, H, D)
     _, k, v = split_heads(qkv(r[:, None]), heads)  # (B, 1, H, D)
     return (scale * (q * k).sum(-1, keepdim=True) * v).flatten(-2)
+
+
+def split_heads(projected: Tensor, heads: int) -> tuple[Tensor, ...]:
+    """q, k and v, each (..., H, D), from the output of a qkv projection."""
+    return projected.unflatten(-1, (3, heads, -1)).unbind(-3)
 
 
 def s1_entry(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, s: int, t: int) -> Tensor:
@@ -102,7 +108,7 @@ def literal_search(
 def searching_literally(model: nn.Module) -> Iterator[None]:
     """Run an entangled model with `literal_search` in every layer, to count or time it."""
 
-    def search(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    def replace_draw(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         settings, r1 = layer.sampler.settings, layer.draw.values
         r2 = literal_search(
             layer.qkv,
@@ -118,8 +124,49 @@ def searching_literally(model: nn.Module) -> Iterator[None]:
 
     with token_mode(model, "single"), ExitStack() as hooks:
         for layer in entangled_layers(model):
-            hooks.enter_context(layer.register_forward_pre_hook(search))
+            hooks.enter_context(layer.register_forward_pre_hook(replace_draw))
         yield
+
+
+# The closed forms, with the same arguments as the functions above.
+
+
+def entangled_term(
+    qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0
+) -> Tensor:
+    """R(X, r) of shape (B, N, C), for x of shape (B, N, C) and one token (B, C) per image."""
+    no_projection = torch.eye(qkv.out_features // 3, dtype=x.dtype, device=x.device)
+    images = max(len(x), len(r))  # one image may meet many tokens, and one token many images
+    term = factors(_weights(qkv, heads), no_projection, r.expand(images, -1))
+    return add_term(x.new_zeros(()), x.expand(images, -1, -1), term, scale)
+
+
+def s7_gradient(
+    qkv: nn.Linear, heads: int, r1: Tensor, r2: Tensor, num_tokens: int, *, scale: float = 1.0
+) -> Tensor:
+    """S7 in closed form, with its constant: ∂ mean(G(r₁) ⊙ G(r₂)) / ∂r₂, of shape (B, C)."""
+    constant = scale**2 / (qkv.in_features * (num_tokens * qkv.out_features // 3) ** 2)
+    return constant * s7(_opposition(qkv, heads, r1), r2[None])[0]
+
+
+@torch.no_grad()
+def search_partner(
+    qkv: nn.Linear,
+    heads: int,
+    r1: Tensor,
+    r2: Tensor,
+    *,
+    std: float = 0.1,
+    steps: int = 10,
+    step_size: float = 0.01,
+    optimizer: str = "sign",
+    renormalize: bool = True,
+) -> Tensor:
+    """Move r2 (B, C) so that its input gradient opposes r1's. The result is a constant."""
+    settings = TokenSettings(std, steps, step_size, optimizer, renormalize=renormalize)
+    with without_autocast(r1):
+        arguments = search_arguments([_weights(qkv, heads)], [settings], r1)
+        return search(r1[None], r2[None], **arguments)[0].detach()
 
 
 @torch.no_grad()
@@ -128,7 +175,7 @@ def true_minimum(qkv: nn.Linear, heads: int, r1: Tensor, *, std: float = 0.1) ->
 
     A quadratic on a sphere has no duality gap, so bisection on one multiplier solves it.
     """
-    a, p0, c, s0 = (part[0] for part in Opposition.to(r1[None].double(), [qkv], heads))
+    a, p0, c, s0 = (part[0] for part in _opposition(qkv, heads, r1.double()))
     width = r1.shape[-1]
     basis = torch.linalg.eigh(torch.eye(width).to(a) - 1 / width)[1][:, 1:]  # centred vectors
     a, c = a @ basis, c @ basis
@@ -144,3 +191,13 @@ def true_minimum(qkv: nn.Linear, heads: int, r1: Tensor, *, std: float = 0.1) ->
         low, high = torch.where(outside, shift, low), torch.where(outside, high, shift)
     dual = (curvature[:, 0] - high[:, 0]) * radius**2 - (slope**2 / (gaps + high)).sum(-1)
     return (dual + (p0 * s0).sum(-1)).to(r1.dtype)
+
+
+def _weights(qkv: nn.Linear, heads: int) -> Weights:
+    bias = qkv.weight.new_zeros(qkv.out_features) if qkv.bias is None else qkv.bias
+    return Weights(*qkv.weight.unflatten(0, (3, heads, -1)), *bias.view(3, heads, 1, -1))
+
+
+def _opposition(qkv: nn.Linear, heads: int, r1: Tensor) -> Opposition:
+    one_layer = Weights(*(part[None].to(r1.dtype) for part in _weights(qkv, heads)))
+    return opposition(one_layer, r1[None])

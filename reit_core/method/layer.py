@@ -1,88 +1,143 @@
 """ReiT's layer, to be read beside the paper. Every entangled model runs these functions.
 
-Just before an attention module runs, `draw_token` picks a token r for each image. Just after it,
-`add_draw` returns output + R(x, r). tokens.py has the algebra of R and of the search.
+An attention layer has N tokens x of width C, and H heads of width D. ReiT draws one more token r
+for each image, sends it through the layer's own key and value projections, and adds
+
+    R(X, r)[n, h] = (q_h(x_n) · k_h(r)) v_h(r)
+
+to the output of each head h. Training takes a Gaussian token r₁. Inference also searches for an r₂
+whose input gradient opposes that of r₁ (S1–S7 of the supplement), and a coin picks one of the two.
+
+R is affine in X, so neither its factors nor the search need an image. derivation.py has S1–S7 as
+they are written, and the tests compare the two.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reit_core.method.replay import is_concrete
-from reit_core.method.sampler import Draw, TokenSettings
-from reit_core.method.tokens import Opposition, Weights, add_term, factors, mean_term
+
+class Weights(NamedTuple):
+    """A layer's projections, head by head. The search takes those of L layers, stacked in front."""
+
+    q: Tensor  # (H, D, C), as are k and v
+    k: Tensor
+    v: Tensor
+    q_bias: Tensor  # (H, 1, D), as are the other two
+    k_bias: Tensor
+    v_bias: Tensor
 
 
-def draw_token(
-    noise: Tensor, layers: Sequence[Weights], settings: Sequence[TokenSettings], training: bool
+class Factors(NamedTuple):
+    """After the output projection Wo, R is Σ_h (X A_h + a_h) B_hᵀ: an update of rank H."""
+
+    A: Tensor  # (images, H, C): Wq_hᵀ k_h(r)
+    a: Tensor  # (images, H, 1): bq_h · k_h(r)
+    B: Tensor  # (images, H, C): Wo_h v_h(r)
+
+
+def factors(w: Weights, wo: Tensor, r: Tensor) -> Factors:
+    """R's factors for the tokens r (images, C). `wo` (C, H·D) is the output projection's matrix."""
+    heads = w.q.shape[0]
+    r = r.expand(heads, -1, -1)
+    k = torch.baddbmm(w.k_bias, r, w.k.mT)  # (H, images, D)
+    v = torch.baddbmm(w.v_bias, r, w.v.mT)
+    return Factors(
+        A=torch.bmm(k, w.q).transpose(0, 1),
+        a=torch.bmm(k, w.q_bias.mT).transpose(0, 1),
+        B=torch.bmm(v, wo.T.unflatten(0, (heads, -1))).transpose(0, 1),
+    )
+
+
+def add_term(
+    attended: Tensor, x: Tensor, term: Factors, scale: float = 1.0, out: Tensor | None = None
 ) -> Tensor:
-    """The token r, of shape (L, B, C), for B images in each of L layers of one shape.
+    """`attended` + `scale` R(X, r), where `attended` is the layer's output for x (images, N, C)."""
+    scores = torch.baddbmm(term.a, term.A, x.mT).mT  # q_h(x_n) · k_h(r), (images, N, H)
+    return torch.baddbmm(attended, scores, term.B, alpha=scale, out=out)
 
-    `noise` is standard normal. It has C values for each token in training, and 2C + 1 at inference.
+
+class Opposition(NamedTuple):
+    """S5, the objective of the search, as a function of r₂.
+
+    S1–S3: every row of ∂ mean(R) / ∂X is a multiple of g(r) = Σ_h s_h(r) Wq_hᵀ k_h(r), where
+    s_h(r) is the sum of the entries of v_h(r). So S4 and S5 come to
+
+        g(r₁) · g(r₂) = Σ_h p_h s_h,    with p_h = a_h · r₂ + p0_h and s_h = c_h · r₂ + s0_h.
     """
-    std = _by_layer([each.std for each in settings], noise)
-    if training:
-        return std * noise  # r₁ ~ N(0, σ²)
-    r1, r2 = (std * noise[..., :-1]).chunk(2, dim=-1)  # two draws from N(0, σ²)
-    r2 = search(r1, r2, layers, settings)  # S1–S7: turn r₂'s input gradient against r₁'s
-    coin = noise[..., -1:] > 0
-    return torch.where(coin, r2, r1)
+
+    a: Tensor  # (L, images, H, C)
+    p0: Tensor  # (L, images, H)
+    c: Tensor  # (L, H, C)
+    s0: Tensor  # (L, 1, H)
 
 
-def add_draw(layer: Any, x: Tensor, output: Tensor, drawn: Draw) -> Tensor:
-    """output + R(x, r), where `output` is what the attention module made of x (B, N, C)."""
-    term = drawn.factors
-    if term is None or _is_learning(layer):  # factors that were made ahead carry no gradient
-        projections = layer.sampler.projections(layer)
-        weights = projections.weights(layer.sampler.settings.bias)
-        if drawn.kind == "token":  # r in place of R, as the authors' released code has it
-            return output + F.linear(drawn.values, projections.out)[:, None]
-        if drawn.kind == "mean":  # R's expectation, which the audit attacks
-            mean = mean_term(x, weights, projections.out, drawn.values)
-            return output.add(mean, alpha=layer.term_scale)
-        term = factors(weights, projections.out, drawn.values)
-    # Without autograd or autocast nothing else needs the output as it was, which spares a copy.
-    in_place = not torch.is_grad_enabled() and not autocasts(x) and is_concrete(x)
-    return add_term(output, x, term, layer.term_scale, in_place)
+def opposition(w: Weights, r1: Tensor) -> Opposition:
+    """S1–S5 against the tokens r₁ (L, images, C), in L layers at once."""
+    heads = w.q.shape[1]
+    wq, wk = w.q.flatten(1, 2), w.k.flatten(1, 2)  # (L, H·D, C)
+    k_bias = w.k_bias.transpose(1, 2)  # (L, 1, H, D)
+    c, s0 = w.v.sum(2), w.v_bias.sum(-1).mT
+    k1 = (r1 @ wk.mT).unflatten(-1, (heads, -1)) + k_bias  # k_h(r₁), (L, images, H, D)
+    s1 = r1 @ c.mT + s0  # s_h(r₁), (L, images, H)
+    g1 = (s1[..., None] * k1).flatten(-2) @ wq  # S2: g(r₁), (L, images, C)
+    u = (g1 @ wq.mT).unflatten(-1, (heads, -1))  # u_h = Wq_h g(r₁), so that p_h = u_h · k_h(r₂)
+    a = (u.transpose(1, 2) @ w.k).transpose(1, 2)
+    return Opposition(a.contiguous(), (u * k_bias).sum(-1), c, s0)
+
+
+def s7(objective: Opposition, r2: Tensor) -> Tensor:
+    """S6 and S7: the objective's gradient at r₂, which is Σ_h s_h a_h + p_h c_h.
+
+    The supplement's constant factor is left out. It is so small that Adam's epsilon would hide it.
+    """
+    a, p0, c, s0 = objective
+    p = (r2.unsqueeze(2) @ a.mT).squeeze(2) + p0  # (L, images, H)
+    s = s0.baddbmm(r2, c.mT)
+    return (s.unsqueeze(2) @ a).squeeze(2).baddbmm(p, c)
 
 
 def search(
-    r1: Tensor, r2: Tensor, layers: Sequence[Weights], settings: Sequence[TokenSettings]
+    r1: Tensor,
+    r2: Tensor,
+    w: Weights,
+    std: float | Tensor,
+    steps: int,
+    step_size: Tensor,
+    optimizer: str,
+    renormalize: bool,
 ) -> Tensor:
-    """r₂ after its steps down S7. It is a constant to autograd.
+    """r₂ after `steps` steps down S7, by the gradient's sign or by Adam.
 
-    The layers may differ in `std` and `step_size`, and must agree in the other settings.
+    With `renormalize`, every step ends by centring r₂ and scaling it to the deviation σ = `std`.
     """
-    std = _by_layer([each.std for each in settings], r1)
-    step_size = _by_layer([each.step_size for each in settings], r1)
-    first = settings[0]
-    constants = [Weights(*[part.detach() for part in weights]) for weights in layers]
-    # Autocast is turned off only where it is on: torch.export cannot load such a region.
-    with torch.autocast(r1.device.type, enabled=False) if autocasts(r1) else nullcontext():
-        objective = Opposition.to(r1, constants, heads=len(layers[0].q))
-        return objective.descend(
-            r2, std, first.steps, step_size, first.optimizer, first.renormalize
-        )
+    objective, width = opposition(w, r1), r2.shape[-1]
+    gain = std * ((width - 1) / width) ** 0.5  # layer_norm divides by the biased deviation
+    first = second = r2.new_zeros(())  # Adam's moments
+    for step in range(1, steps + 1):
+        gradient = s7(objective, r2)
+        if optimizer == "sign":
+            direction = gradient.sign()
+        else:
+            first = 0.9 * first + 0.1 * gradient
+            second = 0.999 * second + 0.001 * gradient**2
+            direction = first / (1 - 0.9**step) / ((second / (1 - 0.999**step)).sqrt() + 1e-8)
+        r2 = r2.addcmul(step_size, direction, value=-1)
+        if renormalize:
+            r2 = F.layer_norm(r2, (width,), eps=1e-30).mul_(gain)
+    return r2
 
 
-def pair_width(width: int) -> int:
-    """How many normal values a token takes at inference: r₁, the start of r₂, and the coin."""
-    return 2 * width + 1
+def training_token(noise: Tensor, std: float | Tensor) -> Tensor:
+    """r₁ ~ N(0, σ²), from C standard normal values for each image."""
+    return std * noise
 
 
-def autocasts(like: Tensor) -> bool:
-    return not like.is_meta and torch.is_autocast_enabled(like.device.type)
-
-
-def _by_layer(values: list[float], like: Tensor) -> float | Tensor:
-    if all(value == values[0] for value in values):
-        return values[0]
-    return torch.stack([like.new_full((1, 1), value) for value in values])  # no copy from the host
-
-
-def _is_learning(layer: torch.nn.Module) -> bool:
-    return torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())
+def inference_token(noise: Tensor, w: Weights, std: float | Tensor, **settings: Any) -> Tensor:
+    """r₁ or the searched r₂, by a fair coin, from 2C + 1 standard normal values for each image."""
+    r1, r2 = training_token(noise[..., :-1], std).chunk(2, dim=-1)
+    r2 = search(r1, r2, w, std, **settings)
+    coin = noise[..., -1:] > 0
+    return torch.where(coin, r2, r1)

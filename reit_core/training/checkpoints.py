@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from reit_core.method.backbones import Classifier
 from reit_core.method.design import Design, design_of, first_difference
-from reit_core.method.entangling import restore_token_settings
-from reit_core.method.entangling import token_settings as token_settings
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers, restore_token_settings, token_mode
+from reit_core.method.entangle import token_settings as token_settings
 from reit_core.method.shapes import shapes_only
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.files import read_tensors, write_tensors
@@ -51,7 +49,10 @@ def save_checkpoint(
     content: dict[str, Any] = {
         "model": None,
         "tokens": token_settings(model),
-        "scales": {name: float(layer.term_scale) for name, layer in _layers(model).items()},
+        "scales": {
+            name: float(layer.sampler.scale * layer.term_scale)
+            for name, layer in _layers(model).items()
+        },
         "design": _design(model),
         "settings": settings or {},
     }
@@ -158,7 +159,7 @@ def _saved_design(content: dict[str, Any]) -> Design:
 def _restore_tokens(model: nn.Module, content: dict[str, Any], seed: int | None) -> None:
     restore_token_settings(model, content["tokens"], seed)
     for name, layer in _layers(model).items():
-        layer.term_scale = content.get("scales", {}).get(name, layer.term_scale)
+        layer.sampler.scale = content.get("scales", {}).get(name, layer.sampler.scale)
 
 
 def _described(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.projections import measured_map
+from reit_core.method.architectures import measured_map
 from reit_core.training.wrappers import plain_submodule, unwrapped
 
 # The layers that a file may ask for, with the arguments that build each.

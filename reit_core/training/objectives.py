@@ -1,15 +1,20 @@
-"""The losses of natural, FGSM, PGD and TRADES training."""
+"""The four ways of training in the paper: natural, FGSM, PGD and TRADES.
+
+f is the model, x the images in [0, 1], y their labels, and x′ the attacked images, with
+‖x′ − x‖∞ ≤ ε. CE is the cross-entropy. Every pass of f draws a new token r₁ in each layer.
+
+    natural     CE(f(x), y)
+    FGSM, PGD   CE(f(x′), y),                           where x′ raises CE(f(x′), y)
+    TRADES      CE(f(x), y) + β KL(f(x) ‖ f(x′)),       where x′ raises the KL divergence
+"""
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from reit_core.acceleration.fast_pass import FastPass
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen
-from reit_core.training.settings import TrainSettings
+Model = Callable[[Tensor], Tensor]  # from images to logits
 
 
 def ascend(
@@ -24,56 +29,50 @@ def ascend(
     return adversarial
 
 
-def pgd(model: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, eps: float, steps: int) -> Tensor:
+def fgsm(f: Model, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    """x′ after one step of ε."""
+    return ascend(lambda z: cross_entropy(f, z, y), x, torch.zeros_like(x), eps, eps, 1)
+
+
+def fgsm_from_random_start(f: Model, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    """x′ after one step of 1.25ε from a random point. It is our cheap stand-in for PGD."""
     start = torch.empty_like(x).uniform_(-eps, eps)
-    return ascend(lambda z: F.cross_entropy(model(z), y), x, start, eps, eps / 4, steps)
+    return ascend(lambda z: cross_entropy(f, z, y), x, start, eps, 1.25 * eps, 1)
 
 
-def divergence(logits: Tensor, target: Tensor) -> Tensor:
-    """KL(target ‖ logits), averaged over the batch."""
+def pgd(f: Model, x: Tensor, y: Tensor, eps: float, steps: int) -> Tensor:
+    """x′ after `steps` steps of ε/4 from a random point."""
+    start = torch.empty_like(x).uniform_(-eps, eps)
+    return ascend(lambda z: cross_entropy(f, z, y), x, start, eps, eps / 4, steps)
+
+
+def trades_attack(f: Model, x: Tensor, eps: float, steps: int) -> Tensor:
+    """x′ for TRADES. It starts a little way from x, where the divergence has no gradient."""
+    clean, start = f(x), 0.001 * torch.randn_like(x)
+    return ascend(lambda z: divergence(clean, f(z)), x, start, eps, eps / 4, steps)
+
+
+def cross_entropy(f: Model, x: Tensor, y: Tensor) -> Tensor:
+    """The loss of natural training on x, and of FGSM and PGD training on x′."""
+    return F.cross_entropy(f(x), y)
+
+
+def trades_loss(f: Model, x: Tensor, adversarial: Tensor, y: Tensor, beta: float) -> Tensor:
+    clean = f(x)
+    robustness = divergence(clean, f(adversarial))
+    return F.cross_entropy(clean, y) + beta * robustness
+
+
+def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
+    """KL(clean ‖ attacked) between the softmaxes of two sets of logits, averaged over the batch."""
     return F.kl_div(
-        logits.log_softmax(1), target.log_softmax(1), reduction="batchmean", log_target=True
+        attacked.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True
     )
 
 
-class Objective(nn.Module):
-    """The attack and the loss as one forward pass, as DistributedDataParallel wants them."""
+def __getattr__(name: str) -> type:
+    if name != "Objective":
+        raise AttributeError(name)
+    from reit_core.training.step import Objective
 
-    def __init__(
-        self, model: nn.Module, settings: TrainSettings, bf16: bool = False, compile: bool = False
-    ) -> None:
-        super().__init__()
-        self.model, self.settings, self.bf16 = model, settings, bf16
-        self.fast = FastPass(model, autocast=torch.bfloat16 if bf16 else None) if compile else None
-
-    def logits(self, x: Tensor) -> Tensor:
-        if self.fast is not None:
-            return self.fast(x)
-        # Only the model is cast: in bf16, an ε of 8/255 would round to as much as 8.47/255.
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
-            return classify(self.model, x).to(x.dtype)
-
-    def attack(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
-        trainer, steps = self.settings.trainer, self.settings.attack_steps
-        if trainer == "pgd":
-            return pgd(self.logits, x, y, eps, steps)
-        if trainer == "trades":
-            clean, start = self.logits(x), 0.001 * torch.randn_like(x)
-            return ascend(
-                lambda z: divergence(self.logits(z), clean), x, start, eps, eps / 4, steps
-            )
-        start, size = torch.zeros_like(x), eps
-        if trainer == "fgsm_rs":
-            start, size = start.uniform_(-eps, eps), 1.25 * eps
-        return ascend(lambda z: F.cross_entropy(self.logits(z), y), x, start, eps, size, 1)
-
-    def forward(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
-        if self.settings.trainer == "natural" or eps == 0:
-            return F.cross_entropy(self.logits(x), y)
-        with frozen(self.model):
-            adversarial = self.attack(x, y, eps)
-        if self.settings.trainer != "trades":
-            return F.cross_entropy(self.logits(adversarial), y)
-        clean = self.logits(x)
-        robustness = divergence(self.logits(adversarial), clean)
-        return F.cross_entropy(clean, y) + self.settings.beta * robustness
+    return Objective

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from reit_audit import evaluate, reit
 from reit_audit.attacks.catalog import ATTACKS
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 CHEAP = {"steps": 2, "n_queries": 6, "draws": 2, "targets": 2}

@@ -21,13 +21,13 @@ from reit_audit.attacks.onepixel import OnePixel
 from reit_audit.attacks.square import Square
 from reit_core import entangle, seed_tokens, token_mode, train
 from reit_core.acceleration.fixed_pass import FixedPass
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_core.runtime.devices import choose_device, deterministic_kernels
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
-from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import build_optimizers
+from reit_core.training.step import Objective
 from reit_study.experiments.flops import full_count
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"

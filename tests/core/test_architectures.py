@@ -15,7 +15,7 @@ from torch.nn.utils import prune
 
 from reit_core import entangle, register_attention, seed_tokens, token_mode
 from reit_core.method import architectures
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_core.runtime.classifiers import logits_of
 
 HEADS = 3

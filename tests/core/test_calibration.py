@@ -15,8 +15,7 @@ from reit_core import (
     term_sizes,
     token_mode,
 )
-from reit_core.method.entangling import token_settings
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers, token_settings
 
 
 def noisy_blocks(model):

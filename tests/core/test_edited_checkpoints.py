@@ -99,7 +99,7 @@ EDITS = {
     "weight norm": in_place(lambda m: parametrizations.weight_norm(m.backbone.head)),
     "one layer entangled": only_the_last_layer,
     "a std for each layer": lambda m: entangle(m, std=[0, 0.5]),
-    "a larger R": lambda m: setattr(m.backbone.blocks[0].attn, "term_scale", 3.0),
+    "a larger R": lambda m: setattr(m.backbone.blocks[0].attn.sampler, "scale", 3.0),
     "DataParallel": nn.DataParallel,
     "LoRA": lora,
     "DoRA and a trained head": lambda m: lora(m, use_dora=True, modules_to_save=["head"]),

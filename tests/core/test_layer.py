@@ -1,5 +1,10 @@
 import copy
+import gc
+import inspect
 import pickle
+import re
+import sys
+import weakref
 
 import peft
 import pytest
@@ -9,9 +14,11 @@ import torchvision
 from helpers import pictures, relative_error, same_weights, tiny
 from torch.utils.checkpoint import checkpoint
 
+import reit_core.method.layer
+import reit_core.training.objectives
 from reit_core import entangle, seed_tokens, token_mode
 from reit_core.method import derivation as literal
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 VARIANTS = [
@@ -336,3 +343,26 @@ def test_checkpointing_a_block_by_hand_is_exact_or_refused(reentrant):
     twice = [checkpoint(block, x, use_reentrant=reentrant) for _ in range(2)]
     with pytest.raises(RuntimeError, match="once for each input"):
         sum(twice).sum().backward()
+
+
+@pytest.mark.parametrize("rows", [1, 10])
+def test_deleting_a_model_frees_its_weights_without_the_garbage_collector(rows):
+    model = entangle(tiny(depth=3))
+    model(pictures(rows)).sum().backward()
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_a_deep_model_can_be_copied():
+    assert len(entangled_layers(copy.deepcopy(entangle(tiny(depth=120))))) == 120
+
+
+@pytest.mark.parametrize("module", [reit_core.method.layer, reit_core.training.objectives])
+def test_the_papers_files_import_torch_alone(module):
+    imports = re.findall(r"(?m)^(?:from|import) (\w+)", inspect.getsource(module))
+    assert set(imports) - sys.stdlib_module_names == {"torch"}

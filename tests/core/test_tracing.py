@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from reit_core import entangle, seed_tokens, token_mode
 from reit_core.acceleration.fixed_pass import FixedPass
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 

@@ -1,0 +1,387 @@
+"""Put ReiT into a model: `entangle`, each layer's state, the hooks that run it, and the modes.
+
+The model's own code runs untouched. Just before an attention module, one hook picks its tokens
+(draws.py). Just after it, another adds R to its output (layer.py).
+"""
+
+import secrets
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reit_core.method import draws
+from reit_core.method.architectures import (
+    Attention,
+    Layout,
+    Projections,
+    attribute,
+    find_attention,
+    left_plain,
+    read_projections,
+)
+from reit_core.method.draws import Draw, TokenSettings, autocasts, is_concrete, is_exporting
+from reit_core.method.layer import add_term, factors
+from reit_core.method.mean_field import expected_draw, mean_term
+from reit_core.runtime.seeds import Stream, derive_seed
+
+Model = TypeVar("Model", bound=nn.Module)
+MODES = ("paired", "single", "mean", "off")
+CALIBRATION_KEY = "reit_calibration"  # in the state_dict of a calibrated layer
+
+
+class Sampler(Stream):
+    """All the state of one entangled attention module, which holds it as `layer.sampler`.
+
+    It has no reference back to that module, so deleting a model frees its weights at once.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout  # where the module keeps its weights
+        # Those that can share this layer's search. The last comes first, or a deepcopy would
+        # recurse through them all.
+        self.later_layers: list[Any] = []
+        self.given: list[Tensor] | None = None  # noise that a FixedPass has drawn beforehand
+        self.files: dict[int, Any] | None = None  # where gradient checkpointing will look for it
+
+    def reset(self, settings: TokenSettings, scale: float) -> None:
+        self.settings, self.scale = settings, scale  # `scale` is a factor on R
+        self.mode: str | None = None  # of `token_mode`. None follows train() and eval().
+        self.mean: Draw | None = None  # what the layer adds in the mode "mean"
+        self.reseed(secrets.randbits(63))
+
+    def reseed(self, seed: int) -> None:
+        self.stream = draws.new_stream(seed)
+        # Tokens that were made ahead: for this pass, and for many small ones.
+        self.ahead: tuple[Any, Draw] | None = None
+        self.reserve: Any = None
+
+    def get_state(self) -> Any:
+        return self.stream, self.ahead, self.reserve
+
+    def set_state(self, state: Any) -> None:
+        self.stream, self.ahead, self.reserve = state
+
+    def mode_of(self, layer: Any) -> str:
+        if self.settings.std == 0:
+            return "off"
+        return self.mode or ("single" if layer.training else "paired")
+
+    def normal(self, rows: int, width: int, like: Tensor) -> Tensor:
+        if self.given is not None:
+            return self.given.pop(0)
+        return draws.normal(self.stream, [rows, width], like)
+
+    def projections(self, layer: Any) -> Projections:
+        try:
+            return read_projections(layer, self.layout)
+        except ValueError as error:  # `entangle` accepted the layer, so it has changed since
+            raise ValueError(f"An entangled {type(layer).__name__} now {error}.") from None
+
+
+def entangled_layers(model: nn.Module) -> list[Any]:
+    """The attention layers that `entangle` changed, in order."""
+    return [m for m in model.modules() if isinstance(vars(m).get("sampler"), Sampler)]
+
+
+def seed_tokens(model: nn.Module, seed: int) -> None:
+    """Restart the model's token generators. A plain model is left alone."""
+    for index, layer in enumerate(entangled_layers(model)):
+        layer.sampler.reseed(derive_seed("tokens", int(seed), index))
+
+
+def entangle(
+    model: Model,
+    *,
+    std: float | Sequence[float | None] = 0.1,
+    steps: int | Sequence[int] = 10,
+    step_size: float | Sequence[float] = 0.01,
+    optimizer: str | Sequence[str] = "sign",
+    inference: str | Sequence[str] = "entangled",
+    seed: int | None = None,
+    renormalize: bool | Sequence[bool] = True,
+    bias: bool | Sequence[bool] = True,
+) -> Model:
+    """Add a random token to each attention layer of a vision transformer, in place.
+
+    In train mode a layer draws one token of deviation `std`. In eval mode it also searches for a
+    second one, in `steps` steps of `step_size`, and a coin picks one of the two. `std=0` is the
+    plain model. Without a `seed`, tokens are unpredictable.
+
+    `inference="token"` adds the chosen token itself in place of R, as the authors' released code
+    does. `bias=False` leaves the layer's biases out of the token's key and value.
+
+    A list gives each layer its own value, and a `std` of None leaves that layer as it is. `model`
+    may also be a part of a model, such as one block. The state_dict does not change, and a second
+    call replaces the settings of the first.
+
+    The defaults are the paper's. Under pretrained weights they can drown the features: follow
+    with `calibrate`.
+    """
+    found = find_attention(model)
+    for attention in found:
+        if attention.layout is None:
+            reason = "is an unknown kind of attention. `register_attention` can describe it"
+            raise _refusal(model, attention, reason)
+    arguments = {
+        "std": std,
+        "steps": steps,
+        "step_size": step_size,
+        "optimizer": optimizer,
+        "inference": inference,
+        "renormalize": renormalize,
+        "bias": bias,
+    }
+    _entangle_layers(model, found, arguments, seed)
+    for reason, names in left_plain(model, found).items():
+        warnings.warn(f"entangle left {', '.join(names)} plain: {reason}.", stacklevel=2)
+    return model
+
+
+def _entangle_layers(
+    model: nn.Module, found: list[Attention], arguments: dict[str, Any], seed: int | None
+) -> None:
+    """Check every layer first, so that a refusal leaves the model untouched."""
+    if not found:
+        raise ValueError(
+            f"Cannot entangle {type(model).__name__}: it has neither the attention of timm's ViT, "
+            "Swin, BEiT or EVA, nor that of Hugging Face's or torchvision's ViTs. "
+            "`register_attention` can describe another."
+        )
+    pairs = zip(found, _settings_by_layer(arguments, len(found)), strict=True)
+    chosen = [(attention, settings) for attention, settings in pairs if settings is not None]
+    for attention, settings in chosen:
+        try:
+            _require_exact(attention, settings)
+        except ValueError as error:
+            raise _refusal(model, attention, str(error)) from None
+    for attention, settings in chosen:
+        layer, layout = attention.module, attention.layout
+        assert layout is not None
+        if not entangled_layers(layer):
+            layer.sampler = Sampler(layout)
+            _add_hooks(attention, _stages(model, attention, found))
+        layer.sampler.reset(
+            settings, 1.0 if layout.scale is None else attribute(layer, layout.scale)
+        )
+        layer.draw = Draw("off")  # that of the latest call
+        layer.term_scale = 1.0
+    layers = entangled_layers(model)
+    for index, layer in enumerate(layers):
+        layer.sampler.later_layers = layers[:index:-1]
+    if seed is not None:
+        seed_tokens(model, seed)
+
+
+def _settings_by_layer(arguments: dict[str, Any], count: int) -> list[TokenSettings | None]:
+    columns = {}
+    for name, given in arguments.items():
+        value = given.tolist() if hasattr(given, "tolist") else given  # NumPy's or torch's
+        columns[name] = list(value) if isinstance(value, list | tuple) else [value] * count
+        if len(columns[name]) != count:
+            raise ValueError(f"{name} has {len(value)} values for {count} attention layers.")
+    if all(value is None for value in columns["std"]):
+        raise ValueError("std must be a number for at least one layer.")
+    rows = [{name: column[index] for name, column in columns.items()} for index in range(count)]
+    return [None if row["std"] is None else TokenSettings(**row) for row in rows]
+
+
+def _require_exact(attention: Attention, settings: TokenSettings) -> None:
+    layer, layout = attention.module, attention.layout
+    assert layout is not None
+    for norm in ("q_norm", "k_norm"):
+        if not isinstance(getattr(layer, norm, None), nn.Identity | None):
+            raise ValueError(f"has {norm} (qk_norm), under which the closed form of S7 fails")
+    if not getattr(layer, "batch_first", True):
+        raise ValueError("takes its tokens first and its images second")
+    if not isinstance(attribute(layer, layout.heads), int):
+        raise ValueError(f"has no number of heads in `{layout.heads}`")
+    projections = read_projections(layer, layout)
+    inner_width = projections.out.shape[1]
+    if sum(len(matrix) for matrix in projections.matrices) != 3 * inner_width:
+        raise ValueError("has q, k and v of unlike widths")
+    if settings.inference == "token" and projections.matrices[0].shape[1] != inner_width:
+        raise ValueError('has heads of another width than the token that inference="token" adds')
+
+
+def _refusal(model: nn.Module, attention: Attention, reason: str) -> ValueError:
+    layer = f"{attention.name} ({type(attention.module).__name__})"
+    return ValueError(f"Cannot entangle {type(model).__name__}: {layer} {reason}.")
+
+
+# The hooks.
+
+
+def _add_hooks(attention: Attention, stages: list[nn.Module]) -> None:
+    layer, block, layout = attention.module, attention.block, attention.module.sampler.layout
+    layer.register_forward_pre_hook(_before_attention, with_kwargs=True)
+    layer.register_forward_hook(_after_attention, with_kwargs=True, prepend=True)
+    if block is not None:
+        for enclosing in (*stages, attribute(block, layout.entry) if layout.entry else block):
+            enclosing.register_forward_pre_hook(partial(draws.note_input, layer.sampler))
+
+
+def _stages(model: nn.Module, attention: Attention, found: list[Attention]) -> list[nn.Module]:
+    """The modules around a layer's block that checkpointing may rerun, as in MobileViT.
+
+    One that holds every layer is left out. Its input is the user's, and would keep the draws alive.
+    """
+    path = attention.name.split(".")[:-1]
+    names = [".".join(path[:depth]) for depth in range(1, len(path))]
+    parts = [name for name in names if not all(a.name.startswith(f"{name}.") for a in found)]
+    return [model.get_submodule(name) for name in parts]
+
+
+def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Set `layer.draw`. A pre-hook that is registered later may read it or replace it."""
+    x, sampler = layer_input(args, kwargs), layer.sampler
+    if isinstance(x, torch.fx.Proxy) and sampler.mode_of(layer) != "off":
+        raise RuntimeError(
+            "torch.fx cannot trace an entangled model's random tokens. Use hooks (in timm, "
+            'method="hook") or torch.export, or trace inside token_mode(model, "off").'
+        )
+    if is_exporting():  # which allows no tensor to be kept on a module
+        return
+    if torch.compiler.is_compiling():
+        layer.draw = draws.draw(layer, x)
+    else:  # Module.__setattr__ is slow enough to show at batch 1
+        vars(layer)["draw"] = draws.draw_once(layer, x)
+
+
+def _after_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    """Add the draw to the module's output, which may be the first of a tuple."""
+    x = layer_input(args, kwargs)
+    drawn = draws.draw(layer, x) if is_exporting() else layer.draw
+    if drawn.kind == "off":
+        return None
+    output = result[0] if isinstance(result, tuple) else result
+    if x.ndim != 3 or output.ndim != 3:
+        shapes = f"takes {tuple(x.shape)} and returns {tuple(output.shape)}"
+        raise ValueError(f"An entangled {type(layer).__name__} {shapes}, not (images, N, C).")
+    output = add_draw(layer, x, output, drawn)
+    return (output, *result[1:]) if isinstance(result, tuple) else output
+
+
+def add_draw(layer: Any, x: Tensor, output: Tensor, drawn: Draw) -> Tensor:
+    """output + R(x, r), where `output` is what the attention module made of x (images, N, C)."""
+    sampler, term = layer.sampler, drawn.factors
+    scale = sampler.scale * layer.term_scale
+    if term is None or _is_learning(layer):  # factors that were made ahead carry no gradient
+        projections = sampler.projections(layer)
+        weights = projections.weights(sampler.settings.bias)
+        if drawn.kind == "token":  # r in place of R, as the authors' released code has it
+            return output + F.linear(drawn.values, projections.out)[:, None]
+        if drawn.kind == "mean":
+            return output.add(mean_term(x, weights, projections.out, drawn.values), alpha=scale)
+        term = factors(weights, projections.out, drawn.values)
+    # Without autograd or autocast nothing else needs the output as it was, which spares a copy.
+    in_place = not torch.is_grad_enabled() and not autocasts(x) and is_concrete(x)
+    return add_term(output, x, term, scale, out=output if in_place else None)
+
+
+def _is_learning(layer: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(weight.requires_grad for weight in layer.parameters())
+
+
+def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()))
+
+
+# The modes.
+
+
+@contextmanager
+def token_mode(model: nn.Module, mode: str) -> Iterator[None]:
+    """Choose what the layers add inside a `with` block, whatever train() and eval() say.
+
+    "paired" is inference, "single" is training's one token, and "off" adds nothing. "mean" adds
+    the expectation of "paired" (or of an enclosing "single"), so the model is no longer random. It
+    is computed from the weights as they are on entry. A plain model is left alone.
+    """
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
+    layers = entangled_layers(model)
+    means = expectations(model) if mode == "mean" else [layer.sampler.mean for layer in layers]
+    with _layers_in_modes(layers, [mode] * len(layers), means):
+        yield
+
+
+@contextmanager
+def mean_mode(model: nn.Module, means: list[Draw]) -> Iterator[None]:
+    """token_mode(model, "mean") with `expectations` that were computed earlier."""
+    with _layers_in_modes(entangled_layers(model), ["mean"] * len(means), means):
+        yield
+
+
+@contextmanager
+def _layers_in_modes(layers: list[Any], modes: list[str], means: list[Draw]) -> Iterator[None]:
+    before = [(layer.sampler.mode, layer.sampler.mean) for layer in layers]
+    for layer, mode, mean in zip(layers, modes, means, strict=True):
+        layer.sampler.mode, layer.sampler.mean = mode, mean
+    try:
+        yield
+    finally:
+        for layer, (mode, mean) in zip(layers, before, strict=True):
+            layer.sampler.mode, layer.sampler.mean = mode, mean
+
+
+def expectations(model: nn.Module) -> list[Draw]:
+    """What each entangled layer would add inside token_mode(model, "mean")."""
+    return [_expectation(layer) for layer in entangled_layers(model)]
+
+
+@torch.no_grad()
+def _expectation(layer: Any) -> Draw:
+    sampler, settings = layer.sampler, layer.sampler.settings
+    if sampler.mode == "mean":
+        return sampler.mean
+    if sampler.mode == "off" or settings.std == 0:
+        return Draw("off")
+    weights = sampler.projections(layer).weights(settings.bias)
+    return expected_draw(weights, settings, single=sampler.mode == "single")
+
+
+# Saving and loading.
+
+
+def token_settings(model: nn.Module) -> dict[str, Any] | None:
+    """The arguments under which `entangle` gives this model, or None for a plain one.
+
+    A value that differs between the layers is a list, and a plain layer has a `std` of None.
+    """
+    entangled = entangled_layers(model)
+    if not entangled:
+        return None
+    plain = asdict(entangled[0].sampler.settings) | {"std": None}
+    layers = [found.module for found in find_attention(model) if found.layout is not None]
+    rows = [asdict(layer.sampler.settings) if layer in entangled else plain for layer in layers]
+    arguments = {}
+    for name in plain:
+        values = [row[name] for row in rows]
+        arguments[name] = values[0] if len(set(values)) == 1 else values
+    if arguments["bias"] is True:  # the default, which version 1 of the checkpoint format lacks
+        del arguments["bias"]
+    return arguments
+
+
+def restore_token_settings(
+    model: nn.Module, saved: dict[str, Any] | None, seed: int | None
+) -> None:
+    """Entangle `model` as the one that `token_settings` described."""
+    if saved is None:
+        return
+    for layer in entangled_layers(model):  # one that was plain when it was saved adds nothing
+        layer.sampler.settings = replace(layer.sampler.settings, std=0)
+    known = [found for found in find_attention(model) if found.layout is not None]
+    _entangle_layers(model, known, saved, seed)
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state_dict without its calibration, which `token_settings` describes."""
+    return {k: v for k, v in model.state_dict().items() if not k.endswith(CALIBRATION_KEY)}

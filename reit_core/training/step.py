@@ -1,0 +1,72 @@
+"""One step's attack and loss (objectives.py) on a real model: in bf16, and compiled, if asked."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+
+from reit_core.acceleration.fast_pass import FastPass
+from reit_core.runtime.classifiers import classify
+from reit_core.runtime.devices import frozen
+from reit_core.training import objectives
+from reit_core.training.settings import TrainSettings
+
+
+class Objective(nn.Module):
+    """The attack and the loss as one forward pass, as DistributedDataParallel wants them."""
+
+    def __init__(
+        self, model: nn.Module, settings: TrainSettings, bf16: bool = False, compile: bool = False
+    ) -> None:
+        super().__init__()
+        self.model, self.settings, self.bf16 = model, settings, bf16
+        self.fast = FastPass(model, autocast=torch.bfloat16 if bf16 else None) if compile else None
+
+    def logits(self, x: Tensor) -> Tensor:
+        if self.fast is not None:
+            return self.fast(x)
+        # Only the model is cast: in bf16, an ε of 8/255 would round to as much as 8.47/255.
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
+            return classify(self.model, x).to(x.dtype)
+
+    def attack(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
+        match self.settings.trainer:
+            case "pgd":
+                return objectives.pgd(self.logits, x, y, eps, self.settings.attack_steps)
+            case "trades":
+                return objectives.trades_attack(self.logits, x, eps, self.settings.attack_steps)
+            case "fgsm_rs":
+                return objectives.fgsm_from_random_start(self.logits, x, y, eps)
+        return objectives.fgsm(self.logits, x, y, eps)
+
+    def forward(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
+        if self.settings.trainer == "natural" or eps == 0:
+            return objectives.cross_entropy(self.logits, x, y)
+        with frozen(self.model):
+            adversarial = self.attack(x, y, eps)
+        if self.settings.trainer == "trades":
+            return objectives.trades_loss(self.logits, x, adversarial, y, self.settings.beta)
+        return objectives.cross_entropy(self.logits, adversarial, y)
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
+    # Older GPUs only emulate bf16.
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@contextmanager
+def unfused_attention(model: nn.Module) -> Iterator[None]:
+    """Compute timm's attention as plain matrix products for the length of a `with` block.
+
+    On a CPU the fused kernel's gradient is slow in bf16. DeiT-T trains 1.8 times as fast without.
+    """
+    with ExitStack() as undo:
+        for module in model.modules():
+            if getattr(module, "fused_attn", False):
+                module.fused_attn = False  # type: ignore[assignment]
+                undo.callback(setattr, module, "fused_attn", True)
+        yield
