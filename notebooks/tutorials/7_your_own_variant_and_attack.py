@@ -21,7 +21,7 @@
 # tutorial trains that beside the paper's two models, finds a gain, and then tries to break it.
 #
 # A *study* does the bookkeeping. It gives every method the same starting weights, batches and
-# attacks, and stores each result. Before it reuses one, it checks that the code does the same.
+# attacks, and stores each result. It reuses one only if the code that made it is unchanged.
 
 # %% tags=["nbval-ignore-output"]
 import tempfile
@@ -87,8 +87,8 @@ def patient(model, images, labels, eps, steps=10, draws=4):
 
 # %% [markdown]
 # The study guards against the usual slips. Your images are checked against ε, and scored on draws
-# that the attack never saw. Beside it runs `query_adaptive`, the audit's worst case for
-# attackers who see only the outputs, as Square does.
+# that the attack never saw. Beside it runs `query_adaptive`, the adaptive black-box attack, which
+# like Square sees only the outputs.
 
 # %% tags=["nbval-ignore-output"]
 for label, model in models.items():
@@ -103,18 +103,24 @@ panel.set(xlabel="accuracy on 100 test digits (%), with 95% intervals")
 plots.legend(figure)
 plt.show()
 
-# %% tags=["nbval-ignore-output"]
-gains = compare(results).set_index(["model", "attack"])["gain"][variant]
-for attack, gain in gains.items():
-    print(f"{attack:<16}{gain:+z5.1f} points over vanilla")
 
-under_square, left = gains["square"], gains["query_adaptive"]
-if under_square < 5:
-    print(f"Square shows too small a gain for {variant} to tell from luck on 100 digits.")
-elif left < under_square / 2:
-    print(f"Most of the gain of {variant} under Square was Square's confusion.")
+# %% tags=["nbval-ignore-output"]
+def gain(attack):
+    return verdicts.gain([results[variant][attack]], [results["vanilla"][attack]])
+
+
+for attack in attacks:
+    print(f"{attack:<16}{gain(attack):+.1f} points over vanilla")
+
+under_square, left = gain("square"), gain("query_adaptive")
+if under_square.standing == "behind":
+    print(f"Under Square, {variant} is less accurate than vanilla.")
+elif under_square.standing == "unclear":
+    print("Under Square, the difference from vanilla is not statistically significant.")
+elif left.value < under_square.value / 2:
+    print(f"Most of the gain of {variant} under Square was a failure of that attack.")
 else:
-    print(f"Half or more of the gain of {variant} survives an attacker who allows for the noise.")
+    print(f"Half or more of the gain of {variant} survives the adaptive black-box attack.")
 
 # %% [markdown]
 # This is one seed and 100 digits, so treat it as a rehearsal. For three seeds, verdicts and a

@@ -13,7 +13,7 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.entangling import token_settings, weights_of
@@ -31,6 +31,7 @@ from reit_core.runtime.devices import (
 )
 from reit_core.runtime.identity import Identity, code_identity, revisions
 from reit_core.runtime.progress import notice, progress_bar
+from reit_core.runtime.reach import is_users
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import number, read_value
 from reit_core.runtime.signals import stop_requests
@@ -141,6 +142,14 @@ def take_step(
     return total
 
 
+def _code_of(dataset: Any) -> list[Any]:
+    """Its class and its transform, but not its paths or caches. The images count apart."""
+    if isinstance(dataset, Subset):
+        return _code_of(dataset.dataset)
+    transform = getattr(dataset, "transform", None)
+    return [type(dataset) if is_users(dataset) else None, transform]
+
+
 class _Run:
     def __init__(
         self,
@@ -172,8 +181,12 @@ class _Run:
         """What decides the run beside its settings, under the names that a refusal shows."""
         sets = [each for each in (self.dataset, self.validation) if isinstance(each, ImageSet)]
         found = start_probe(self.model, self.sample[0], self.config.eps)
+        own = {
+            "the model's own source or attributes": self.model,
+            "the data set's code": _code_of(self.dataset),
+        }
         with in_mode(self.model, training=True):
-            code = code_identity({"the model's own source or attributes": self.model}, OUR_CODE)
+            code = code_identity(own, OUR_CODE)
         return {
             **revisions("layer", "trainer") | found | code,
             "the training data": contents(self.dataset),

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import runpy
-import sys
 from collections.abc import Callable
 from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
@@ -18,6 +16,7 @@ from reit_core.method.calibration import calibrate
 from reit_core.method.entangling import entangle
 from reit_core.runtime.settings import unknown
 from reit_study.settings.fields import METHOD_LABELS, Settings
+from reit_study.user_files import callable_named, run_file
 
 Change = Callable[..., nn.Module | None]
 T = TypeVar("T")
@@ -66,16 +65,8 @@ class Method:
         """The file is run only when needed, so that records can be drawn without it."""
         if not isinstance(self.source, str):
             return self.source
-        file, _, name = self.source.rpartition(":")
-        if not self._file.is_file():
-            raise FileNotFoundError(f"There is no file {file} for the method {name!r}.")
-        if str(self._file.parent) not in sys.path:  # as `python FILE.py` has it
-            sys.path.insert(0, str(self._file.parent))
-        defined = self._beside_its_file(lambda: runpy.run_path(str(self._file)))
-        functions = {key: value for key, value in defined.items() if callable(value)}
-        if name not in functions:
-            raise ValueError(f"{file}: {unknown('function', name, functions)}")
-        return functions[name]
+        name = self.source.rpartition(":")[2]
+        return callable_named(name, self._beside_its_file(lambda: run_file(self._file)), "function")
 
     def with_variables_fixed(self) -> "Method":
         """The same method, which no longer sees a later change of a loop's variable."""

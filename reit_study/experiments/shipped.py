@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from reit_audit.results import Result
 from reit_core.runtime.files import read_json
 from reit_core.runtime.identity import differences, revisions
 from reit_core.runtime.reach import is_users
@@ -12,6 +13,7 @@ from reit_study.experiments import migrations
 from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request, request_id, stages_of
 from reit_study.experiments.study import Study
+from reit_study.report import verdicts
 from reit_study.resources import SHIPPED_RESULTS, shipped_results
 from reit_study.settings.profiles import Settings
 
@@ -129,4 +131,26 @@ class ShippedStudy(Study):
 
     def _missing(self, label: str) -> ValueError:
         advice = "To compute it, set recompute = True in the first cell."
+        if self.origin == "copied" and (rows := self._plain_rows()):
+            caption = "Accuracy in percent under each attack that these records hold."
+            self.report.table(f"{self.name}_records", rows, caption)
+            advice = f"The table {self.name}_records shows what they do hold. {advice}"
         return ValueError(f"No {self.origin} record answers for {label}. {advice}")
+
+    def _plain_rows(self) -> list[dict[str, Any]]:
+        """For records that an older notebook made, and that today's cannot draw."""
+        return [
+            {
+                "method": request["model"]["method"],
+                "seed": request["seed"],
+                "at inference": str(request["model"]["at_inference"] or ""),
+                "attack": name,
+                "eps": request["eps"],
+                "settings": str(values["settings"] or ""),
+                "images": len(values["correct"]),
+                "accuracy": verdicts.accuracy(Result(**values)),
+            }
+            for record in self._all_records
+            if (request := record["request"])["kind"] == "attack"
+            for name, values in record["result"].items()
+        ]

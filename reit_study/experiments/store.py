@@ -207,7 +207,8 @@ def _vouched_for(entry: Record, asked: Record) -> Record:
 
 
 def _why_it_is_computed_again(entries: list[Record], asked: Record) -> str:
-    entry = min(entries, key=lambda entry: len(differences(entry["inputs"], asked["inputs"])))
+    parts = ("inputs", "witness")
+    entry = min(entries, key=lambda each: [len(differences(each[p], asked[p])) for p in parts])
     request, changed = asked["request"], differences(entry["inputs"], asked["inputs"])
     name = request.get("method") or request.get("attack") or request.get("function")
     noun = {"train": "training", "attack": "attack", "measure": "measurement"}[request["kind"]]

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
+import pandas as pd
 import pytest
 import stored_runs
 import torch
@@ -161,6 +163,16 @@ def test_the_first_releases_records_are_drawn(tmp_path):
     study = run_notebook(script, records=str(records), out=str(tmp_path))["study"]
     assert len(study.served) == len(study.records)
     assert (tmp_path / "figures" / "cost.png").exists()
+
+
+def test_records_that_a_notebook_cannot_draw_are_shown_as_a_plain_table(tmp_path):
+    study = ShippedStudy.copied("audit", RELEASE / "quick" / "results", tmp_path)
+    with pytest.raises(ValueError, match="The table audit_records"):
+        study.attack(study.train("reit"), "query_adaptive", 1)
+    results = [r["result"] for r in study.records.values() if r["request"]["kind"] == "attack"]
+    expected = [100 * np.mean(v["correct"]) / v["draws"] for r in results for v in r.values()]
+    shown = pd.read_csv(tmp_path / "tables" / "audit_records.csv")["accuracy"]
+    assert list(shown) == pytest.approx(expected, abs=0.01)
 
 
 def test_records_are_drawn_and_say_that_the_code_has_changed():

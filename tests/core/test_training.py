@@ -314,6 +314,23 @@ def test_a_folder_knows_a_buffer_and_edited_pixels_and_its_start(few, tmp_path):
         run(first, replace(few, images=images))
 
 
+def test_a_folder_knows_a_data_set_that_changes_only_in_later_epochs(few, tmp_path):
+    def darkening_after(reads):
+        class Darkening(TensorDataset):
+            def __getitem__(self, row):
+                self.reads = vars(self).get("reads", 0) + 1
+                image, label = super().__getitem__(row)
+                return image / (1 + (self.reads > reads)), label
+
+        return Darkening(*tensors_of(few))
+
+    run = partial(train, out=tmp_path, max_steps=1, trainer="natural")
+    run(normalised(1.0, 0), darkening_after(10**6))
+    assert run(normalised(1.0, 0), darkening_after(10**6)).resumed
+    with pytest.raises(ValueError, match="the data set's code"):
+        run(normalised(1.0, 0), darkening_after(10**5))
+
+
 def test_the_same_call_resumes_with_the_model_that_an_error_left(few, tmp_path):
     run = partial(train, dataset=few, out=tmp_path, batch_size=8, max_steps=4, trainer="natural")
     model, unbroken = normalised(1.0, 0), normalised(1.0, 0)
