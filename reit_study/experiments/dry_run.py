@@ -59,7 +59,7 @@ class DryRun(Study):
         for name in request["own"]:
             notice(f"The estimate leaves out your attack {name}, whose cost is unknown.")
         random = model.record["request"]["method"] != "vanilla" or "input_noise" in model.changes
-        seconds, results = 0.0, {}
+        seconds, names = 0.0, (request["attack"], *request["further"])
         with model.opened(self.device) as module:
             times = self._times(module, attack.call_size or min(request["batch_size"], count))
             for name, settings in request["settings"].items():
@@ -67,12 +67,12 @@ class DryRun(Study):
                     continue
                 if name == "single_square" and attack.parts and not random:  # it is averaged_square
                     continue
-                images = count
+                part, draws = self.catalog[name], request["draws"]
+                images = count * (1 if name in names else part.share)
                 if (request["attack"], name) == ("adaptive", "eot_apgd"):  # the checks rerun it
                     images += min(count, SANITY_IMAGES)
-                part, draws = self.catalog[name], request["draws"]
                 seconds += images * times.attack(part, settings, self.classes, random, draws)
-                results[name] = Result(name, request["eps"], settings, 1, [0] * count).to_dict()
+        results = {n: Result(n, request["eps"], {}, 1, [0] * count).to_dict() for n in names}
         return self._record(request, seconds, results), "estimated"
 
     def _measure(self, request: Request, *args: Any) -> tuple[Record, str]:

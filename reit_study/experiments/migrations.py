@@ -47,7 +47,10 @@ _QUICK_PROFILE_OF_AD4DF92 = {"epochs": 15, "validation_images": 1000}
 def read_entry(path: Path, kind: str = "record") -> Record:
     """A record or a begun result, in format 2."""
     entry = read_json(path, kind)
-    return entry if "witness" in entry else _entry_1_to_2(entry)
+    entry = entry if "witness" in entry else _entry_1_to_2(entry)
+    # A stage that had no number when the entry was written was at its first revision.
+    first = dict.fromkeys(revisions(*stages_of(entry["request"])), 1)
+    return entry | {"witness": first | entry["witness"]}
 
 
 def _entry_1_to_2(old: Record) -> Record:

@@ -90,8 +90,8 @@ def stages_of(request: Request) -> tuple[str, ...]:
     """The stages of our code that decide a result. Each has a revision number."""
     if request["kind"] == "attack":
         names = {request["attack"], *request.get("further", ())} - {*request.get("own", ())}
-        has_parts = any(ATTACKS[name].parts for name in names & ATTACKS.keys())
-        return ("layer", "attack", "worst case") if has_parts else ("layer", "attack")
+        is_ours = any(not ATTACKS[name].stock for name in names & ATTACKS.keys() - {"clean"})
+        return ("layer", "attack", "worst case") if is_ours else ("layer", "attack")
     return ("layer", "trainer") if request["kind"] == "train" else ("layer",)
 
 

@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS
-from reit_audit.attacks.probes import wide_probes
-from reit_audit.session import SQUARE_BATCHES
+from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
 from reit_core.method.backbones import build_classifier
 from reit_core.method.entangling import entangle
@@ -113,7 +112,7 @@ def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
         ATTACKS["square"].run(target, x, y, Ball(EPS), {"n_queries": 2 * rounds})
 
     def probes(target: Target, x: Tensor, y: Tensor) -> None:
-        wide_probes(target, x, y, EPS, n_queries=5000)
+        ATTACKS["wide_probes"].run(target, x, y, Ball(EPS), ATTACKS["wide_probes"].defaults)
 
     def calls() -> list[float]:
         return [len(_attacked(device, model, onepixel, pixel_images)[1])]
@@ -125,7 +124,7 @@ def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
     return [
         Case(f"OnePixel, {pixel_images} images: model calls", None, 250, calls),
         Case(f"OnePixel, {pixel_images} images", bare, 1.3, overhead(onepixel, pixel_images)),
-        Case("Square", bare, 1.15, overhead(square, SQUARE_BATCHES * ATTACK_BATCH)),
+        Case("Square", bare, 1.15, overhead(square, FULL_BATCHES * ATTACK_BATCH)),
         Case("wide probes", bare, 1.15, overhead(probes, max(rounds // 10, 1))),
     ]
 

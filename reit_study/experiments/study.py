@@ -203,7 +203,7 @@ class Study:
     def audit(
         self, model: Trained, images: int | None, attack: Any = "adaptive", **given: Any
     ) -> dict[str, Result]:
-        """The worst case of several attacks, with its sanity checks and each attack's own result.
+        """The worst case of several attacks with its sanity checks, and each other one asked for.
 
         `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it. Among
         `given`, `settings` is as `evaluate`'s too, and holds the settings of several attacks.
