@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import check_call, read_attacks, resolve_settings
 from reit_audit.attacks.scores import FEWEST_QUERIES, has_reshaped_scores
-from reit_audit.callables import as_module
+from reit_audit.callables import Function, as_module
 from reit_audit.cautions import add_cautions
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.memory import requiring_no_state
-from reit_audit.reit import search_pass
+from reit_audit.reit import require_tokens, search_pass, token_warnings
 from reit_audit.results import Result
 from reit_audit.resuming import model_folder
 from reit_audit.sanity import audit_checks
@@ -126,7 +126,7 @@ def evaluate(
             if module is not None:
                 stack.enter_context(frozen(module))
         source = images if isinstance(images, Images) else Images(images, labels)
-        sample, _ = source.read(0, min(SAMPLE_IMAGES, options.batch_size))
+        sample, sample_labels = source.read(0, min(SAMPLE_IMAGES, options.batch_size))
         stack.enter_context(true_float32(like_weights(model, sample[:1]).device))
         check_layout(sample, [catalog[name] for name in names])
         with explaining_failures(model, sample):
@@ -134,8 +134,12 @@ def evaluate(
         sample = sample.to(target.device, target.dtype)
         stack.enter_context(repeatable(target, sample[:PROBE_IMAGES]))
         stack.enter_context(requiring_no_state(target, sample))
-        mixing = check_batch_independence(target, sample)
+        doubts = check_batch_independence(target, sample)
         check_all_images(source, target, ball, [catalog[name] for name in names])
+        if not any(isinstance(module, Function) for module in model.modules()):
+            require_tokens(model)  # a function may name an entangled model that it does not use
+        if target.random:
+            doubts += token_warnings(model, sample, sample_labels.to(target.device))
 
         ranks.join(target.device)
         session = Session(
@@ -169,7 +173,7 @@ def evaluate(
         add_cautions(session, results, sample)
 
     for result in results.values():
-        result.warnings += mixing
+        result.warnings += doubts
     for message in dict.fromkeys(text for name in names for text in results[name].warnings):
         warnings.warn(message, EvaluationWarning, stacklevel=2)
     return {name: results[name] for name in (*names, *results)}

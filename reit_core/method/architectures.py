@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reit_core.method.layer import Weights
@@ -183,27 +184,27 @@ def _in_three(parts: list[Any]) -> Any:
     return (None, None, None) if parts[0] is None else parts[0].chunk(3)
 
 
-def read_projections(layer: nn.Module, layout: Layout) -> Projections:
-    """The layer's weights as they are now. If R could not be exact, a ValueError says why."""
-    pairs = [_affine_map(layer, name) for name in layout.qkv]
+def read_projections(layer: nn.Module, layout: Layout, check: bool = False) -> Projections:
+    """The layer's weights as they are now. If R could not be exact, a ValueError says why.
+
+    An adapter is tested for being linear in eval mode, and with `check` in train mode too.
+    """
+    pairs = [_affine_map(layer, name, check) for name in layout.qkv]
     biases = [attribute(layer, name) for name in layout.biases]
     if not biases or biases[0] is None:
         biases = [bias for _, bias in pairs]
-    out, _ = _affine_map(layer, layout.out)
+    out, _ = _affine_map(layer, layout.out, check)
     return Projections([matrix for matrix, _ in pairs], biases, out, attribute(layer, layout.heads))
 
 
-def _affine_map(layer: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
+def _affine_map(layer: nn.Module, name: str, check: bool) -> tuple[Tensor, Tensor | None]:
     linear = attribute(layer, name)
     if isinstance(linear, Tensor):
         return linear, None
-    if type(linear).forward is nn.Linear.forward and "forward" not in linear.__dict__:
-        # Pruning makes `weight` a plain attribute, which only a call brings up to date.
-        pruned = "weight" in linear.__dict__ or "bias" in linear.__dict__
-        if not pruned or _reads_weight_without_calling(layer, name):
-            return linear.weight, linear.bias
+    if is_read_directly(linear) or (_is_stock(linear) and is_never_called(layer, name)):
+        return linear.weight, linear.bias
     what = f"has a {type(linear).__name__} as {name}"
-    if _reads_weight_without_calling(layer, name):
+    if is_never_called(layer, name):
         raise ValueError(f"{what}, which its own forward never calls. Merge the adapter")
     inner = next((m for m in linear.modules() if isinstance(m, nn.Linear)), None)
     if inner is None or not inner.weight.is_floating_point():
@@ -216,8 +217,8 @@ def _affine_map(layer: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(inner.weight.device.type, enabled=False):
             matrix, bias = measured_map(linear, width, inner.weight)
             # The comparison waits for the device, which training and a compiled pass must not do.
-            may_wait = not training and not torch.compiler.is_compiling() and not matrix.is_meta
-            if may_wait and not _agrees(linear, matrix, bias):
+            may_wait = (check or not training) and not torch.compiler.is_compiling()
+            if may_wait and not matrix.is_meta and not _agrees(linear, matrix, bias):
                 raise ValueError(f"{what}, which is not linear, so that R has no closed form")
     finally:
         for module in training:
@@ -225,7 +226,17 @@ def _affine_map(layer: nn.Module, name: str) -> tuple[Tensor, Tensor | None]:
     return matrix, bias
 
 
-def _reads_weight_without_calling(layer: nn.Module, name: str) -> bool:
+def _is_stock(linear: nn.Module) -> bool:
+    return type(linear).forward is nn.Linear.forward and "forward" not in linear.__dict__
+
+
+def is_read_directly(linear: nn.Module) -> bool:
+    """Not if it is pruned: `weight` is then a plain attribute, which only a call updates."""
+    return _is_stock(linear) and "weight" not in linear.__dict__ and "bias" not in linear.__dict__
+
+
+def is_never_called(layer: nn.Module, name: str) -> bool:
+    """Whether the attention's own forward only reads that projection's weight."""
     if isinstance(layer, nn.MultiheadAttention):
         return True
     has_own_biases = getattr(layer, "q_bias", None) is not None  # BEiT and EVA
@@ -249,3 +260,25 @@ def _agrees(adapted: nn.Module, matrix: Tensor, bias: Tensor) -> bool:
     error = (matrix @ trial + bias - answer).norm() / answer.norm()
     rounding = torch.finfo(matrix.dtype).eps ** 0.5
     return not error > (rounding if matrix.is_cpu else max(rounding, 0.01))  # TF32
+
+
+def refuse_changes_by_hooks(linear: nn.Linear, name: str) -> None:
+    """Compare the next call of `linear` with what its weights give. A hook may only look."""
+    expected = []
+
+    @torch.no_grad()
+    def predict(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        first.remove()
+        expected.append(F.linear(args[0], linear.weight, linear.bias))
+
+    def compare(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        last.remove()
+        same_kind = (output.shape, output.dtype) == (expected[0].shape, expected[0].dtype)
+        if not (same_kind and (output.is_meta or output.allclose(expected[0], equal_nan=True))):
+            raise ValueError(
+                f"A hook changes what {name} computes, and R cannot see that. Make the change in "
+                "a module that wraps the linear layer, as peft does."
+            )
+
+    first = linear.register_forward_pre_hook(predict, prepend=True)
+    last = linear.register_forward_hook(compare)

@@ -14,13 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.draws import Draw, inference_tokens, new_stream, normal, pair_width
-from reit_core.method.entangle import add_draw, entangled_layers, layer_input, token_mode
+from reit_core.method.entangle import (
+    add_draw,
+    entangled_layers,
+    layer_input,
+    require_tokens,
+    token_mode,
+)
+from reit_core.runtime.classifiers import classify
 from reit_core.runtime.devices import device_of, frozen
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Positive, read_value
 
 TOKENS = 1024  # for each layer; R has heavy tails, so a few images' own tokens would not do
 CHUNK = 16  # images and tokens at a time, so that the terms stay in the cache
+DRAWS, NOTABLE_LOSS = 2, 0.1  # for `token_warnings`: passes over the images, and a loss of accuracy
 
 
 class Calibration(NamedTuple):
@@ -38,6 +46,8 @@ def calibrate(model: nn.Module, inputs: Any, ratio: float = 0.05) -> list[Calibr
     It sets `bias=False` and each layer's σ, and scales the search's step with σ. No weight
     changes, and a layer at σ = 0 stays off. `inputs` is one batch as the model takes it: a tensor,
     or a dict of keyword arguments. Some dozens of typical images are enough.
+
+    The calibration is saved in the model's state_dict, under one more key for each layer.
     """
     ratio = read_value("ratio", ratio, Positive)
     layers = _noisy_layers(model)
@@ -59,6 +69,8 @@ def calibrate(model: nn.Module, inputs: Any, ratio: float = 0.05) -> list[Calibr
             layers[name].sampler.settings = replace(old, std=std, step_size=step_size)
         after = term_sizes(model, inputs)
         undo.pop_all()
+    for name in after:
+        layers[name].sampler.calibrated = True
     return [
         Calibration(name, before[name], after[name], layers[name].sampler.settings.std)
         for name in after
@@ -92,7 +104,45 @@ def term_sizes(model: nn.Module, inputs: Any) -> dict[str, float]:
             model(inputs.to(device, copy=True))
         else:
             model(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()})
+    require_tokens(model)
     return sizes
+
+
+def drowning_warnings(model: nn.Module, images: Tensor) -> list[str]:
+    """Warn where R is larger than its layer's own output, as it can be on pretrained weights."""
+    sizes = term_sizes(model, images)
+    drowned = [name for name, size in sizes.items() if size > 1]
+    if not drowned:
+        return []
+    worst = max(drowned, key=sizes.__getitem__)
+    return [
+        f"R outweighs the attention's own output in {len(drowned)} of {len(sizes)} layers, "
+        f"{sizes[worst]:.3g} times in {worst}, and can drown pretrained features. Call "
+        "reit_core.calibrate(model, images) before training (in a study, use reit_calibrated)."
+    ]
+
+
+@torch.no_grad()
+def token_warnings(model: nn.Module, images: Tensor, labels: Tensor) -> list[str]:
+    """Warn if the tokens drown a trained model, by comparing its answers with and without them."""
+
+    def answers() -> Tensor:
+        with seeded("drowning", model=model):  # the same noise of any other kind
+            return torch.stack([classify(model, images).argmax(1) for _ in range(DRAWS)])
+
+    if not _noisy_layers(model) or len(images) < 2:
+        return []
+    noisy = answers()
+    with token_mode(model, "off"):
+        plain = answers()
+    lost = ((plain == labels).float() - (noisy == labels).float()).mean(0)
+    if lost.mean() >= max(NOTABLE_LOSS, 2.5 * lost.std().item() / len(lost) ** 0.5):
+        return [
+            f"ReiT's tokens cost this model {100 * lost.mean():.0f} points of accuracy on the "
+            f"first {len(lost)} images. The method as published needs fine-tuning with its tokens. "
+            "To keep what the weights know, call reit_core.calibrate(model, images)."
+        ]
+    return drowning_warnings(model, images) if (noisy != plain).float().mean() > 1 / 4 else []
 
 
 def _term_energy(layer: Any, x: Tensor) -> Tensor:

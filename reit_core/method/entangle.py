@@ -17,23 +17,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reit_core.method import draws
+from reit_core.method import layer as paper
 from reit_core.method.architectures import (
     Attention,
     Layout,
     Projections,
     attribute,
     find_attention,
+    is_never_called,
+    is_read_directly,
     left_plain,
     read_projections,
+    refuse_changes_by_hooks,
 )
 from reit_core.method.draws import Draw, TokenSettings, autocasts, is_concrete, is_exporting
-from reit_core.method.layer import add_term, factors
 from reit_core.method.mean_field import expected_draw, mean_term
 from reit_core.runtime.seeds import Stream, derive_seed
 
 Model = TypeVar("Model", bound=nn.Module)
 MODES = ("paired", "single", "mean", "off")
 CALIBRATION_KEY = "reit_calibration"  # in the state_dict of a calibrated layer
+_CALIBRATED = ("std", "step_size", "bias")  # the settings that `calibrate` chooses
+_BYPASSED = (
+    "The model does not call its entangled attention modules, so they add no token and it is not "
+    "ReiT. Call each as `attn(x)`. `attn.forward(x)`, or using its parts directly, skips its hooks."
+)
 
 
 class Sampler(Stream):
@@ -48,7 +56,9 @@ class Sampler(Stream):
         # recurse through them all.
         self.later_layers: list[Any] = []
         self.given: list[Tensor] | None = None  # noise that a FixedPass has drawn beforehand
-        self.files: dict[int, Any] | None = None  # where gradient checkpointing will look for it
+        self.files: dict[int, Any] | None = None  # in which the next draw is kept for backward
+        self.calibrated = False  # whether `calibrate` chose the std, the step size and the bias
+        self.has_run = self.reading = False  # see `_require_hooks`
 
     def reset(self, settings: TokenSettings, scale: float) -> None:
         self.settings, self.scale = settings, scale  # `scale` is a factor on R
@@ -79,10 +89,13 @@ class Sampler(Stream):
         return draws.normal(self.stream, [rows, width], like)
 
     def projections(self, layer: Any) -> Projections:
+        self.reading = True
         try:
             return read_projections(layer, self.layout)
         except ValueError as error:  # `entangle` accepted the layer, so it has changed since
             raise ValueError(f"An entangled {type(layer).__name__} now {error}.") from None
+        finally:
+            self.reading = False
 
 
 def entangled_layers(model: nn.Module) -> list[Any]:
@@ -99,14 +112,14 @@ def seed_tokens(model: nn.Module, seed: int) -> None:
 def entangle(
     model: Model,
     *,
-    std: float | Sequence[float | None] = 0.1,
+    std: float | Sequence[float | None] | None = None,
     steps: int | Sequence[int] = 10,
-    step_size: float | Sequence[float] = 0.01,
+    step_size: float | Sequence[float] | None = None,
     optimizer: str | Sequence[str] = "sign",
     inference: str | Sequence[str] = "entangled",
     seed: int | None = None,
     renormalize: bool | Sequence[bool] = True,
-    bias: bool | Sequence[bool] = True,
+    bias: bool | Sequence[bool] | None = None,
 ) -> Model:
     """Add a random token to each attention layer of a vision transformer, in place.
 
@@ -117,12 +130,13 @@ def entangle(
     `inference="token"` adds the chosen token itself in place of R, as the authors' released code
     does. `bias=False` leaves the layer's biases out of the token's key and value.
 
-    A list gives each layer its own value, and a `std` of None leaves that layer as it is. `model`
-    may also be a part of a model, such as one block. The state_dict does not change, and a second
-    call replaces the settings of the first.
+    The defaults are the paper's: `std=0.1`, `step_size=0.01` and `bias=True`. That is the method as
+    published, which needs fine-tuning. To keep what pretrained weights know, follow with
+    `calibrate`. A second call replaces the settings of the first, but a calibration stays unless
+    you give a `std`.
 
-    The defaults are the paper's. Under pretrained weights they can drown the features: follow
-    with `calibrate`.
+    A list gives each layer its own value, and None in a list of `std` leaves that layer as it is.
+    `model` may also be a part of a model, such as one block. The state_dict does not change.
     """
     found = find_attention(model)
     for attention in found:
@@ -154,7 +168,7 @@ def _entangle_layers(
             "Swin, BEiT or EVA, nor that of Hugging Face's or torchvision's ViTs. "
             "`register_attention` can describe another."
         )
-    pairs = zip(found, _settings_by_layer(arguments, len(found)), strict=True)
+    pairs = zip(found, _settings_by_layer(arguments, found), strict=True)
     chosen = [(attention, settings) for attention, settings in pairs if settings is not None]
     for attention, settings in chosen:
         try:
@@ -170,6 +184,7 @@ def _entangle_layers(
         layer.sampler.reset(
             settings, 1.0 if layout.scale is None else attribute(layer, layout.scale)
         )
+        layer.sampler.calibrated &= arguments["std"] is None and not settings.bias
         layer.draw = Draw("off")  # that of the latest call
         layer.term_scale = 1.0
     layers = entangled_layers(model)
@@ -179,17 +194,28 @@ def _entangle_layers(
         seed_tokens(model, seed)
 
 
-def _settings_by_layer(arguments: dict[str, Any], count: int) -> list[TokenSettings | None]:
-    columns = {}
+def _settings_by_layer(
+    arguments: dict[str, Any], found: list[Attention]
+) -> list[TokenSettings | None]:
+    """None stands for a layer that is left as it is."""
+    columns, count = {}, len(found)
     for name, given in arguments.items():
+        if given is None and name in _CALIBRATED:
+            continue
         value = given.tolist() if hasattr(given, "tolist") else given  # NumPy's or torch's
         columns[name] = list(value) if isinstance(value, list | tuple) else [value] * count
         if len(columns[name]) != count:
             raise ValueError(f"{name} has {len(value)} values for {count} attention layers.")
-    if all(value is None for value in columns["std"]):
+    if columns.get("std") == [None] * count:
         raise ValueError("std must be a number for at least one layer.")
-    rows = [{name: column[index] for name, column in columns.items()} for index in range(count)]
-    return [None if row["std"] is None else TokenSettings(**row) for row in rows]
+    settings = []
+    for index, attention in enumerate(found):
+        row = {name: column[index] for name, column in columns.items()}
+        sampler = vars(attention.module).get("sampler")
+        if "std" not in row and isinstance(sampler, Sampler) and sampler.calibrated:
+            row = {name: getattr(sampler.settings, name) for name in _CALIBRATED} | row
+        settings.append(None if row.get("std", 0) is None else TokenSettings(**row))
+    return settings
 
 
 def _require_exact(attention: Attention, settings: TokenSettings) -> None:
@@ -202,7 +228,10 @@ def _require_exact(attention: Attention, settings: TokenSettings) -> None:
         raise ValueError("takes its tokens first and its images second")
     if not isinstance(attribute(layer, layout.heads), int):
         raise ValueError(f"has no number of heads in `{layout.heads}`")
-    projections = read_projections(layer, layout)
+    if entangled_layers(layer):
+        projections = layer.sampler.projections(layer)
+    else:
+        projections = read_projections(layer, layout, check=True)
     inner_width = projections.out.shape[1]
     if sum(len(matrix) for matrix in projections.matrices) != 3 * inner_width:
         raise ValueError("has q, k and v of unlike widths")
@@ -222,6 +251,10 @@ def _add_hooks(attention: Attention, stages: list[nn.Module]) -> None:
     layer, block, layout = attention.module, attention.block, attention.module.sampler.layout
     layer.register_forward_pre_hook(_before_attention, with_kwargs=True)
     layer.register_forward_hook(_after_attention, with_kwargs=True, prepend=True)
+    layer.register_state_dict_post_hook(_save_calibration)
+    layer.register_load_state_dict_pre_hook(_load_calibration)
+    if isinstance(out := attribute(layer, layout.out), nn.Module):
+        out.register_forward_pre_hook(partial(_require_hooks, layer.sampler))
     if block is not None:
         for enclosing in (*stages, attribute(block, layout.entry) if layout.entry else block):
             enclosing.register_forward_pre_hook(partial(draws.note_input, layer.sampler))
@@ -241,6 +274,7 @@ def _stages(model: nn.Module, attention: Attention, found: list[Attention]) -> l
 def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Set `layer.draw`. A pre-hook that is registered later may read it or replace it."""
     x, sampler = layer_input(args, kwargs), layer.sampler
+    sampler.has_run = True
     if isinstance(x, torch.fx.Proxy) and sampler.mode_of(layer) != "off":
         raise RuntimeError(
             "torch.fx cannot trace an entangled model's random tokens. Use hooks (in timm, "
@@ -252,6 +286,36 @@ def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         layer.draw = draws.draw(layer, x)
     else:  # Module.__setattr__ is slow enough to show at batch 1
         vars(layer)["draw"] = draws.draw_once(layer, x)
+        if layer.draw.kind != "off":
+            for name, linear in _hooked_projections(layer, x):
+                refuse_changes_by_hooks(linear, f"{name} of an entangled {type(layer).__name__}")
+
+
+def _hooked_projections(layer: Any, x: Tensor) -> Iterator[tuple[str, nn.Linear]]:
+    """Those whose weights R reads directly, and that have a hook which is not ours."""
+    layout = layer.sampler.layout
+    for name in (*layout.qkv, layout.out):
+        linear = attribute(layer, name)
+        if isinstance(linear, nn.Linear):
+            # torch has no public way to list a module's hooks.
+            for hook in (*linear._forward_pre_hooks.values(), *linear._forward_hooks.values()):
+                if getattr(hook, "func", None) is not _require_hooks and is_concrete(x):
+                    if is_read_directly(linear) and not is_never_called(layer, name):
+                        yield name, linear
+                    break
+
+
+def _require_hooks(sampler: Sampler, projection: nn.Module, args: tuple[Any, ...]) -> None:
+    """On the output projection: refuse an attention that runs before our hooks have ever run."""
+    if not (sampler.reading or sampler.has_run or sampler.settings.std == 0):
+        raise ValueError(_BYPASSED)
+
+
+def require_tokens(model: nn.Module) -> None:
+    """After a pass: refuse an entangled model in which no layer has ever drawn a token."""
+    samplers = [layer.sampler for layer in entangled_layers(model) if layer.sampler.settings.std]
+    if samplers and not any(sampler.has_run for sampler in samplers):
+        raise ValueError(_BYPASSED)
 
 
 def _after_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
@@ -279,10 +343,10 @@ def add_draw(layer: Any, x: Tensor, output: Tensor, drawn: Draw) -> Tensor:
             return output + F.linear(drawn.values, projections.out)[:, None]
         if drawn.kind == "mean":
             return output.add(mean_term(x, weights, projections.out, drawn.values), alpha=scale)
-        term = factors(weights, projections.out, drawn.values)
+        term = paper.factors(weights, projections.out, drawn.values)
     # Without autograd or autocast nothing else needs the output as it was, which spares a copy.
     in_place = not torch.is_grad_enabled() and not autocasts(x) and is_concrete(x)
-    return add_term(output, x, term, scale, out=output if in_place else None)
+    return paper.add_term(output, x, term, scale, out=output if in_place else None)
 
 
 def _is_learning(layer: nn.Module) -> bool:
@@ -350,6 +414,20 @@ def _expectation(layer: Any) -> Draw:
 # Saving and loading.
 
 
+def _save_calibration(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A calibration belongs to the weights. Without one, the state_dict has only its stock keys."""
+    if layer.sampler.calibrated:
+        values = [layer.sampler.settings.std, layer.sampler.settings.step_size]
+        state[prefix + CALIBRATION_KEY] = torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
+def _load_calibration(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if prefix + CALIBRATION_KEY in state:
+        sampler, (std, step_size) = layer.sampler, state.pop(prefix + CALIBRATION_KEY).tolist()
+        sampler.settings = replace(sampler.settings, std=std, step_size=step_size, bias=False)
+        sampler.calibrated = True
+
+
 def token_settings(model: nn.Module) -> dict[str, Any] | None:
     """The arguments under which `entangle` gives this model, or None for a plain one.
 
@@ -378,6 +456,7 @@ def restore_token_settings(
         return
     for layer in entangled_layers(model):  # one that was plain when it was saved adds nothing
         layer.sampler.settings = replace(layer.sampler.settings, std=0)
+        layer.sampler.calibrated = False
     known = [found for found in find_attention(model) if found.layout is not None]
     _entangle_layers(model, known, saved, seed)
 

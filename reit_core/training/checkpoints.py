@@ -13,7 +13,12 @@ from torch import Tensor, nn
 
 from reit_core.method.backbones import Classifier
 from reit_core.method.design import Design, design_of, first_difference
-from reit_core.method.entangle import entangled_layers, restore_token_settings, token_mode
+from reit_core.method.entangle import (
+    entangled_layers,
+    restore_token_settings,
+    token_mode,
+    weights_of,
+)
 from reit_core.method.entangle import token_settings as token_settings
 from reit_core.method.shapes import shapes_only
 from reit_core.runtime.devices import frozen
@@ -45,7 +50,7 @@ def save_checkpoint(
     `needs_model` asks for such a file, for changes that do not show in the logits.
     `settings` is kept with them; `reit evaluate` takes its defaults from there.
     """
-    weights = _weights_of(model)
+    weights = _plain_weights(model)
     content: dict[str, Any] = {
         "model": None,
         "tokens": token_settings(model),
@@ -53,6 +58,7 @@ def save_checkpoint(
             name: float(layer.sampler.scale * layer.term_scale)
             for name, layer in _layers(model).items()
         },
+        "calibrated": [name for name, layer in _layers(model).items() if layer.sampler.calibrated],
         "design": _design(model),
         "settings": settings or {},
     }
@@ -110,11 +116,11 @@ def load_checkpoint(
     return model.eval()
 
 
-def _weights_of(model: nn.Module) -> Weights:
+def _plain_weights(model: nn.Module) -> Weights:
     if not isinstance(model, nn.Module):
         raise ValueError(f"save_checkpoint takes a model, and then a path, not a {type(model)}.")
     weights = {}
-    for key, value in model.state_dict().items():
+    for key, value in weights_of(model).items():
         if not isinstance(value, Tensor) or value.is_quantized or value.layout != torch.strided:
             raise ValueError(
                 f"Cannot save {key}, which is not a plain, dense tensor. Save the model as it was "
@@ -160,6 +166,9 @@ def _restore_tokens(model: nn.Module, content: dict[str, Any], seed: int | None)
     restore_token_settings(model, content["tokens"], seed)
     for name, layer in _layers(model).items():
         layer.sampler.scale = content.get("scales", {}).get(name, layer.sampler.scale)
+        # An older file does not say, but a calibrated layer has no biases.
+        guess = [] if layer.sampler.settings.bias else [name]
+        layer.sampler.calibrated = name in content.get("calibrated", guess)
 
 
 def _described(
@@ -249,7 +258,7 @@ def _built(content: dict[str, Any], weights: Weights, dtype: torch.dtype = torch
 
 def _fitted(model: nn.Module, weights: Weights) -> Weights:
     """`weights` under the keys of `model`, which must have exactly these."""
-    wanted = model.state_dict()
+    wanted = weights_of(model)
     own = {key: value for key, value in weights.items() if not key.startswith(MERGED)}
     if own.keys() != wanted.keys():  # format version 1 kept the wrappers' names
         actual = {plain_key(model, key): key for key in wanted}

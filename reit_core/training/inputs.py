@@ -12,7 +12,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from reit_core.method.calibration import term_sizes
+from reit_core.method.calibration import drowning_warnings as drowning_warnings
 from reit_core.runtime.classifiers import class_numbers, classify
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.progress import progress_bar
@@ -99,17 +99,3 @@ def contents(dataset: Any) -> str:
             parts.append(digest(collate([dataset[row] for row in rows])))
             bar.update(len(rows))
     return digest(parts)
-
-
-def drowning_warnings(model: nn.Module, images: Tensor) -> list[str]:
-    """Warn where R is larger than its layer's own output, as it can be on pretrained weights."""
-    sizes = term_sizes(model, images)
-    drowned = [name for name, size in sizes.items() if size > 1]
-    if not drowned:
-        return []
-    worst = max(drowned, key=sizes.__getitem__)
-    return [
-        f"R outweighs the attention's own output in {len(drowned)} of {len(sizes)} layers, "
-        f"{sizes[worst]:.3g} times in {worst}, and can drown pretrained features. Call "
-        "reit_core.calibrate(model, images) before training (in a study, use reit_calibrated)."
-    ]

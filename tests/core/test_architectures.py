@@ -12,8 +12,10 @@ import transformers
 from helpers import pictures, relative_error, same_weights, tiny
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.data import TensorDataset
 
-from reit_core import entangle, register_attention, seed_tokens, token_mode
+from reit_audit import evaluate
+from reit_core import calibrate, entangle, register_attention, seed_tokens, token_mode, train
 from reit_core.method import architectures
 from reit_core.method.entangle import entangled_layers
 from reit_core.runtime.classifiers import logits_of
@@ -168,7 +170,7 @@ def test_an_adapter_that_cannot_be_exact_is_refused_before_or_after():
         return model
 
     with pytest.raises(ValueError, match="as qkv, which is not linear"):
-        entangle(bend(tiny()))
+        entangle(bend(tiny()).train())
     with pytest.raises(ValueError, match="as qkv, which is not linear"):
         bend(entangle(tiny()))(pictures())
     with pytest.raises(ValueError, match="qkv, which its own forward never calls"):
@@ -216,3 +218,53 @@ def test_attention_maps_through_hooks_and_the_refusal_of_fx(monkeypatch):
         timm.utils.AttentionExtract(model)
     maps = timm.utils.AttentionExtract(model, names=["*attn_drop"], method="hook")(pictures())
     assert [(m.sum(-1) - 1).abs().max() < 1e-12 for m in maps.values()] == [True, True]
+
+
+class Bypassing(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.attn, self.call = tiny().blocks[0].attn, call
+
+    def forward(self, x):
+        return self.call(self.attn, x.flatten(1, 2)).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("call", "seen_in_a_pass"),
+    [
+        (lambda attn, x: attn.forward(x), True),
+        (lambda attn, x: attn.proj(attn.qkv(x)[..., :12]), True),
+        (lambda attn, x: F.linear(x, attn.qkv.weight), False),
+    ],
+)
+def test_attention_that_is_run_without_its_hooks_is_refused(call, seen_in_a_pass):
+    model, x, y = entangle(Bypassing(call)), pictures(4, 12), torch.arange(4)
+    uses = [
+        lambda: calibrate(model, x),
+        lambda: evaluate(model, x, y),
+        lambda: train(model, TensorDataset(x, y), device="cpu"),
+    ]
+    for use in uses + [lambda: model(x)] * seen_in_a_pass:
+        with pytest.raises(ValueError, match="it is not ReiT"):
+            use()
+
+
+@pytest.mark.parametrize("name", ["qkv", "proj"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda linear, size: linear.register_forward_hook(lambda _, __, out: out.mul_(1 + size)),
+        lambda linear, size: linear.register_forward_pre_hook(lambda _, args: args[0] + size),
+    ],
+)
+def test_a_hook_on_a_projection_may_look_but_not_change(name, change):
+    model, x, size, seen = entangle(tiny(), seed=0), pictures(), torch.zeros(()), []
+    expected, linear = model(x), model.blocks[1].attn.get_submodule(name)
+    linear.register_forward_hook(lambda *_: seen.append(1))
+    change(linear, size)  # like a new adapter, it does nothing yet
+    seed_tokens(model, 0)
+    assert torch.equal(model(x), expected)
+    assert seen == [1]
+    size += 0.01
+    with pytest.raises(ValueError, match=f"hook changes what {name} "):
+        model(x)

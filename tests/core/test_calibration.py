@@ -1,11 +1,15 @@
 """Settings for each layer, `bias=False` and `calibrate`."""
 
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
-from helpers import pictures, relative_error, same_weights, tiny
+from helpers import pictures, relative_error, same_weights, tensors_of, tiny
+from safetensors.torch import load_file, save_file
 
+from reit_audit import evaluate
 from reit_core import (
     calibrate,
     entangle,
@@ -15,7 +19,7 @@ from reit_core import (
     term_sizes,
     token_mode,
 )
-from reit_core.method.entangle import entangled_layers, token_settings
+from reit_core.method.entangle import entangled_layers, token_settings, weights_of
 
 
 def noisy_blocks(model):
@@ -88,7 +92,7 @@ def test_calibrate_gives_every_layer_the_wanted_size(name):
     assert [row.before for row in rows] == list(before.values())
     assert [row.after for row in rows] == pytest.approx([0.08] * len(rows), rel=0.011)
     assert model.training
-    assert same_weights(model, plain)
+    assert same_weights(weights_of(model), plain)
 
     sizes = []
 
@@ -110,10 +114,53 @@ def test_calibrate_leaves_silent_layers_off_and_a_failure_changes_nothing():
     model = entangle(tiny(), std=[0, 0.1])
     assert [row.layer for row in calibrate(model, pictures())] == ["blocks.1.attn"]
     assert noisy_blocks(model) == [False, True]
-    entangle(model).blocks[1].attn.qkv.weight.data.zero_()
+    entangle(model, std=0.1).blocks[1].attn.qkv.weight.data.zero_()
     settings = token_settings(model)
     with pytest.raises(ValueError, match=r"blocks\.1\.attn: its R is 0"):
         calibrate(model, pictures())
     assert token_settings(model) == settings
     with pytest.raises(ValueError, match="entangle"):
         calibrate(tiny(), pictures())
+
+
+def reloaded(model, tmp_path):
+    save_file(model.state_dict(), tmp_path / "state")
+    new = entangle(tiny())
+    new.load_state_dict(load_file(tmp_path / "state"))
+    return new
+
+
+@pytest.mark.parametrize(
+    "journey",
+    [
+        reloaded,
+        lambda model, _: pickle.loads(pickle.dumps(model)),
+        lambda model, folder: load_checkpoint(save_checkpoint(model, folder / "m"), model=tiny()),
+    ],
+)
+def test_a_calibration_survives_saving_and_a_second_entangle(journey, tmp_path):
+    model, x = entangle(tiny()), pictures()
+    stock = tiny().state_dict().keys()
+    assert model.state_dict().keys() == stock
+    calibrate(model, x)
+    arrived = entangle(journey(model, tmp_path), seed=0)
+    seed_tokens(model, 0)
+    assert torch.equal(arrived(x), model(x))
+    with pytest.raises(RuntimeError, match="reit_calibration"):
+        tiny().load_state_dict(arrived.state_dict())
+    assert token_settings(entangle(arrived, std=0.1)) == token_settings(entangle(tiny()))
+    assert arrived.state_dict().keys() == stock
+
+
+def test_evaluate_tells_of_a_model_that_its_tokens_drown(trained, digits):
+    def said(model):
+        with warnings.catch_warnings(action="ignore"):
+            results = evaluate(model, x, y, attacks="clean", draws=2, progress=False)
+        return any("calibrate" in message for message in results["clean"].warnings)
+
+    x, y = tensors_of(digits.test.head(64))
+    model = entangle(copy.deepcopy(trained["vanilla"]), std=1, step_size=0.1)
+    assert said(model)
+    calibrate(model, x)
+    assert not said(model)
+    assert not said(trained["reit"])
