@@ -84,9 +84,9 @@ def evaluate(
     sanity: bool = True,
     keep_images: bool = False,
     compile: bool | None = None,
-    search_precision: str = "auto",
     out: str | os.PathLike[str] | None = None,
     progress: bool | str = True,
+    deadline: float | None = None,
 ) -> dict[str, Result]:
     """Attack `model` on its own device, and score each attack on fresh draws.
 
@@ -102,8 +102,9 @@ def evaluate(
     image, of its own parts and every other bounded attack of this call.
 
     `compile` speeds up the attacks' searches, by default on a GPU only. Scores always come from
-    the eager model. With `out`, the same call resumes from that folder. The model and the global
-    generators are left as they were.
+    the eager model. With `out`, the same call resumes from that folder, and after `deadline`, a
+    value of time.time(), it raises `OutOfTime` as soon as the chunk in hand is saved. The model and
+    the global generators are left as they were.
     """
     names, catalog = read_attacks(attacks)
     reserves = [part for name in names if name in catalog for part in catalog[name].reserves]
