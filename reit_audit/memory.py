@@ -30,7 +30,7 @@ def requiring_no_state(target: Target, sample: Tensor) -> Iterator[None]:
     unseen = np.random.default_rng().random(sample[:2].shape)
     x = (sample[:2] + torch.from_numpy(unseen).to(sample)) / 2
     values = [value for held in _attributes(target.model).values() for value in held]
-    generators = [value for value in values if is_generator(type(value))]
+    generators = [value for value in values if is_generator(value.__class__)]
 
     @torch.no_grad()
     def answer() -> Tensor:
@@ -75,7 +75,7 @@ def _attributes(model: nn.Module) -> dict[str, list[Any]]:
 
 
 def _values_in(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, Tensor | np.ndarray | Number | str) or is_generator(type(value)):
+    if isinstance(value, Tensor | np.ndarray | Number | str) or is_generator(value.__class__):
         yield from () if isinstance(value, Stream) else [value]
     elif depth > 0 and not isinstance(value, nn.Module):
         held = held_by(value)

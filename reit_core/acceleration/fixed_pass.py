@@ -14,11 +14,8 @@ from reit_core.runtime.seeds import seeded
 
 def token_state(layers: list[Any]) -> tuple[Any, ...]:
     """Changes whenever a FixedPass of these entangled layers would be out of date."""
-    states = ((layer, layer.sampler) for layer in layers)
-    return tuple(
-        (s.mode_of(layer), s.settings, s.scale * layer.term_scale, id(s.mean))
-        for layer, s in states
-    )
+    pairs = ((layer, layer.sampler) for layer in layers)
+    return tuple((s.mode_of(layer), s.settings, s.scale, id(s.mean)) for layer, s in pairs)
 
 
 class FixedPass:

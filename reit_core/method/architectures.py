@@ -264,7 +264,7 @@ def _agrees(adapted: nn.Module, matrix: Tensor, bias: Tensor) -> bool:
 
 def refuse_changes_by_hooks(linear: nn.Linear, name: str) -> None:
     """Compare the next call of `linear` with what its weights give. A hook may only look."""
-    expected = []
+    expected: list[Tensor] = []
 
     @torch.no_grad()
     def predict(_: nn.Module, args: tuple[Tensor, ...]) -> None:

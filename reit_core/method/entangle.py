@@ -186,7 +186,6 @@ def _entangle_layers(
         )
         layer.sampler.calibrated &= arguments["std"] is None and not settings.bias
         layer.draw = Draw("off")  # that of the latest call
-        layer.term_scale = 1.0
     layers = entangled_layers(model)
     for index, layer in enumerate(layers):
         layer.sampler.later_layers = layers[:index:-1]
@@ -334,8 +333,7 @@ def _after_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 def add_draw(layer: Any, x: Tensor, output: Tensor, drawn: Draw) -> Tensor:
     """output + R(x, r), where `output` is what the attention module made of x (images, N, C)."""
-    sampler, term = layer.sampler, drawn.factors
-    scale = sampler.scale * layer.term_scale
+    sampler, scale, term = layer.sampler, layer.sampler.scale, drawn.factors
     if term is None or _is_learning(layer):  # factors that were made ahead carry no gradient
         projections = sampler.projections(layer)
         weights = projections.weights(sampler.settings.bias)

@@ -54,10 +54,7 @@ def save_checkpoint(
     content: dict[str, Any] = {
         "model": None,
         "tokens": token_settings(model),
-        "scales": {
-            name: float(layer.sampler.scale * layer.term_scale)
-            for name, layer in _layers(model).items()
-        },
+        "scales": {name: float(layer.sampler.scale) for name, layer in _layers(model).items()},
         "calibrated": [name for name, layer in _layers(model).items() if layer.sampler.calibrated],
         "design": _design(model),
         "settings": settings or {},

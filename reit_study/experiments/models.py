@@ -127,7 +127,7 @@ class Trained:
         if changes:
             entangle(model, **(token_settings(model) or {}) | changes)
         for layer, gain in zip(entangled_layers(model), gains or (), strict=gains is not None):
-            layer.term_scale *= gain
+            layer.sampler.scale *= gain
         with ExitStack() as stack:
             if mode is not None:
                 stack.enter_context(token_mode(model, mode))
