@@ -24,16 +24,6 @@ def wants_compile(choice: bool | None, device: torch.device) -> bool:
     return device.type == "cuda" if choice is None else choice
 
 
-def wants_float16(search_precision: str, device: torch.device) -> bool:
-    """Only on request, on any device: float16 can weaken Square (docs/gpu.md)."""
-    return search_precision == "float16"
-
-
-def wants_tf32(search_precision: str, device: torch.device) -> bool:
-    """Only on request, since its effect on an attack has not been measured. A CPU has no TF32."""
-    return search_precision == "tf32" and device.type == "cuda"
-
-
 @dataclass
 class Variant:
     """One kind of pass, and how it came to run."""
