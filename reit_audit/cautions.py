@@ -6,8 +6,8 @@ from torch import Tensor
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.stock import SIGN_ATTACKS, TARGETED_DLR_CLASSES
 from reit_audit.gradients import FAULTS
-from reit_audit.results import Result, paired_difference
-from reit_audit.sanity import TOLERANCE, query_check
+from reit_audit.results import Result
+from reit_audit.sanity import lowered_by, query_check
 from reit_audit.session import Session
 from reit_audit.target import Target
 from reit_core.runtime.seeds import seeded
@@ -30,10 +30,8 @@ def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> Non
             if _follows_scores(session, name):
                 result.warnings += _about_scores(session, name, flatness)
         result.warnings += _about_gradient(session, name, results)
-        result.warnings += _about_boundary(session, name, results)
-        owners = [whole for whole in results if name in session.parts(whole)]
-        for owner in owners or [name]:
-            results[owner].checks += query_check(name, results, session.attacks)
+        result.warnings += _about_boundary(name, result)
+        result.checks += query_check(name, results, session.attacks)
     for result in results.values():
         failed = (check for check in result.checks if not check["passed"])
         result.warnings += [f"Sanity check failed: {c['check']} ({c['detail']})." for c in failed]
@@ -62,13 +60,9 @@ def _about_scores(session: Session, name: str, flatness: str | None) -> list[str
     return []
 
 
-def _about_boundary(session: Session, name: str, results: dict[str, Result]) -> list[str]:
-    """Tell of a worst case whose search along the boundary clearly beat all its other parts."""
-    parts = session.parts(name)
-    if "boundary_probes" not in parts:
-        return []
-    others = (results[part] for part in parts if part != "boundary_probes")
-    if not all(_beats(results["boundary_probes"], other) for other in others):
+def _about_boundary(name: str, result: Result) -> list[str]:
+    """Tell of a worst case whose search along the boundary clearly beat the parts before it."""
+    if not lowered_by(result, "boundary_probes"):
         return []
     return [
         f"The model's scores lead away from its decision boundary, so `{name}` added a search "
@@ -134,9 +128,7 @@ def _about_gradient(session: Session, name: str, results: dict[str, Result]) -> 
     whose = "model's" if session.target.stand_in is None else "stand-in's"
     found = f"The {whose} input gradient {finding.detail}"
     if attack.parts:
-        won = finding.word == "doubtful" and _beats(
-            results["estimated_gradient"], results["eot_apgd"]
-        )
+        won = finding.word == "doubtful" and lowered_by(results[name], "estimated_gradient")
         if finding.word in FAULTS or won:
             return [f"{found}, so `{name}` added a gradient that it estimated from logits."]
         return []
@@ -144,7 +136,3 @@ def _about_gradient(session: Session, name: str, results: dict[str, Result]) -> 
     if follows_it and finding.word in FAULTS and results[name].accuracy > 0:
         return [f"{found}. If {attack.label} follows it, it overstates the accuracy. {COMPARE}"]
     return []
-
-
-def _beats(stronger: Result, weaker: Result) -> bool:
-    return paired_difference(weaker, stronger).low > TOLERANCE
