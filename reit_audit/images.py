@@ -15,6 +15,8 @@ from torch.utils.data import (
     default_collate,
 )
 
+from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.catalog import Attack
 from reit_core.runtime.classifiers import class_numbers
 from reit_core.runtime.seeds import seeded
 
@@ -159,3 +161,21 @@ def _first_of(keys: tuple[str, ...], batch: Mapping[str, Any]) -> Any:
         if key in batch:
             return batch[key]
     raise ValueError(f"The data has the keys {list(batch)}, and needs one of {list(keys)}.")
+
+
+def check_bound(attack: Attack, adversarial: Tensor, chunk: Chunk, ball: Ball) -> None:
+    """Refuse attacked images that are not valid, or are further than ε from the clean ones."""
+    if not attack.is_own and not adversarial.isfinite().all():
+        raise FloatingPointError(
+            f"{attack.label} returned NaN. The model's gradient may be zero or not finite."
+        )
+    check_pixels(adversarial, f"The images of {attack.label}")
+    change = adversarial.to(chunk.x) - chunk.x
+    (outside,) = (~ball.holds(change)).nonzero(as_tuple=True)
+    if attack.bounded and len(outside) > 0:
+        row = int(outside[0])
+        raise ValueError(
+            f"{attack.label} breaks the bound: it moves image {chunk.start + row} by "
+            f"{ball.size(change)[row]:.6g} in {ball.norm}, and eps is {ball.eps:.6g}. For an "
+            "attack that has no bound, give reit_audit.Attack(..., bounded=False)."
+        )

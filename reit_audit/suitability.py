@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import Attack
-from reit_audit.images import Chunk, Images, check_pixels
+from reit_audit.images import Chunk, Images
+from reit_audit.images import check_bound as check_bound
 from reit_audit.target import Target
 from reit_core.runtime.classifiers import MASKED
 from reit_core.runtime.seeds import seeded
@@ -144,20 +145,3 @@ def check_all_images(source: Images, target: Target, ball: Ball, attacks: Sequen
             )
         for attack in made_elsewhere:
             check_bound(attack, attack.images[start : start + len(x)], Chunk(start, x, y), ball)
-
-
-def check_bound(attack: Attack, adversarial: Tensor, chunk: Chunk, ball: Ball) -> None:
-    if not attack.is_own and not adversarial.isfinite().all():
-        raise FloatingPointError(
-            f"{attack.label} returned NaN. The model's gradient may be zero or not finite."
-        )
-    check_pixels(adversarial, f"The images of {attack.label}")
-    change = adversarial.to(chunk.x) - chunk.x
-    (outside,) = (~ball.holds(change)).nonzero(as_tuple=True)
-    if attack.bounded and len(outside) > 0:
-        row = int(outside[0])
-        raise ValueError(
-            f"{attack.label} breaks the bound: it moves image {chunk.start + row} by "
-            f"{ball.size(change)[row]:.6g} in {ball.norm}, and eps is {ball.eps:.6g}. For an "
-            "attack that has no bound, give reit_audit.Attack(..., bounded=False)."
-        )

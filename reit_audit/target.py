@@ -221,19 +221,15 @@ class Target(nn.Module):
         return correct, margins
 
     def worst_of(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
-        """For each image, the candidate that `worst_index` chooses."""
-        choice = self.worst_index(candidates, y, draws)
-        return torch.stack(list(candidates))[choice, torch.arange(len(y), device=y.device)]
-
-    def worst_index(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
-        """For each image, which candidate is right least often. Ties go to the least margin."""
+        """For each image, the candidate that is right least often. Ties go to the least margin."""
         seed, scores = int(torch.randint(2**62, (), device="cpu")), []
         for candidate in candidates:
             # The same draws for each candidate, so that luck does not choose between them.
             with seeded(seed, model=self.model):
                 scores.append(self.score(candidate, y, draws if self.random else 1))
         correct, margins = map(torch.stack, zip(*scores, strict=True))
-        return margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
+        choice = margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
+        return torch.stack(list(candidates))[choice, torch.arange(len(y), device=y.device)]
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
