@@ -132,9 +132,8 @@ class Reach:
             return (yield module.__fingerprint__())  # type: ignore[operator]
         for name in sorted(held.keys() - _TORCH_KEEPS):
             value: Any = held[name]
-            if isinstance(value, Stream):  # another processor calibrates σ to other last digits
-                settings = vars(value.settings).values()  # type: ignore[attr-defined]
-                yield value.mode, [f"{v:.4g}" if type(v) is float else v for v in settings]  # type: ignore[attr-defined]
+            if isinstance(value, Stream):
+                yield _token_state(value)
             elif value is None or isinstance(value, _GENERATORS) or home(value) == "reit_core":
                 continue  # we seed the generators, and our own objects hold the latest draw
             elif is_own or is_users(value) or (name[0] != "_" and _is_plain(value)):
@@ -153,6 +152,12 @@ class Reach:
             with suppress(OSError):
                 self.files[Path(file)] = bare_digest(Path(file).read_bytes())
         return True
+
+
+def _token_state(sampler: Any) -> list[Any]:
+    """Rounded, because another processor calibrates σ to other last digits."""
+    values = sampler.mode, sampler.scale, *vars(sampler.settings).values()
+    return [f"{value:.4g}" if type(value) is float else value for value in values]
 
 
 def _contents(value: Any) -> Iterable[Any]:

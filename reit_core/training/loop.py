@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset
 
 from reit_core.acceleration.fast_pass import wants_compile
-from reit_core.method.entangling import token_settings, weights_of
-from reit_core.method.modes import token_mode
+from reit_core.method.calibration import drowning_warnings
+from reit_core.method.entangle import token_mode, token_settings, weights_of
 from reit_core.runtime import ranks
 from reit_core.runtime.deadline import OutOfTime, has_passed
 from reit_core.runtime.devices import (
@@ -35,19 +35,17 @@ from reit_core.runtime.reach import is_users
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import number, read_value
 from reit_core.runtime.signals import stop_requests
-from reit_core.training.acceleration import unfused_attention, uses_bf16
 from reit_core.training.batches import Batches
 from reit_core.training.image_set import ImageSet
 from reit_core.training.inputs import (
     as_dataset,
     checked_sample,
     contents,
-    drowning_warnings,
     require_module,
 )
-from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import RunState, start_probe
+from reit_core.training.step import Objective, unfused_attention, uses_bf16
 from reit_core.training.validation import training_warnings, validate
 
 _MEMORY_ADVICE = "Run again with a smaller micro_batch. What was saved is kept."

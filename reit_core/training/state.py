@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.entangling import weights_of
-from reit_core.method.modes import token_mode
+from reit_core.method.entangle import token_mode, weights_of
 from reit_core.runtime import ranks
 from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
 from reit_core.runtime.identity import Identity, differences, probe, start_identity

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from reit_audit.results import Result
 from reit_audit.sanity import SANITY_IMAGES
 from reit_core.acceleration.fast_pass import wants_compile
-from reit_core.method.entangling import weights_of
+from reit_core.method.entangle import weights_of
 from reit_core.runtime.progress import notice
 from reit_core.runtime.seeds import digest
 from reit_core.training.batches import Batches

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from reit_core.acceleration.fixed_pass import FixedPass
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers, token_mode
 from reit_core.runtime.seeds import seeded
 
 # torch has no formula for a product that is added in place, as R is.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.resuming import probed
-from reit_core.method.entangling import token_settings, weights_of
+from reit_core.method.entangle import token_settings, weights_of
 from reit_core.runtime.identity import Identity, code_identity, revisions, start_identity
 from reit_core.runtime.reach import instructions_digest
 from reit_core.runtime.release import bare_code

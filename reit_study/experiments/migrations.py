@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from reit_core.method.entangling import weights_of
+from reit_core.method.entangle import weights_of
 from reit_core.runtime.files import read_json, read_tensors
 from reit_core.runtime.identity import Identity, revisions
 from reit_core.runtime.progress import notice

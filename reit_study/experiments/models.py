@@ -12,12 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.backbones import build_classifier
-from reit_core.method.entangling import entangle
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import entangled_layers, seed_tokens
+from reit_core.method.entangle import (
+    entangle,
+    entangled_layers,
+    seed_tokens,
+    token_mode,
+    token_settings,
+)
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Natural, number, read_value
-from reit_core.training.checkpoints import load_checkpoint, token_settings
+from reit_core.training.checkpoints import load_checkpoint
 from reit_study.data.datasets import Data, Split, load_data
 from reit_study.experiments.defended import defended
 from reit_study.experiments.methods import Method

@@ -11,14 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reit_audit.attacks.attack import UNBROKEN
 from reit_audit.attacks.catalog import ATTACKS, resolve_settings
 from reit_core.method.backbones import build_classifier
-from reit_core.method.entangling import entangle
-from reit_core.method.modes import token_mode
+from reit_core.method.entangle import entangle, token_mode
 from reit_core.runtime.devices import repeatable
 from reit_core.runtime.seeds import seeded
-from reit_core.training.acceleration import uses_bf16
 from reit_core.training.loop import take_step
-from reit_core.training.objectives import Objective
 from reit_core.training.state import build_optimizers
+from reit_core.training.step import Objective, uses_bf16
 from reit_study.experiments.timing import PassTimes, settled_seconds
 from reit_study.resources import reported
 from reit_study.settings.profiles import profile_settings

@@ -20,14 +20,13 @@ from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
 from reit_core.method.backbones import build_classifier
-from reit_core.method.entangling import entangle
-from reit_core.method.modes import token_mode
+from reit_core.method.entangle import entangle, token_mode
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.progress import progress_bar
 from reit_core.training.checkpoints import load_checkpoint
 from reit_core.training.loop import take_step
-from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
+from reit_core.training.step import Objective
 from reit_study.experiments.timing import Job, seconds
 from reit_study.resources import SHIPPED_CHECKPOINTS
 

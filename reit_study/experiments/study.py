@@ -17,17 +17,17 @@ from reit_audit.results import Result
 from reit_audit.resuming import definition
 from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.calibration import term_sizes
-from reit_core.method.entangling import weights_of
+from reit_core.method.entangle import weights_of
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device, describe, true_float32
 from reit_core.runtime.files import json_text, write_json
 from reit_core.runtime.identity import Identity, differences, revisions
 from reit_core.runtime.seeds import digest, seeded
 from reit_core.runtime.settings import Count, Natural, read_value, unknown
-from reit_core.training.acceleration import uses_bf16
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import EXECUTION, TrainSettings
+from reit_core.training.step import uses_bf16
 from reit_study.data.datasets import Data
 from reit_study.experiments import identities, migrations
 from reit_study.experiments.fresh import end_fresh_run
@@ -400,6 +400,7 @@ class Study:
                     surrogates=others,
                     compile=wants_compile(self.settings.compile, self.device),
                     out=folder / WORK,
+                    deadline=self.deadline,
                     progress=model.label,
                 )
             return {name: result.to_dict() for name, result in results.items()}

@@ -15,7 +15,7 @@ from studies import run_notebook, statuses_of
 
 from reit_audit import evaluate
 from reit_core import load_checkpoint, token_mode, train
-from reit_core.method.entangling import token_settings
+from reit_core.method.entangle import token_settings
 from reit_core.runtime import release
 from reit_core.runtime.files import read_json, read_tensors, write_tensors
 from reit_core.runtime.seeds import digest

@@ -11,7 +11,7 @@ from studies import TINY, run_notebook, statuses_of, tiny_study
 
 from reit_core import entangled_term, token_mode
 from reit_core.method import architectures
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_study.command.cli import main
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 

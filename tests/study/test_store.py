@@ -23,7 +23,7 @@ from torch import nn
 
 from reit_core import entangle, load_checkpoint, train
 from reit_core.method import layer
-from reit_core.method.entangling import token_settings
+from reit_core.method.entangle import token_settings
 from reit_core.runtime import identity, release
 from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
