@@ -125,14 +125,15 @@ stock = {
 # %% [markdown]
 # ## The adaptive black-box attack (`query_adaptive`)
 #
-# Like Square, this attack sees only the outputs. It runs several searches, and keeps the worst
-# result for each image. No search takes one lucky wrong answer for success.
+# Like Square, this attack sees only the outputs. Several searches take turns on the images that
+# are not yet broken, and the worst result for each image counts. No search takes one lucky wrong
+# answer for success.
 #
 # | search | how it allows for the noise |
 # |---|---|
-# | Square without early stop | never trusts a wrong answer, but can still stall |
-# | averaged Square | repeats each query ten times, and counts all ten |
 # | wide probes | queries with changes that are larger than the noise, and solves for the gradient |
+# | averaged Square | repeats each query ten times, and counts all ten |
+# | Square without early stop | never trusts a wrong answer, but can still stall |
 #
 # What matters is the size of the attacker's change compared with the noise (Qin et al., 2021).
 # Averaging n answers improves that ratio by √n, and a change that is n times as large improves it
@@ -362,6 +363,34 @@ report.table(
     dict.fromkeys(gain_of.values(), "+.1f"),
 )
 
+# %% [markdown] tags=["optional"]
+# The searches of an adaptive attack take turns, and each meets only the images that are left. This
+# shows which of them did the work.
+
+
+# %%
+def search_of(turn):
+    is_square = turn["attack"] == "mean_field" and not turn["follows_gradient"]
+    return "Square on the mean field" if is_square else names.get(turn["attack"], turn["attack"])
+
+
+rows = [
+    {"method": labels[method], "attack": NAMES[attack].removeprefix("the ")}
+    | {"search": search_of(turn), "images_attacked": turn["images"]}
+    | {"accuracy_left_after_it": 100 * float(np.mean(turn["left"])) / found[method][0].draws}
+    for method in rivals
+    for attack, found in (queried | with_weights).items()
+    if method in found
+    for turn in found[method][0].turns  # older records have none
+]
+if rows:
+    caption = (
+        "The turns of each adaptive attack on the first training seed. The accuracy, in percent of "
+        "all the images, is what is left after that search and all before it."
+    )
+    sizes = f"{size('query_adaptive'):,} (black-box), {size('adaptive'):,} (white-box)"
+    report.table("audit_turns", rows, caption, images=sizes)
+
 # %% [markdown]
 # ## Can the audit be trusted?
 #
@@ -443,6 +472,7 @@ if full:
         | {f"{budget}_queries": verdicts.accuracy(found[budget][attack]) for budget in budgets}
         for label, found in curves.items()
         for attack in found[budgets[-1]]
+        if all(attack in found[budget] for budget in budgets)
     ]
     report.table("audit_queries", rows, caption, images=f"{few:,}")
 

@@ -169,7 +169,7 @@ results = reit_audit.evaluate(
     noisy_linear,
     images,
     labels,
-    attacks=["clean", "pgd", "square", "adaptive", knows_w],
+    attacks=["clean", "pgd", "square", "estimated_gradient", "adaptive", knows_w],
     eps=eps,
     settings=budgets,
     batch_size=500,

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from torch import nn
 
-from reit_audit import Result, paired_difference
+from reit_audit import Result, evaluate, paired_difference
 from reit_audit.results import Estimate, bounded_mean, number
 from reit_audit.scoring import shares_draws
 from reit_audit.target import Target
@@ -95,3 +95,14 @@ class Noisy(nn.Module):
 def test_a_shared_draw_is_found_even_beside_louder_noise_for_each_image(shared, own, found):
     images = torch.full((4, 1, 2, 2), 0.5)
     assert shares_draws(Target(Noisy(shared, own), 256, images), images) == found
+
+
+def test_images_are_scored_independently_behind_one_draw_for_a_batch():
+    images, labels = torch.full((200, 1, 2, 2), 0.5), torch.ones(200).long()
+    result = evaluate(Noisy(1, 0), images, labels, attacks="clean", draws=5, progress=False)[
+        "clean"
+    ]
+    truth = stats.norm.cdf(0.5)
+    assert result.interval[0] < truth < result.interval[1]
+    # With shared draws, these equal images would all have the same count.
+    assert np.var(result.correct) == pytest.approx(5 * truth * (1 - truth), rel=0.3)
