@@ -77,7 +77,7 @@ from reit_audit.sanity import SANITY_IMAGES, query_check
 from reit_audit.target import margin
 from reit_audit.verdicts import NO_VERDICT, has_learned
 from reit_core import entangled_term, token_mode
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_study import METHODS, example, gains_by_seed, pictures, plots, reported, verdicts, wording
 from reit_study.experiments.trace import closest_calls, luckiest, square_trace
 from reit_study.report import story
@@ -241,6 +241,7 @@ for method, attack in product(rivals, means):
         clean=runs["clean"][method] + runs["clean"]["vanilla"],
         classes=study.classes,
         reported=claimed if method == "reit" else None,
+        same_model=study.is_the_papers,
         under_square=contests[method].gain("square"),
     )
     share = contests[method].share_left(attack)
@@ -256,7 +257,8 @@ report.table(
     "audit_verdicts",
     rows,
     "The gain that is left under each attack, in points and as a share of the gain under stock "
-    f"Square. The 95% intervals are over {verdict.over}.",
+    f"Square where it is statistically significant. "
+    f"The 95% intervals are over {verdict.over}.",
     {"gain": "+.1f", "share_left": ".0%"},
     seeds=str(len(audited_seeds)),
 )
@@ -336,6 +338,7 @@ groups = {
     "white-box": ["eot_apgd", "mean_field", "adaptive"],
 }
 names = {name: attack.label for name, attack in ATTACKS.items()}
+names |= {name: NAMES[name].removeprefix("the ") for name in ("query_adaptive", "adaptive")}
 names |= {"in_ball": "the same, every query within ε", "transfer": "from an independent model"}
 gain_of = {method: "gain" if method == "reit" else f"{labels[method]}_gain" for method in rivals}
 
@@ -375,7 +378,7 @@ def search_of(turn):
 
 
 rows = [
-    {"method": labels[method], "attack": NAMES[attack].removeprefix("the ")}
+    {"method": labels[method], "attack": names[attack]}
     | {"search": search_of(turn), "images_attacked": turn["images"]}
     | {"accuracy_left_after_it": 100 * float(np.mean(turn["left"])) / found[method][0].draws}
     for method in rivals

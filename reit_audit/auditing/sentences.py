@@ -40,7 +40,9 @@ class Contest:
         return paired_gain(self.ours[attack], self.baseline[attack])
 
     def share_left(self, attack: str) -> float | None:
-        return share_left(self.gain(attack), self.gain("square"))
+        """Of the gain under stock Square, if what is left is statistically significant."""
+        gain = self.gain(attack)
+        return share_left(gain, self.gain("square")) if gain.standing == AHEAD else None
 
     def headline(self) -> str:
         """Whether the defence helps, and against whom."""
@@ -63,7 +65,7 @@ class Contest:
             f"{_heading(attack)}: accuracy goes from {number(before)}% to {number(after)}%. That "
             f"is {points(gain)}, which is {_CHANGES[gain.standing]}."
         )
-        if attack != "clean" and gain.standing == AHEAD and (share := self.share_left(attack)):
+        if attack != "clean" and (share := self.share_left(attack)):
             line += f" It is {share:.0%} of the gain under stock Square."
         return line
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.results import Estimate
 from reit_study.data.parts import printable
 from reit_study.report import plots, wording
@@ -35,8 +34,10 @@ class Model(NamedTuple):
 
 def shipped(profile: str) -> Model:
     """The model of that profile's shipped audit."""
-    path = shipped_results(profile) / "tables" / "audit.csv"
-    rows = pd.read_csv(path, index_col="attack").loc[[ATTACKS[name].label for name in ATTACKERS]]
+    tables = shipped_results(profile) / "tables"
+    square = pd.read_csv(tables / "audit.csv", index_col="attack").loc[["Square"]]
+    adaptive = pd.read_csv(tables / "audit_verdicts.csv").query("method == 'ReiT'")
+    rows = pd.concat([square, adaptive.set_index("attacker_has").loc[["queries", "weights"]]])
     gains = [Estimate(row.gain, row.gain_low, row.gain_high) for row in rows.itertuples()]
     settings = profile_settings(profile)
     name = f"{wording.backbone(settings.backbone)} (our shipped {profile} profile)"
