@@ -193,10 +193,10 @@ def home(value: Any) -> str:
     """The top package that defines a function or a class, or else the value's class."""
     while isinstance(value, partial | staticmethod | classmethod) or inspect.ismethod(value):
         value = value.func if isinstance(value, partial) else value.__func__
-    if isinstance(value, FunctionType):  # a decorator of torch's may be round a user's function
-        namespaces = (getattr(f, "__globals__", {}) for f in (inspect.unwrap(value), value))
-        packages = (each.get("__name__", "").partition(".")[0] for each in namespaces)
-        return min(packages, key=_is_installed)
+    if isinstance(value, FunctionType):
+        package = value.__globals__.get("__name__", "").partition(".")[0]
+        wrapped = vars(value).get("__wrapped__")  # as under `@torch.no_grad()`
+        return home(wrapped) if wrapped is not None and _is_installed(package) else package
     kind = value if isinstance(value, type) else type(value)
     package = str(kind.__module__).partition(".")[0]
     if package in sys.modules and package != "builtins":

@@ -8,7 +8,9 @@ is committed. `python tools/vouch.py` writes it.
 import ast
 import hashlib
 import json
+import os
 from functools import cache
+from glob import glob
 from pathlib import Path
 
 PACKAGES = ("reit_core", "reit_audit", "reit_study")
@@ -43,9 +45,12 @@ def bare_digest(text: bytes) -> str:
 
 def our_files(*folders: str) -> dict[str, bytes]:
     """The text of each module in these folders, by its path from the root."""
-    paths = (path for folder in folders for path in (ROOT / folder).rglob("[!.]*.py"))
-    modules = (path for path in paths if path.stem.isidentifier())  # no editor's backups
-    return {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in modules}
+    names = [
+        f"{folder}/{name}".replace(os.sep, "/")
+        for folder in folders
+        for name in glob("**/*.py", root_dir=ROOT / folder, recursive=True)  # noqa: PTH207
+    ]  # unlike pathlib, glob leaves out the hidden files and folders of editors
+    return {name: (ROOT / name).read_bytes() for name in names}
 
 
 def manifest() -> dict[str, list[str]]:

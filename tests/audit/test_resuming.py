@@ -102,7 +102,7 @@ def test_an_interrupted_worst_case_resumes_past_damaged_files(case, capsys):
         case.stored(**options)
     for pattern in ("*.safetensors", "*.json"):
         file = min(case.tmp_path.rglob(pattern))
-        file.write_bytes(file.read_bytes()[:-9] + b"\7" * 9)
+        file.write_bytes(file.read_bytes()[:-9])
     case.interrupt.after = None
     case.scored.clear()
     assert case.stored(**options) == unbroken
