@@ -198,8 +198,9 @@ plt.show()
 
 # %% [markdown]
 # PGD and stock Square make the model look untouched. Square stops at the first draw that happens to
-# be wrong, and the next draw is right again. `adaptive` notices the missing gradient, estimates one
-# from the outputs, and reaches the true worst case without the help of our own attack.
+# be wrong, and the next draw is right again. The adaptive white-box attack notices the missing
+# gradient and estimates one from the outputs. That estimate alone comes close to the true worst
+# case, without the help of our own attack.
 
 # %%
 for name in ("pgd", "square", "estimated_gradient", "adaptive"):
