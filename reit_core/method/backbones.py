@@ -18,7 +18,12 @@ from torch import Tensor, nn
 from reit_core.method.design import design_of, first_difference
 from reit_core.method.pretrained import WeightsWarning, find_weights, load_pretrained
 from reit_core.method.shapes import shapes_only
-from reit_core.method.weight_records import Statistics, WeightRecord, read_record
+from reit_core.method.weight_records import (
+    Statistics,
+    WeightRecord,
+    published_statistics,
+    read_record,
+)
 from reit_core.runtime.settings import MAX_IMAGE_SIZE
 
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -157,7 +162,8 @@ def build_classifier(
     blocks of the file.
 
     `statistics` is the mean and deviation of each channel. By default they are those that the
-    weights record, or else ImageNet's. "weights" refuses weights that record none.
+    weights record, and without weights ImageNet's. A bare file records none, and gets those of the
+    backbone's published weights; "weights" refuses it.
     """
     name, class_names = timm_name(backbone), _class_names(classes)
     if enlarge_to is not None and (not isinstance(enlarge_to, Integral) or enlarge_to < image_size):
@@ -167,6 +173,11 @@ def build_classifier(
     path = None if weights is None else find_weights(name, str(weights))
     record = WeightRecord() if path is None else read_record(name, path, str(weights))
     side = int(enlarge_to or record.enlargements.get(image_size) or image_size)
+    if statistics is None:
+        # As in timm, a bare file is taken to follow its backbone's published weights.
+        is_published = path is not None and backbone not in SMALL_BACKBONES
+        guess = published_statistics(name) if is_published else None
+        statistics = record.statistics or guess or IMAGENET_STATISTICS
     mean, deviation = _chosen_statistics(statistics, record)
     model = Classifier(
         timm_name=name,
@@ -223,11 +234,9 @@ def _arguments(backbone: str, side: int, record: WeightRecord) -> dict[str, Any]
 
 
 def _chosen_statistics(
-    statistics: Statistics | str | None, record: WeightRecord
+    statistics: Statistics | str, record: WeightRecord
 ) -> tuple[list[float], list[float]]:
-    if statistics is None:
-        statistics = record.statistics or IMAGENET_STATISTICS
-    elif isinstance(statistics, str):
+    if isinstance(statistics, str):
         if statistics != "weights":
             raise ValueError(f'statistics is "weights" or (mean, deviation), not {statistics!r}.')
         if record.statistics is None:

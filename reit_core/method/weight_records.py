@@ -37,8 +37,9 @@ class WeightRecord:
 def read_record(name: str, path: Path, weights: str) -> WeightRecord:
     """The record of the file at `path`, which `weights` led to for the timm model `name`."""
     if weights == "timm" or path.name == f"{name}.safetensors":
-        published: Any = timm.get_pretrained_cfg(name)
-        return WeightRecord(statistics=published and (published.mean, published.std))
+        return WeightRecord(statistics=published_statistics(name))
+    if path.suffix == ".npz":  # Google trained all of these on pixels in [-1, 1]
+        return WeightRecord(statistics=([0.5] * 3, [0.5] * 3))
     try:
         if spec := _checkpoint_spec(path):
             return WeightRecord(
@@ -54,6 +55,11 @@ def read_record(name: str, path: Path, weights: str) -> WeightRecord:
         return replace(record, statistics=record.statistics or _preprocessing(path, channels))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The {CONFIG} or metadata of {path} is malformed: {error!r}.") from error
+
+
+def published_statistics(name: str) -> Statistics | None:
+    published: Any = timm.get_pretrained_cfg(name)
+    return published and (published.mean, published.std)
 
 
 def read_config(path: Path) -> dict[str, Any]:

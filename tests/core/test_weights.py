@@ -168,7 +168,8 @@ def test_one_warning_where_the_normalisation_is_far_from_the_weights_own(
         model = build_classifier("vit_t", 2, weights="timm", statistics=statistics, **shape)
     assert len(caught) == 1
     assert model.spec["mean"] == list(statistics[0])
-    assert build_classifier("vit_t", 2, weights="timm", **shape).spec["mean"] == [0.5] * 3
+    for weights in ("timm", file):
+        assert build_classifier("vit_t", 2, weights=weights, **shape).spec["mean"] == [0.5] * 3
     for weights in (None, file):
         with pytest.raises(ValueError, match="normalisation is recorded"):
             build_classifier("vit_t", 2, weights=weights, statistics="weights", **shape)
