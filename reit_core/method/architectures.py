@@ -139,7 +139,8 @@ def attribute(module: nn.Module, name: str) -> Any:
     """The attribute of that dotted name, or None."""
     value: Any = module
     for part in name.split("."):
-        value = getattr(value, part, None)
+        child = getattr(value, "_modules", {}).get(part)  # getattr's way to it shows at batch 1
+        value = getattr(value, part, None) if child is None else child
     return value
 
 

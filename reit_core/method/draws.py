@@ -80,7 +80,8 @@ def draw(layer: Any, x: Tensor) -> Draw:
         return Draw("entangled", tokens.to(projections.out.dtype))
     # A GPU would have to wait for the coins, and a compiler needs shapes that do not follow them.
     may_read = x.is_cpu and is_concrete(x) and sampler.given is None
-    if may_read and suits_reserve(x, projections):
+    full_precision = projections.out.dtype in (torch.float32, torch.float64)
+    if may_read and rows <= SMALL_BATCH and full_precision:
         return from_reserve(sampler, projections, rows)
     return _for_all_layers(_alike(layer, projections, rows), rows, may_read)
 
@@ -194,17 +195,12 @@ class Reserve(NamedTuple):
     factors: Factors
 
 
-def suits_reserve(x: Tensor, projections: Projections) -> bool:
-    full_precision = projections.out.dtype in (torch.float32, torch.float64)
-    return x.is_cpu and x.shape[0] <= SMALL_BATCH and full_precision
-
-
 def from_reserve(sampler: Any, projections: Projections, rows: int) -> Draw:
     """The next unused tokens. The reserve is made again when it runs out or a weight changes.
 
     DeiT-T at batch 1: 1.3 ms, and 3.5 without.
     """
-    wanted = (sampler.settings, *_checksums(projections))
+    wanted = (sampler.settings, _checksum(projections))
     reserve, used = sampler.reserve or (None, 0)
     if reserve is None or reserve.made_for != wanted or used + rows > RESERVE_SIZE:
         reserve, used = _new_reserve(sampler, projections, wanted), 0
@@ -226,15 +222,16 @@ def _new_reserve(sampler: Any, projections: Projections, wanted: tuple[Any, ...]
     return Reserve(wanted, tokens, factors(weights, projections.out, tokens))
 
 
-def _checksums(projections: Projections) -> list[bytes]:
+def _checksum(projections: Projections) -> bytes:
     """The biases, and each matrix times a fixed vector. Version counters miss edits of `.data`."""
-    parts = [bias.detach() for bias in projections.biases if bias is not None]
+    parts = [bias for bias in projections.biases if bias is not None]
     for matrix in (*projections.matrices, projections.out):
         parts.append(torch.mv(matrix.detach(), _fixed_vector(matrix.shape[1], matrix.dtype)))
-    return [part.numpy().tobytes() for part in parts]
+    return torch.cat(parts).detach().numpy().tobytes()
 
 
 @cache
+@torch.inference_mode(False)
 def _fixed_vector(width: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(width, dtype=dtype, generator=torch.Generator().manual_seed(0), device="cpu")
 
@@ -342,7 +339,8 @@ def is_exporting() -> bool:
 
 
 def autocasts(like: Tensor) -> bool:
-    return not like.is_meta and torch.is_autocast_enabled(like.device.type)
+    kind = "cpu" if like.is_cpu else like.device.type  # `device` makes an object, which is slow
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:

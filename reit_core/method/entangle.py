@@ -58,7 +58,10 @@ class Sampler(Stream):
         self.given: list[Tensor] | None = None  # noise that a FixedPass has drawn beforehand
         self.files: dict[int, Any] | None = None  # in which the next draw is kept for backward
         self.calibrated = False  # whether `calibrate` chose the std, the step size and the bias
-        self.has_run = self.reading = False  # see `_require_hooks`
+        # For `_require_hooks`: its handle, whether our hooks have run, and whether we ourselves are
+        # calling a projection to read its weights.
+        self.guard: Any = None
+        self.has_run = self.reading = False
 
     def reset(self, settings: TokenSettings, scale: float) -> None:
         self.settings, self.scale = settings, scale  # `scale` is a factor on R
@@ -253,7 +256,7 @@ def _add_hooks(attention: Attention, stages: list[nn.Module]) -> None:
     layer.register_state_dict_post_hook(_save_calibration)
     layer.register_load_state_dict_pre_hook(_load_calibration)
     if isinstance(out := attribute(layer, layout.out), nn.Module):
-        out.register_forward_pre_hook(partial(_require_hooks, layer.sampler))
+        layer.sampler.guard = out.register_forward_pre_hook(partial(_require_hooks, layer.sampler))
     if block is not None:
         for enclosing in (*stages, attribute(block, layout.entry) if layout.entry else block):
             enclosing.register_forward_pre_hook(partial(draws.note_input, layer.sampler))
@@ -286,22 +289,28 @@ def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     else:  # Module.__setattr__ is slow enough to show at batch 1
         vars(layer)["draw"] = draws.draw_once(layer, x)
         if layer.draw.kind != "off":
-            for name, linear in _hooked_projections(layer, x):
-                refuse_changes_by_hooks(linear, f"{name} of an entangled {type(layer).__name__}")
+            _watch_other_hooks(layer, x)
 
 
-def _hooked_projections(layer: Any, x: Tensor) -> Iterator[tuple[str, nn.Linear]]:
-    """Those whose weights R reads directly, and that have a hook which is not ours."""
-    layout = layer.sampler.layout
-    for name in (*layout.qkv, layout.out):
+def _watch_other_hooks(layer: Any, x: Tensor) -> None:
+    """R reads a projection's weights, so it would miss what a user's hook adds to them."""
+    sampler = layer.sampler
+    if sampler.guard is not None:  # it has done its job, and would slow every pass
+        sampler.guard.remove()
+        sampler.guard = None
+    for name in (*sampler.layout.qkv, sampler.layout.out):
         linear = attribute(layer, name)
-        if isinstance(linear, nn.Linear):
-            # torch has no public way to list a module's hooks.
-            for hook in (*linear._forward_pre_hooks.values(), *linear._forward_hooks.values()):
-                if getattr(hook, "func", None) is not _require_hooks and is_concrete(x):
-                    if is_read_directly(linear) and not is_never_called(layer, name):
-                        yield name, linear
-                    break
+        # torch has no public way to ask whether a module has hooks.
+        hooked = isinstance(linear, nn.Linear) and (
+            linear._forward_pre_hooks or linear._forward_hooks
+        )
+        if (
+            hooked
+            and is_concrete(x)
+            and is_read_directly(linear)
+            and not is_never_called(layer, name)
+        ):
+            refuse_changes_by_hooks(linear, f"{name} of an entangled {type(layer).__name__}")
 
 
 def _require_hooks(sampler: Sampler, projection: nn.Module, args: tuple[Any, ...]) -> None:
