@@ -54,12 +54,21 @@ print(f"The library's R differs from it by {(R - from_the_library).norm():.4f}."
 # $R$ has rank one. The token chooses one direction, $v(r)$, and the image chooses how far each of
 # its tokens moves along it. That is the entanglement: the noise depends on the input. The attention
 # weights themselves do not change, and $R$ is added to what they produce.
+#
+# `qkv` has biases, so $k(r)$ and $v(r)$ are not zero even at $r = 0$. That gives $R$ a fixed part,
+# and at the paper's $\sigma$ it is the larger one. This is why the middle panel hardly changes when
+# you set $\sigma$ to 0. The right panel shows the rest, the random part, which then vanishes.
 
 # %%
 attended = (q @ k.T / 16**0.5).softmax(-1) @ v
+fixed_part = reit_core.entangled_term(qkv, 1, x[None], torch.zeros(1, 16))[0]
 figure, axes = plots.panels(3, height=1.7)
-pictures = {"softmax attention": attended, f"R at σ = {std:g}": R, "their sum": attended + R}
-largest = (attended + R).abs().max()
+pictures = {
+    "softmax attention": attended,
+    f"R at σ = {std:g}": R,
+    "R's random part": R - fixed_part,
+}
+largest = max(values.abs().max() for values in pictures.values())
 for panel, (title, values) in zip(axes, pictures.items(), strict=True):
     image = panel.imshow(values, cmap="RdBu_r", vmin=-largest, vmax=largest)
     panel.set(title=title, xlabel="channel", ylabel="token", xticks=[], yticks=[])
@@ -70,7 +79,8 @@ plt.show()
 # ## In a whole model
 #
 # `entangle` does this in every attention layer of a timm model. We train a tiny one on the bundled
-# digits first, so that its logits mean something.
+# digits first, so that its logits mean something. Here $\sigma = 0$ stands for the plain model, so
+# it switches off all of $R$, the fixed part too.
 
 # %%
 digits = load_data("digits")

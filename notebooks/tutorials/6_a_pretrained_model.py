@@ -25,7 +25,7 @@
 # larger than the attention itself. This tutorial measures it in DINOv2-small, looks at the damage,
 # and repairs it. It downloads 88 MB of weights the first time.
 #
-# `statistics="weights"` normalises the pixels as the weights were trained, so the plain model gives
+# `build_classifier` normalises the pixels as the weights were trained, so the plain model gives
 # the features that `transformers` gives. For images smaller than the weights expect, add
 # `enlarge_to=`, as in `image_size=32, enlarge_to=112`.
 
@@ -41,9 +41,7 @@ import reit_core
 from reit_study.report.plots import legend, look, panels
 
 torch.manual_seed(0)
-plain = reit_core.build_classifier(
-    "dinov2_s", 10, image_size=224, weights="facebook/dinov2-small", statistics="weights"
-)
+plain = reit_core.build_classifier("dinov2_s", 10, image_size=224, weights="facebook/dinov2-small")
 plain = plain.eval().requires_grad_(False)
 
 # scikit-learn's two photographs, by danielbuechele and vultilion on Flickr (CC BY 2.0)
