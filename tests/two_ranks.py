@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from reit_audit import evaluate
 from reit_audit.target import Target
 from reit_core import save_checkpoint, train
-from reit_core.method.sampler import entangled_layers
+from reit_core.method.entangle import entangled_layers
 from reit_core.runtime import ranks
 from reit_core.runtime.seeds import digest
 from reit_study import load_data

@@ -22,8 +22,8 @@ from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_tensors
 from reit_core.training.batches import Batches, augment
 from reit_core.training.muon import Muon
-from reit_core.training.objectives import Objective
 from reit_core.training.settings import TrainSettings
+from reit_core.training.step import Objective
 from reit_core.training.validation import training_warnings
 
 SHORT = DIGITS_RECIPE | {"epochs": 2, "batch_size": 16, "crop_padding": 1, "flip": True}
