@@ -18,14 +18,14 @@ from reit_audit.gradients import Finding
 from reit_audit.images import Chunk, Images, marks
 from reit_audit.reit import Pass
 from reit_audit.results import MARK, Result
-from reit_audit.resuming import Tensors, attack_folder, stored
+from reit_audit.resuming import Tensors, own_attack_folder, stored_chunk
 from reit_audit.scoring import score_one_by_one, shares_draws
 from reit_audit.suitability import check_bound
 from reit_audit.target import Target
 from reit_core.runtime import ranks
+from reit_core.runtime.identity import revisions
 from reit_core.runtime.progress import Gauge, progress_bar
 from reit_core.runtime.seeds import digest, seeded
-from reit_core.runtime.witness import revisions
 
 # Square and the worst cases drop each image that they break. Starting with several batches of
 # images keeps the batches full.
@@ -69,6 +69,7 @@ class Session:
     gradient: Finding | None = None
     search_pass: Pass | None = None
     reshaped_scores: bool = False  # whether the scores lead away from the decision boundary
+    deadline: float | None = None  # a value of time.time()
 
     def run(self, name: str, eps: float, settings: Settings, count: int) -> dict[str, Result]:
         """One attack's result on the first `count` images, under its name."""
@@ -146,11 +147,9 @@ class Session:
         run = _Run(ball, settings, singles, worst_cases, turns)
         if self.folder is not None:
             run.folders = dict.fromkeys([*singles, *worst_cases], self.folder)
-            x, _ = self.images.read(0, self.target.batch_size)
             for name in singles:
                 if (attack := self.attacks[name]).is_own:
-                    arguments = attack, settings[name], self.target, x, ball
-                    run.folders[name] = attack_folder(self.folder, *arguments)
+                    run.folders[name] = own_attack_folder(self.folder, attack, settings[name])
         return run
 
     def _chunk_size(self, name: str) -> int:
@@ -185,7 +184,7 @@ class Session:
             self.gradient.word if self.gradient and attack.sees == "weights" else None,
             "float32",  # the precision of the search, which stored chunks name
         ]
-        return stored(self._path(run, name, chunk, request), compute, self.target, keep)
+        return stored_chunk(self._path(run, name, chunk, request), compute, keep, self.deadline)
 
     def _path(self, run: _Run, name: str, chunk: Chunk, request: Any) -> Path:
         shared = run.ball.eps, run.ball.norm, self.seed, self.draws, self.target.batch_size
@@ -244,7 +243,7 @@ class Session:
                 findings = self.reshaped_scores, self.gradient and self.gradient.word
                 request = [number, turn.attack, settings, findings, state, offered]
                 path = self._path(run, name, block, [request, revisions("worst case")])
-                state = stored(path, compute, self.target, keep=True)
+                state = stored_chunk(path, compute, True, self.deadline)
             else:
                 state = compute()
             states.append({key: state[key] for key in ("correct", "met", "spent")})

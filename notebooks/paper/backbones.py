@@ -64,7 +64,7 @@ from collections import Counter
 from itertools import product
 
 from reit_audit import ATTACKS
-from reit_audit.verdicts import CONTRADICTED, INCONCLUSIVE, NO_VERDICT, SUPPORTED
+from reit_audit.verdicts import INCONCLUSIVE, LOWERS, NO_VERDICT, SUPPORTED, UNCONFIRMED
 from reit_study import METHODS, plots, verdicts
 
 # %% [markdown]
@@ -95,20 +95,27 @@ for model in models.values():
 # ## The attacks
 #
 # FGSM, MI-FGSM and PGD follow the gradient within ε. DeepFool and CW look for the smallest change
-# that works. AutoAttack is torchattacks' ensemble, whose APGD has 10 steps where the original has
-# 100. The last three stop at a random model's first lucky miss, so a gain in their columns is no
-# evidence of robustness: see `audit`.
+# that works. The last three stop at a random model's first lucky miss, so a gain in their columns
+# is no evidence of robustness: see `audit`.
+#
+# Two attacks keep the values of the authors' code here, and are weaker than the library's defaults.
+# Their AutoAttack is torchattacks' (`short_autoattack`), whose APGD has 10 steps and whose Square
+# has 100 queries, where the original has 100 and 5,000. Their CW has a weight of $10^{-4}$.
 
 # %%
 counts = {
     attack: settings.slow_attack_images if ATTACKS[attack].misleads else settings.sweep_images
     for attack in ("clean", *settings.backbone_attacks)
 }
+as_released = {"cw": {"c": 1e-4}}
 results = {
-    key: {attack: study.attack(model, attack, count) for attack, count in counts.items()}
+    key: {
+        attack: study.attack(model, attack, count, **as_released.get(attack, {}))
+        for attack, count in counts.items()
+    }
     for key, model in models.items()
 }
-if dropped := {"deepfool", "cw", "autoattack"} - set(settings.backbone_attacks):
+if dropped := {"deepfool", "cw", "short_autoattack"} - set(settings.backbone_attacks):
     report.note(f"Left out for time: {', '.join(sorted(ATTACKS[a].label for a in dropped))}.")
 
 # %%
@@ -148,7 +155,7 @@ report.figure("backbones", figure, caption, **about)
 
 # %% [markdown]
 # DeepFool and CW are not bound by ε, so their accuracy means little without the distance that they
-# travelled. The authors' code gives CW a weight of $10^{-4}$, at which it may hardly move an image.
+# travelled. At the authors' weight, CW may hardly move an image.
 
 # %%
 if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
@@ -182,12 +189,13 @@ def verdict_in(cell, attack):
 if not shortened:
     report.note(verdicts.RULE)
     for attack in settings.backbone_attacks:
-        words = Counter(verdict_in(cell, attack).word for cell in cells)
+        words = Counter(verdict_in(cell, attack).finding for cell in cells)
         report.verdict(
-            f"ReiT gains in every cell under stock {ATTACKS[attack].label}",
-            next(w for w in (CONTRADICTED, NO_VERDICT, INCONCLUSIVE, SUPPORTED) if words[w]),
-            f"Of {len(cells)} cells it is ahead in {words[SUPPORTED]} and behind in "
-            f"{words[CONTRADICTED]}. In {words[NO_VERDICT]}, a model has barely learned.",
+            f"ReiT gains in every cell under stock {ATTACKS[attack].label}, for these trained "
+            "models",
+            next(w for w in (LOWERS, NO_VERDICT, INCONCLUSIVE, UNCONFIRMED, SUPPORTED) if words[w]),
+            f"Of {len(cells)} cells it is ahead in {words[SUPPORTED] + words[UNCONFIRMED]} and "
+            f"behind in {words[LOWERS]}. In {words[NO_VERDICT]}, a model has barely learned.",
         )
 
 # %%

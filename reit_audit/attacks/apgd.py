@@ -66,9 +66,13 @@ def apgd(objective: Callable[[Tensor], Reading], x: Tensor, ball: Ball, steps: i
     return Found(best, closest)
 
 
-def _stretches(steps: int) -> list[int]:
+def check_lengths(steps: int) -> list[int]:
     """The steps between two checks: 22% of them at first, then 3% fewer each time, down to 6%."""
-    length, decrease, shortest = (max(int(share * steps), 1) for share in (0.22, 0.03, 0.06))
+    return [max(int(share * steps), 1) for share in (0.22, 0.03, 0.06)]
+
+
+def _stretches(steps: int) -> list[int]:
+    length, decrease, shortest = check_lengths(steps)
     lengths: list[int] = []
     while (left := steps - sum(lengths)) > 0:
         lengths.append(min(length, left))

@@ -1,24 +1,58 @@
-"""torchattacks' AutoAttack, with our faster Square as its last stage."""
+"""AutoAttack (Croce and Hein, ICML 2020), and torchattacks' shorter form, which the paper ran."""
 
 from typing import Any
 
+import pyautoattack
 import torchattacks
 from torch import Tensor
 
-from reit_audit.attacks.attack import UNBROKEN, Attack, Passes, Values, register
+from reit_audit.attacks.apgd import check_lengths
+from reit_audit.attacks.attack import QUERIES, UNBROKEN, Attack, Passes, Values, register
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.square import Square
 from reit_audit.attacks.stock import TARGETED_DLR_CLASSES, call_quietly, drawn_seed
 from reit_audit.target import Target
 
+RIVALS, DRAWS = 9, 20  # of the versions `standard` and `rand`
 
-def _perform(
+
+def autoattack(
+    target: Target, x: Tensor, y: Tensor, ball: Ball, steps: int, n_queries: int
+) -> Tensor:
+    """The version `standard` on a fixed model, and `rand` on a random one."""
+    version = "rand" if target.random else "standard"
+    bound = {"eps": ball.eps, "norm": ball.norm}
+    attack = pyautoattack.AutoAttack(
+        target.logits, version=version, seed=drawn_seed(), device=x.device, **bound
+    )
+    attack.square.n_queries = n_queries
+    for stage in (attack.apgd, attack.apgd_targeted, attack.fab):
+        stage.n_iter, stage.n_target_classes = steps, min(RIVALS, target.classes - 1)
+        # The library sets the checks of the step size for its own 100 steps.
+        stage.n_iter_2, stage.size_decr, stage.n_iter_min = check_lengths(steps)
+    too_few_classes = {"apgd-t": TARGETED_DLR_CLASSES, "apgd-dlr": 3}
+    attack.attacks_to_run = [
+        name for name in attack.attacks_to_run if target.classes >= too_few_classes.get(name, 0)
+    ]
+    # FAB works in float32, and would fail to write its result into images of float64.
+    found = attack.run_standard_evaluation(x.float(), y, batch_size=len(x))[0]
+    return x + (found - x.float()).to(x)
+
+
+def autoattack_passes(settings: Values, classes: int, random: bool) -> Passes:
+    if random:
+        return Passes(gradient=2 * DRAWS * settings["steps"] * UNBROKEN)
+    runs = 1 + 2 * min(RIVALS, classes - 1)
+    return Passes(settings["n_queries"] * UNBROKEN, runs * settings["steps"] * UNBROKEN)
+
+
+def short_autoattack(
     target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int, **arguments: Any
 ) -> Tensor:
+    """torchattacks' class, with our faster Square as its last stage."""
     arguments |= {"norm": ball.norm, "seed": drawn_seed()}
     attack = torchattacks.AutoAttack(target, n_classes=target.classes, **arguments)
     stages = attack._autoattack.attacks  # APGD, targeted APGD, FAB, Square
-    # FAB works in float32, and would fail to write its result into images of float64.
     in_float32 = stages[2].perturb
     stages[2].perturb = lambda images, labels: in_float32(images.float(), labels).to(images)
     stages[-1] = Square(target, n_queries=n_queries, **arguments)
@@ -27,19 +61,30 @@ def _perform(
     return call_quietly(attack, x, y)
 
 
-def _passes(settings: Values, classes: int, random: bool) -> Passes:
+def short_autoattack_passes(settings: Values, classes: int, random: bool) -> Passes:
     return Passes(settings["n_queries"] * UNBROKEN, (10 + 30 * (classes - 1)) * UNBROKEN)
 
 
 register(
     "autoattack",
     Attack(
+        "AutoAttack",
+        {"steps": 100, "n_queries": QUERIES},
+        misleads="drops each image at its first lucky miss",
+        needs=("gradient",),
+        passes=autoattack_passes,
+        perform=autoattack,
+    ),
+)
+register(
+    "short_autoattack",
+    Attack(
         "AutoAttack (10-step APGD)",
         {"n_queries": 100},  # of its Square stage, as in the authors' released evaluation
         stock="AutoAttack",
         misleads="drops each image at its first lucky miss",
         needs=("gradient",),
-        passes=_passes,
-        perform=_perform,
+        passes=short_autoattack_passes,
+        perform=short_autoattack,
     ),
 )

@@ -53,12 +53,12 @@ def test_adaptive_is_within_a_point_of_the_truth_where_stock_attacks_are_not(on_
     y = ((x.flatten(1) - 0.5) @ model.weight > 0).long()
     options = {"eps": EPS, "settings": SHORT, "batch_size": 1000, "keep_images": True}
     results = evaluate(model, x, y, attacks="adaptive", sanity=False, **options)
-    results |= evaluate(model, x, y, attacks=["square", "autoattack"], **options)
+    results |= evaluate(model, x, y, attacks=["square", "short_autoattack"], **options)
     truth = model.true_worst_case(x, y)
     reached = model.expected_accuracy(results["adaptive"].adversarial, y).mean()
     assert truth - 1e-4 <= reached < truth + 0.01
     assert abs(results["adaptive"].accuracy - truth) < 0.01
-    for stock in ("square", "autoattack"):
+    for stock in ("square", "short_autoattack"):
         assert results[stock].accuracy > truth + 0.05
         assert "lucky miss" in results[stock].warnings[0]
     assert "mean_field" not in results["adaptive"].settings
@@ -70,7 +70,7 @@ def test_on_a_fixed_model_the_audit_is_as_strong_as_pgd_and_autoattack(trained, 
         "eot_apgd": {"steps": 20},
         "mean_field": {"steps": 30, "n_queries": 20},
         "averaged_square": {"n_queries": 20},
-        "autoattack": {"n_queries": 20},
+        "autoattack": {"steps": 10, "n_queries": 20},
     }
     options = {"images": digits.test.head(40), "eps": 0.125, "settings": settings}
     adaptive = evaluate(trained["vanilla"], attacks="adaptive", **options)["adaptive"]

@@ -44,6 +44,18 @@ def one_step(model, images, labels, eps, share=1.0):
     return images + share * eps * images.grad.sign()
 
 
+def test_an_attack_object_may_know_the_normalisation():
+    network, x = nn.Sequential(nn.Flatten(), nn.Linear(48, 4)), torch.rand(20, 3, 4, 4)
+    attack = torchattacks.FGSM(network, eps=0.03)
+    attack.set_normalization_used([0.5] * 3, [0.25] * 3)
+    y = network(4 * x - 2).argmax(1)
+    options = {"attacks": [attack], "eps": 0.03, "keep_images": True}
+    found = evaluate(lambda images: network(4 * images - 2), x, y, **options)["FGSM"].adversarial
+    assert torch.allclose(4 * found - 2, attack(4 * x - 2, y), atol=1e-5)
+    with pytest.raises(ValueError, match="takes normalised images"):
+        evaluate(network, x, y, **options)
+
+
 def test_every_kind_of_attack_is_scored_alike(case):
     built = torchattacks.FGSM(case.model, EPS)
     attacks = [one_step, built, case.worst, {"saved": case.worst.numpy(), "half": one_step}]

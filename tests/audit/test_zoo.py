@@ -3,10 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from zoo import BALLS, ZOO, Defence
 
 from reit_audit import evaluate
 from reit_audit.evaluation import EvaluationWarning
-from reit_study.experiments.zoo import BALLS, ZOO, Defence
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 FINDINGS = {
@@ -106,7 +106,7 @@ def test_outputs_that_defeat_a_stock_loss_are_named_and_do_not_stop_adaptive(
     right_after_the_best_step = (
         defence.undefended(x).abs()[:, 0] / 5 > ball.eps * defence.weight.abs().sum()
     )
-    settings = SHORT | {"cw": {"steps": 2}, "mean_field": {"steps": 5, "n_queries": 2}}
+    settings = SHORT | {"cw": {"steps": 2, "c": 1}, "mean_field": {"steps": 5, "n_queries": 2}}
     results = evaluate(
         lambda images: ending(defence.undefended(images)),
         x,
