@@ -1,26 +1,25 @@
-"""What each of the three ways in reit_core/method/fast_draws.py buys.
+"""What each of the three ways in reit_core/method/draws.py buys.
 
 python benchmarks/draws.py (on an idle machine)
 """
 
 import time
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from reit_core import build_classifier, entangle
-from reit_core.method import fast_draws
-from reit_core.method.layer import draw_token
-from reit_core.method.sampler import entangled_layers
+from reit_core.method import draws
+from reit_core.method.draws import inference_tokens
+from reit_core.method.entangle import entangled_layers
 
 WITHOUT: dict[tuple[str, str, int], tuple[str, Any]] = {
     ("one search for all layers", "deit_t", 64): ("_alike", lambda *one: [one[:2]]),
     ("skipping unused searches", "swin_t", 64): (
         "skipping_unused_searches",
-        partial(draw_token, training=False),
+        inference_tokens,
     ),
     ("the reserve", "deit_t", 1): ("SMALL_BATCH", 0),
 }
@@ -33,11 +32,11 @@ def milliseconds(backbone: str, images: int, change: AbstractContextManager[Any]
     for layer in entangled_layers(model):
         layer.register_forward_pre_hook(lambda layer, inputs: calls.append((layer, inputs[0])))
     model(torch.rand(images, 3, 32, 32))
-    passes = max(2 * fast_draws.RESERVE_SIZE // images, 10)
+    passes = max(2 * draws.RESERVE_SIZE // images, 10)
     with change:
         start = time.process_time()
         for layer, x in passes * calls:
-            fast_draws.draw(layer, x)
+            draws.draw(layer, x)
         return 1000 * (time.process_time() - start) / passes
 
 
@@ -45,5 +44,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for (way, backbone, images), replacement in WITHOUT.items():
         ours = milliseconds(backbone, images, nullcontext())
-        plain = milliseconds(backbone, images, patch.object(fast_draws, *replacement))
+        plain = milliseconds(backbone, images, patch.object(draws, *replacement))
         print(f"{way}, {backbone} at batch {images}: {ours:.1f} ms, and {plain:.1f} ms without")

@@ -156,6 +156,7 @@ def evaluate(
             keep_images=keep_images,
             norm=ball.norm,
             attacks=catalog,
+            deadline=deadline,
             search_pass=search_pass(
                 model, min(options.batch_size, source.count), target.device, options.compile
             ),

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass, wants_compile
 from reit_core.method.calibration import token_warnings as token_warnings
+from reit_core.method.entangle import entangled_layers, expectations, mean_mode, token_mode
 from reit_core.method.entangle import require_tokens as require_tokens
-from reit_core.method.modes import expectations, mean_mode, token_mode
-from reit_core.method.sampler import entangled_layers
 
 Pass = Callable[[Tensor], Tensor]  # from images to logits
 

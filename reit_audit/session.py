@@ -15,12 +15,11 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS, Attack
 from reit_audit.attacks.turns import Standing
 from reit_audit.gradients import Finding
-from reit_audit.images import Chunk, Images, marks
+from reit_audit.images import Chunk, Images, check_bound, marks
 from reit_audit.reit import Pass
 from reit_audit.results import MARK, Result
 from reit_audit.resuming import Tensors, own_attack_folder, stored_chunk
 from reit_audit.scoring import score_one_by_one, shares_draws
-from reit_audit.suitability import check_bound
 from reit_audit.target import Target
 from reit_core.runtime import ranks
 from reit_core.runtime.identity import revisions

@@ -274,6 +274,6 @@ def test_draws_share_a_call_only_where_each_row_has_its_own():
     model = reit_core.entangle(tiny())
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     evaluate(model, x, y, attacks=["clean"], draws=20, batch_size=64)
-    assert sizes[-2:] == [60, 40]
+    assert [size for size in sizes if size > 8] == [60, 40]
     coin = evaluate(OneCoin(), x, y, attacks=["clean"], draws=40)["clean"]
     assert 0.2 < coin.accuracy < 0.8
