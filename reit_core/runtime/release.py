@@ -50,7 +50,8 @@ def our_files(*folders: str) -> dict[str, bytes]:
         for folder in folders
         for name in glob("**/*.py", root_dir=ROOT / folder, recursive=True)  # noqa: PTH207
     ]  # unlike pathlib, glob leaves out the hidden files and folders of editors
-    return {name: (ROOT / name).read_bytes() for name in names}
+    # A wheel carries the notebooks inside a package.
+    return {name: (ROOT / name).read_bytes() for name in names if "/bundled/" not in name}
 
 
 def manifest() -> dict[str, list[str]]:
