@@ -106,10 +106,10 @@ def _patches(file: str, text: bytes, is_in_doubt: bool) -> list[str]:
     if is_in_doubt:  # a reload gives a new spec, and IPython's autoreload new instructions
         found += [instructions_digest(f.__code__) for f in members if isinstance(f, FunctionType)]
         found.append(str(id(variables.get("__spec__"))))
-    numbers = _numbers(text)
-    return found + [
-        f"{k} {variables[k]}" for k in numbers if variables.get(k, numbers[k]) != numbers[k]
-    ]
+    for name, written in _numbers(text).items():
+        if variables.get(name, written) != written:
+            found.append(f"{name} = {variables[name]}")
+    return found
 
 
 @cache

@@ -72,7 +72,8 @@ class Reach:
             with suppress(ValueError):  # not assigned yet
                 closure[name] = cell.cell_contents
         if not self._is_the_users(variables.get("__name__", ""), variables):
-            return (yield from (code.co_qualname, vars(function).get("__wrapped__", closure)))
+            yield code.co_qualname, vars(function).get("__wrapped__", closure)
+            return
         yield instructions_digest(code), function.__defaults__, function.__kwdefaults__
         yield vars(function)
         steps = list(_instructions(code))
@@ -115,29 +116,17 @@ class Reach:
             return [name]
         return [(key, value) for key, value in variables.items() if not _is_pythons(key)]
 
-    def _network(self, module: nn.Module) -> Iterator[Any]:
-        held, is_own = vars(module), is_users(type(module))
+    def _network(self, module: Any) -> Iterator[Any]:
+        held = vars(module)
         yield type(module), held.get("training"), getattr(module, "code", None)  # if it is traced
-        for name, tensor in (
-            *module.named_parameters(recurse=False),
-            *module.named_buffers("", False),
-        ):
-            yield name, tensor, tensor.requires_grad
+        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        yield [(name, tensor, tensor.requires_grad) for name, tensor in tensors]
         yield from module.named_children()
-        hooks = (
-            held[key].values() for key in held if key in _TORCH_KEEPS and key.endswith("hooks")
+        hooks = [held[key] for key in held if key in _TORCH_KEEPS and key.endswith("hooks")]
+        yield [hook for kind in hooks for hook in kind.values() if home(hook) not in PACKAGES]
+        yield (
+            module.__fingerprint__() if hasattr(module, "__fingerprint__") else _attributes(module)
         )
-        yield [hook for kind in hooks for hook in kind if home(hook) not in PACKAGES]
-        if hasattr(module, "__fingerprint__"):
-            return (yield module.__fingerprint__())  # type: ignore[operator]
-        for name in sorted(held.keys() - _TORCH_KEEPS):
-            value: Any = held[name]
-            if isinstance(value, Stream):
-                yield _token_state(value)
-            elif value is None or isinstance(value, _GENERATORS) or home(value) == "reit_core":
-                continue  # we seed the generators, and our own objects hold the latest draw
-            elif is_own or is_users(value) or (name[0] != "_" and _is_plain(value)):
-                yield name, value
 
     def _is_the_users(self, module: str, variables: Mapping[str, Any]) -> bool:
         """Also notes where the code lies. A script, like a notebook, does not count whole."""
@@ -152,6 +141,22 @@ class Reach:
             with suppress(OSError):
                 self.files[Path(file)] = bare_digest(Path(file).read_bytes())
         return True
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """All those of a user's module, and the plain and public ones of a library's."""
+    found, is_own = {}, is_users(type(module))
+    for name in sorted(vars(module).keys() - _TORCH_KEEPS):
+        value: Any = vars(module)[name]
+        is_a_draw = isinstance(value, tuple) and home(value) == "reit_core"
+        is_a_setting = name[0] != "_" and (isinstance(value, list) or _is_plain(value))
+        if value is None or is_a_draw or isinstance(value, _GENERATORS):  # we seed those
+            continue
+        if isinstance(value, Stream):
+            found[name] = _token_state(value)
+        elif is_own or is_a_setting or is_users(value):
+            found[name] = value
+    return found
 
 
 def _token_state(sampler: Any) -> list[Any]:
