@@ -123,11 +123,3 @@ def stored_chunk(
     if has_passed(deadline):
         raise OutOfTime
     return tensors
-
-
-def attack_folder(folder: Path, attack: Attack, settings: Mapping[str, Any], *_: Any) -> Path:
-    return own_attack_folder(folder, attack, settings)
-
-
-def stored(path: Path, compute: Callable[[], Tensors], target: Target, keep: bool) -> Tensors:
-    return stored_chunk(path, compute, keep, None)

@@ -4,6 +4,7 @@ Format 1 came from two commits of release 0.1.0. Records of 5e6a4a3 have digests
 made them, and those of ad4df92 have none. Format 2 has a witness in their place.
 """
 
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,7 @@ _SOURCE_OF_TEXT = {
     "6cd7ce2e3da2ed5e": "6c3de4b6afed2dae",  # equal_cost
     "0f209c924558cffd": "0704eda9735eafc7",  # operation_counts
 }
+SETTINGS_FORMAT = {"format": 2}  # in an index whose `autoattack` is the real one
 _QUICK_PROFILE_OF_AD4DF92 = {"epochs": 15, "validation_images": 1000}
 
 
@@ -48,9 +50,19 @@ def read_entry(path: Path, kind: str = "record") -> Record:
     """A record or a begun result, in format 2."""
     entry = read_json(path, kind)
     entry = entry if "witness" in entry else _entry_1_to_2(entry)
+    entry = _with_the_short_autoattack(entry)
     # A stage that had no number when the entry was written was at its first revision.
     first = dict.fromkeys(revisions(*stages_of(entry["request"])), 1)
     return entry | {"witness": first | entry["witness"]}
+
+
+def _with_the_short_autoattack(entry: Record) -> Record:
+    """Until `autoattack` had `steps`, it meant the attack that is now `short_autoattack`."""
+    request = entry["request"]
+    settings = request.get("settings", {}).get("autoattack")
+    if settings is None or "steps" in settings or "autoattack" in request.get("own", ()):
+        return entry
+    return json.loads(json.dumps(entry).replace('"autoattack"', '"short_autoattack"'))
 
 
 def _entry_1_to_2(old: Record) -> Record:
@@ -176,6 +188,9 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
         "onepixel_images": None,
     }
     known = {key: value for key, value in recorded.items() if key in Settings.model_fields}
+    if SETTINGS_FORMAT.keys().isdisjoint(recorded) and "backbone_attacks" in known:
+        renamed = {"autoattack": "short_autoattack"}
+        known["backbone_attacks"] = [renamed.get(name, name) for name in known["backbone_attacks"]]
     return profile_settings(**lacking | known)
 
 

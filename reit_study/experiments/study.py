@@ -448,7 +448,7 @@ class Study:
     def _index(self) -> dict[str, Any]:
         has_data = "data" in vars(self)  # a notebook that needs none has loaded none
         return {
-            "settings": self.settings.portable(),
+            "settings": self.settings.portable() | migrations.SETTINGS_FORMAT,
             "data": self.data_name if has_data else None,
             "classes": self.classes if has_data else None,
             "records": {request: record["key"] for request, (_, record, _) in self.served.items()},

@@ -19,6 +19,7 @@ class Trace(NamedTuple):
     answers: Tensor  # the margin that the model gave for each query
     truths: Tensor  # the margin of the same query without the noise
     queries: Tensor  # the images themselves
+    handed_in: Tensor  # only (images): what Square returns
 
     def stop(self, image: int) -> int | None:
         """The first query that came back wrong, at which stock Square ends."""
@@ -27,8 +28,7 @@ class Trace(NamedTuple):
 
     def result(self, image: int) -> Tensor:
         """The image that Square hands in."""
-        stop = self.stop(image)
-        return self.queries[self.kept(image)[-1] if stop is None else stop, image]
+        return self.handed_in[image]
 
     def kept(self, image: int) -> Tensor:
         """After each query, the one that Square holds for its best."""
@@ -52,7 +52,14 @@ def square_trace(model: nn.Module, x: Tensor, y: Tensor, eps: float, queries: in
     if target.random:
         with torch.no_grad(), token_mode(model, "mean"):
             truths = [margin(model(images), y) for images in asked]
-    return Trace(torch.stack(answers).cpu(), torch.stack(truths).cpu(), torch.stack(asked))
+    trace = Trace(torch.stack(answers).cpu(), torch.stack(truths).cpu(), torch.stack(asked), x)
+    stops = [trace.stop(image) for image in range(len(x))]
+    last = [trace.kept(image)[-1] if stop is None else stop for image, stop in enumerate(stops)]
+    found = torch.stack([asked[query][image] for image, query in enumerate(last)])
+    # Square asks once more, and hands in the clean image unless that answer is wrong too.
+    with seeded("trace", "once more", model=model), torch.no_grad():
+        wrong = margin(target(found), y) <= 0
+    return trace._replace(handed_in=torch.where(wrong.view(-1, 1, 1, 1), found, x))
 
 
 def closest_calls(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

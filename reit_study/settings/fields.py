@@ -34,7 +34,7 @@ from reit_study.settings.types import (
 
 _BACKBONES = ("vit_t", "vit_s", "deit_t", "deit_s", "swin_t", "swin_s")
 _TRAINERS: tuple[Trainer, ...] = ("natural", "fgsm", "pgd", "trades")
-_STOCK_ATTACKS = ("fgsm", "mifgsm", "pgd", "deepfool", "cw", "autoattack")
+_STOCK_ATTACKS = ("fgsm", "mifgsm", "pgd", "deepfool", "cw", "short_autoattack")
 METHOD_LABELS = {"vanilla": "vanilla", "reit": "ReiT", "reit_calibrated": "ReiT calibrated"}
 # A built-in method, or FILE.py:FUNCTION with any spaces in its path, or a mistake.
 _ONE_METHOD = r"(?i)(?:vanilla|reit calibrated|reit_calibrated|reit|\S.*?:\w+|\S+)(?=\s|$)"

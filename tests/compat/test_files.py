@@ -184,6 +184,23 @@ def test_records_are_drawn_and_say_that_the_code_has_changed():
     assert study.settings.query_sweep_images is None  # or `ablations` would ask for more
 
 
+def test_an_old_record_does_not_answer_for_an_attack_whose_default_has_changed():
+    study = ShippedStudy.copied("finished", THIRD_RELEASE / "study" / "results", None)
+    assert study.attack(study.train("vanilla"), "cw", 2, steps=2, c=1e-4).settings["c"] == 1e-4
+    with pytest.raises(ValueError, match="No copied record"):
+        study.attack(study.train("vanilla"), "cw", 2, steps=2)
+    shipped = ShippedStudy.of_profile("backbones", "cpu")
+    names = {name for record in shipped.records.values() for name in record["result"]}
+    assert "autoattack" not in names | set(shipped.settings.backbone_attacks)
+    assert "short_autoattack" in names
+
+
+def test_a_new_index_keeps_the_real_autoattack(tmp_path):
+    study_in(tmp_path, backbone_attacks="autoattack").finish()
+    study = ShippedStudy.copied("test", tmp_path / "results", None)
+    assert study.settings.backbone_attacks == ("autoattack",)
+
+
 def test_a_released_cpu_run_keeps_the_size_of_its_audit():
     settings = recorded_settings({"profile": "cpu", "audit_seeds": 1, "audit_images": 256})
     assert (settings.audit_seeds, settings.query_audit_images) == (1, 256)

@@ -158,9 +158,9 @@ def test_a_record_has_the_seconds_of_all_its_slices(tmp_path, monkeypatch):
             study.attack(study.train("vanilla"), "fgsm", 6)
             break
     training, attack = (record for _, record, _ in study.served.values())
-    assert slices == 6
+    assert slices > 6
     assert training["seconds"] >= training["result"]["seconds"] * 3 / 4 >= 300
-    assert attack["seconds"] > 0
+    assert attack["seconds"] == pytest.approx(300, abs=50)
 
 
 def test_a_time_limit_reaches_no_other_training(tmp_path, digits):

@@ -1,1 +1,0 @@
-from reit_core.runtime.identity import revisions as revisions
