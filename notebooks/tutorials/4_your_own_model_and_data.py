@@ -48,12 +48,11 @@ from torchvision.transforms.functional import to_pil_image
 
 import reit_audit
 import reit_core
-from reit_core.runtime.outputs import Outputs
 from reit_study import load_data
 from reit_study.report.plots import legend, panels
 
 scratch = tempfile.TemporaryDirectory()
-outputs = Outputs(out)
+outputs = reit_core.Outputs(out)
 outputs.check("model.safetensors")  # stops here if that is a file of your own
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.attacks.catalog import ATTACKS, resolve_settings
+from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
 from reit_core.runtime.devices import frozen, synchronize
 from reit_core.runtime.progress import notice
@@ -56,7 +57,7 @@ def announce(
     ]
     message = f"Auditing {images:,} images should take {_about(images * sum(seconds))}."
     if saves:
-        longest = _about(min(images, batch_size) * max(seconds))
+        longest = _about(min(images, FULL_BATCHES * batch_size) * max(seconds))
         message += (
             " What is already saved is not done again. The longest stretch without saving should "
             f"be {longest}, and a smaller batch size shortens it."
@@ -72,9 +73,11 @@ def _passes(stage: Mapping[str, Any], pace: Pace, draws: int) -> Iterator[float]
             continue
         cost = attack.cost(settings, pace.classes, pace.random)
         passes = cost.forward + PASSES_IN_A_GRADIENT * cost.gradient + 2 * draws * pace.random
+        if name not in stage["attacks"]:  # a part of a worst case meets only the images left
+            passes *= attack.share
         yield passes
-        if name == "eot_apgd":  # the sanity checks run it again
-            yield passes
+        if name == "eot_apgd":  # the sanity checks run it again, on the images that it leaves
+            yield passes / 2
 
 
 def _about(seconds: float) -> str:

@@ -1,10 +1,8 @@
 """`audit`: the same attackers on a defence, on its baseline, and on pixel noise of equal cost."""
 
 import os
-import time
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -29,7 +27,7 @@ from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
 from reit_audit.suitability import check_layout
 from reit_audit.target import Target
-from reit_core.runtime.deadline import set_time_limit
+from reit_core.runtime.deadline import deadline_in
 from reit_core.runtime.devices import frozen, ordinary_torch
 from reit_core.runtime.seeds import seeded
 from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
@@ -106,7 +104,6 @@ def audit(
     what the tables and the figure call the "defended" model, the "baseline", the "stand_in" and
     the "data". The other arguments are `evaluate`'s. `stand_in` is for the defended model alone.
     """
-    started = time.monotonic()
     effort = _Effort.read(
         {
             "queries": queries,
@@ -118,6 +115,7 @@ def audit(
     )
     if effort.time_limit is not None and out is None:
         raise ValueError("With time_limit, give a folder as `out`, where the work is kept.")
+    deadline = deadline_in(effort.time_limit)
     source, stages = Images(images, labels), effort.stages()
     matching = (source if validation is None else _images(validation)).read(0, MATCHING_IMAGES)
     models = {DEFENDED: as_module(defended, "defended model")}
@@ -164,21 +162,17 @@ def audit(
     if progress:
         announce(paces.values(), stages.values(), source.count, batch_size, draws, out is not None)
 
-    with ExitStack() as stack:
-        if effort.time_limit is not None:
-            set_time_limit(effort.time_limit - (time.monotonic() - started))
-            stack.callback(set_time_limit, None)
-        noise = None
-        if baseline is not None:
-            noise = _noise_of_equal_cost(models, clean, *matching, batch_size)
-            models[NOISE] = PixelNoise(models[BASELINE], noise)
-        runs: dict[str, dict[int, dict[str, Result]]] = {name: {} for name in models}
-        for number, (budget, name) in enumerate(product(stages, models), 1):
-            heading = f"{number} of {len(stages) * len(models)}: {name}, {budget:,} queries"
-            folder = None if out is None else Path(out, name.replace(" ", "_")).expanduser()
-            runs[name][budget] = run(
-                name, **stages[budget], out=folder, progress=progress and heading
-            )
+    noise = None
+    if baseline is not None:
+        noise = _noise_of_equal_cost(models, clean, *matching, batch_size)
+        models[NOISE] = PixelNoise(models[BASELINE], noise)
+    runs: dict[str, dict[int, dict[str, Result]]] = {name: {} for name in models}
+    for number, (budget, name) in enumerate(product(stages, models), 1):
+        heading = f"{number} of {len(stages) * len(models)}: {name}, {budget:,} queries"
+        folder = None if out is None else Path(out, name.replace(" ", "_"))
+        runs[name][budget] = run(
+            name, **stages[budget], out=folder, deadline=deadline, progress=progress and heading
+        )
 
     results = {name: _strongest(by_budget) for name, by_budget in runs.items()}
     curve = query_curve(runs)
@@ -270,7 +264,8 @@ def _strongest(by_budget: Mapping[int, dict[str, Result]]) -> dict[str, Result]:
     """The results at the full budget, with the smaller budgets' images in `adaptive` too."""
     *smaller, full = by_budget.values()
     others = [results[attack] for results in smaller for attack in QUERY_ATTACKS]
-    worst = replace(worst_case([full["adaptive"], *others]), settings=full["adaptive"].settings)
+    worst = worst_case([full["adaptive"], *others])
+    worst = replace(worst, settings=full["adaptive"].settings, turns=full["adaptive"].turns)
     if full["adaptive"].adversarial is not None:  # each image is the one whose outcome was taken
         sources = sorted([full["adaptive"], *others], key=lambda result: result.accuracy)
         worst.adversarial = torch.stack(
@@ -290,8 +285,9 @@ def _method(adaptive: Result, effort: _Effort) -> list[str]:
         "Stock Square (`square`) is the attack as published. It repaints random squares, keeps "
         f"those that lower the right class's score, and has {effort.queries:,} queries an image.",
         "The adaptive black-box attack (`query_adaptive`) takes, for each image, the worst of "
-        f"several searches that see only the scores. Each has {effort.queries:,} queries, and may "
-        "ask about images outside the bound, but hands in one inside it.",
+        "several searches that see only the scores. Each meets the images that are left, has "
+        f"{effort.queries:,} queries, and may ask about images outside the bound, but hands in one "
+        "inside it.",
         "The adaptive white-box attack (`adaptive`) also follows gradients, for "
         f"{effort.steps} steps{through_baseline}, and takes the worst of everything that was run.",
         "An accuracy is an upper bound: it says what these attackers failed to do. The intervals "

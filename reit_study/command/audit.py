@@ -1,5 +1,6 @@
 """`reit audit`: audit a checkpoint or a model from a Python file, and write the page."""
 
+import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,7 @@ def audit_command(args: Namespace) -> None:
         batch_size=settings.eval_batch_size,
         keep_images=args.keep_images,
         out=outputs.folder / "work",
+        time_limit=args.deadline and max(args.deadline - time.time(), 0),
         title=f"Audit of {rivals}, on {data.name}",
         names=typed | {"data": data.name},
         **effort,

@@ -19,10 +19,8 @@ from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_core.acceleration.fast_pass import FastPass
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.backbones import build_classifier
-from reit_core.method.entangling import entangle
-from reit_core.method.modes import token_mode
-from reit_core.method.sampler import entangled_layers
-from reit_core.method.tokens import s7_gradient
+from reit_core.method.derivation import s7_gradient
+from reit_core.method.entangle import entangle, entangled_layers, token_mode
 from reit_core.runtime.devices import choose_device, describe, gpu_problem, true_float32
 from reit_core.runtime.seeds import seeded
 from reit_core.training.loop import train
@@ -144,8 +142,8 @@ def _attack_gradient(rehearsal: Rehearsal) -> Outcome:
 
 
 def _attack_query(rehearsal: Rehearsal) -> Outcome:
-    _ = rehearsal.times.query
-    return _how_it_ran(rehearsal.times.coarse)
+    _ = rehearsal.times.logits
+    return _how_it_ran(rehearsal.times.exact)
 
 
 def _estimate(rehearsal: Rehearsal) -> Iterator[str]:

@@ -9,7 +9,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.deadline import OutOfTime, set_time_limit
+from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.settings import python_value
 from reit_study.command.arguments import parser
 from reit_study.command.garbage import collect_rarely
@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        set_time_limit(_run_of(args).time_limit)
+        args.deadline = _run_of(args).ends()  # counted from now, before the slow imports
         return _COMMANDS[args.command](args) or 0
     except KeyboardInterrupt as stop:
         message = str(stop) or "Stopped. Run the same command again to resume."
@@ -45,8 +45,6 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         print(f"reit: {error}", file=sys.stderr)
         return FAILED
-    finally:
-        set_time_limit(None)
 
 
 def _reproduce(args: Namespace) -> None:
@@ -77,6 +75,8 @@ def _reproduce(args: Namespace) -> None:
     parameters = overrides | {"recompute": not draws, "fresh": run.fresh}
     if run.keep is not None:
         parameters["keep"] = run.keep
+    if args.deadline is not None:
+        parameters["deadline"] = args.deadline
     if run.dry_run:
         dry_run(names, parameters)
     else:
@@ -110,7 +110,7 @@ def _train(args: Namespace) -> None:
     folder = out if run.out else out / method.rpartition(":")[2]
     from reit_study.command.train import train_command
 
-    train_command(method, settings, out, run.fresh, folder / "model.safetensors", run.keep)
+    train_command(method, settings, out, folder / "model.safetensors", run)
 
 
 def _evaluate(args: Namespace) -> None:

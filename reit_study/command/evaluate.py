@@ -9,7 +9,7 @@ from reit_audit.attacks.catalog import ATTACKS
 from reit_audit.comparison import accuracy
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
-from reit_core.method.entangling import weights_of
+from reit_core.method.entangle import weights_of
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import choose_device
 from reit_core.runtime.seeds import digest
@@ -47,6 +47,7 @@ def evaluate_command(args: Namespace) -> None:
                 batch_size=settings.eval_batch_size,
                 settings=settings.attack_settings(),
                 out=unfinished,
+                deadline=args.deadline,
             )
         ranks.gather(None)  # every rank has finished with the folder
         if ranks.rank() > 0:

@@ -9,18 +9,18 @@ from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
 from reit_study.settings.profiles import Settings, changed_settings
+from reit_study.settings.run import Run
 
 
-def train_command(
-    method: str, settings: Settings, out: Path, fresh: bool, to: Path, keep: str | None = None
-) -> None:
+def train_command(method: str, settings: Settings, out: Path, to: Path, run: Run) -> None:
     outputs = Outputs(to.parent)
     if to.is_file():
         _check_replaceable(to, outputs, settings, out / "store")
     outputs.check(to.name)
     command = f"train {method}"
-    since = begin_fresh_run(out, command) if fresh else None
-    study = Study("train", changed_settings(settings, methods=[method]), out, since, keep)
+    since = begin_fresh_run(out, command) if run.fresh else None
+    settings = changed_settings(settings, methods=[method])
+    study = Study("train", settings, out, since, run.keep, run.ends())
     (name,) = study.methods
     model = study.train(name)
     if ranks.rank() > 0:

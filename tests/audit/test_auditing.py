@@ -12,7 +12,7 @@ from torch import nn
 from reit_audit import audit
 from reit_audit.auditing import run
 from reit_audit.defences import AAA, PixelNoise
-from reit_core.runtime.deadline import OutOfTime, out_of_time
+from reit_core.runtime.deadline import OutOfTime
 
 EPS = 0.03
 TINY = {"eps": EPS, "queries": 3, "steps": 1, "gradient_draws": 1, "draws": 2, "progress": False}
@@ -143,7 +143,7 @@ def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
     with torch.inference_mode():  # the caller's mode must not matter
         found = audit(AAA(PLAIN), IMAGES, LABELS, baseline=PLAIN, **options)
     truth = worst_case_of(PLAIN, IMAGES, LABELS)
-    assert 100 * found.results["defended"]["eot_apgd"].accuracy > truth + 10
+    assert 100 * np.mean(found.results["defended"]["adaptive"].turns[0]["left"]) > truth + 10
     assert found.table.loc["adaptive", "defended"] == pytest.approx(truth)
 
 
@@ -181,7 +181,6 @@ def test_it_stops_at_the_time_limit_and_resumes_to_the_same_results(tmp_path, ca
     with pytest.raises(OutOfTime):
         audited(queries=1, out=tmp_path, time_limit=0, progress=True)
     assert "Auditing 8 images should take" in capsys.readouterr().err
-    assert not out_of_time()
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("chunk-*")}
     assert audited(queries=1, out=tmp_path).results == audited(queries=1).results
     assert len(list(tmp_path.rglob("chunk-*"))) > len(saved) > 0

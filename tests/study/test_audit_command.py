@@ -65,6 +65,7 @@ def arguments_of(monkeypatch):
 
 def test_a_users_model_and_folder_become_a_page(own_files, capsys):
     line = "audit mine.py:module --data grey --queries 1 --steps 2 --out o"
+    assert main([*line.split(), "--time-limit", "0s"]) == 75
     assert main(line.split()) == 0
     table = pd.read_csv("o/audit.csv", index_col="attack")["defended"]
     assert table["clean"] == 100
