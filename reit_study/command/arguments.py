@@ -105,11 +105,6 @@ def _audit(command: argparse.ArgumentParser) -> None:
     add("--label-only", action="store_true", help="add an attacker who sees only the labels")
     add("--keep-images", action="store_true", help="write the attacked images to audit.npz")
     add("--images", metavar="N", default=100, help="use the first N test images (100)")
-    add(
-        "--image-size",
-        metavar="PX",
-        help="such as 32 or 24x32 (the size of the files)",
-    )
     add("--eps", metavar="E", help="the radius (the checkpoint's, or 8/255)")
     add("--queries", metavar="N", help="of each query attack, for an image (1000)")
     add("--steps", metavar="N", help="of each gradient attack (40)")
@@ -121,6 +116,7 @@ def _attacking(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--norm", help="Linf or L2 (Linf)")
     add("--seed", metavar="S", type=natural, default=0, help="of the attacks and the noise (0)")
+    add("--image-size", metavar="PX", help="such as 32 or 24x32 (a checkpoint's, or the files')")
     add("--batch-size", metavar="N", help="images in each pass")
     _data(command)
     _device(command)

@@ -2,12 +2,16 @@
 
 import re
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from reit_audit.evaluation import read_bound
 from reit_core.method.backbones import Classifier
+from reit_study.command.shapes import all_take, size_for, stored_shapes
 from reit_study.data.classes import given_classes
 from reit_study.data.datasets import HUB, Data, find_test_images, only_test_split
 from reit_study.data.parts import some, split_named
@@ -44,8 +48,13 @@ def bound_of(args: Namespace, settings: Settings) -> tuple[float, str]:
     return ball.eps, ball.norm
 
 
-def data_for_classifier(args: Namespace, model: Classifier, saved: dict[str, Any]) -> Data:
-    """Test images at the model's size, labelled by its classes. `saved` is its checkpoint's."""
+def data_for_classifier(
+    args: Namespace, model: Classifier, saved: dict[str, Any], given: Sequence[nn.Module] = ()
+) -> Data:
+    """Test images for the model, labelled by its classes. `saved` is its checkpoint's settings.
+
+    `given` are the models that will be attacked, if some are a user's wrappers round `model`.
+    """
     trained_on = saved.get("data_name")
     source, marks = source_of(args, trained_on), saved.get("training_marks")
     if marks is None and isinstance(source, Path):
@@ -59,17 +68,23 @@ def data_for_classifier(args: Namespace, model: Classifier, saved: dict[str, Any
         raise ValueError(
             f"--classes has {len(classes)} names, and the model has {len(model.classes)} outputs."
         )
-    channels, size = len(model.spec["mean"]), model.spec["image_size"]
+    channels, side = len(model.spec["mean"]), model.spec["image_size"]
     found = find_test_images(source, args.splits or None, classes)
     has_no_names = trained_on is None and classes == [str(n) for n in range(len(classes))]
     if has_no_names and not args.classes and not found.numbered:
         require_one_order(classes)
-    data = only_test_split(source, found, (size, size), marks)
+    size = side, side  # a model that `load_data` fed has learnt from images that were stretched so
+    if args.image_size or (trained_on in BUILT_IN if trained_on else given):
+        shapes = stored_shapes(found)
+        sizes = {shape[1:] for shape in shapes}
+        as_stored = given and len(sizes) == 1 and all_take(given, (channels, *min(sizes)))
+        size = size_for(args.image_size or (None if as_stored else str(side)), shapes)
+    data = only_test_split(source, found, size, marks)
     test = (data.test.as_grey() if channels == 1 else None) or data.test
-    if (shape := test[0][0].shape) != (channels, size, size):
+    shape = tuple(test[0][0].shape)
+    if not given and shape != (channels, side, side):
         raise ValueError(
-            f"The model takes {channels} channel(s) at {size} px, and these images have "
-            f"{shape[0]} at {shape[1]} px."
+            f"The model takes images of shape {(channels, side, side)}, and these have {shape}."
         )
     return replace(data, test=test)
 

@@ -80,10 +80,11 @@ def audit_command(args: Namespace) -> None:
 
 
 def _data(args: Namespace, models: list[nn.Module], saved: dict[str, Any]) -> Data:
-    """A model of this project, even inside a user's wrapper, says which images it takes."""
+    """A model of this project, even inside a user's wrapper, says what its classes are."""
     ours = [part for model in models for part in model.modules() if isinstance(part, Classifier)]
     if len({(*model.classes, model.spec["image_size"]) for model in ours}) > 1:
         raise ValueError("The two models must have the same classes and take the same image size.")
-    if ours and args.image_size in (None, str(ours[0].spec["image_size"])):
-        return data_for_classifier(args, ours[0], saved)
-    return data_for_own_model(args, models)
+    if not ours:
+        return data_for_own_model(args, models)
+    is_wrapped = not all(isinstance(model, Classifier) for model in models)
+    return data_for_classifier(args, ours[0], saved, models if is_wrapped else ())

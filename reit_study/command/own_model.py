@@ -14,20 +14,16 @@ from scipy.stats import binom
 from torch import Tensor, nn
 
 from reit_audit.callables import as_module
-from reit_audit.target import Target
-from reit_core.runtime.devices import frozen
 from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import ImageSize, read_value
 from reit_study.command.attacking import HOW_TO_NAME_CLASSES, require_one_order, source_of
+from reit_study.command.shapes import SHAPE_ERRORS, logits_of, size_for, stored_shapes
 from reit_study.data.datasets import Data, find_test_images, only_test_split
-from reit_study.data.images import Size, stored_shape
 from reit_study.data.parts import counted, some
 from reit_study.data.sources import Found
 from reit_study.data.split import Split
 from reit_study.user_files import as_a_script, callable_named, run_file
 
 COMPARED_IMAGES = 256  # on which the model's answers are compared with the labels
-BATCH = 32
 CHANCE = 1e-3  # below which a better order of the classes is not put down to luck
 
 
@@ -66,10 +62,8 @@ def data_for_own_model(args: Namespace, models: Sequence[nn.Module]) -> Data:
     """The test images as they are stored, labelled only where the classes are beyond doubt."""
     source = source_of(args, None)
     found = find_test_images(source, args.splits or None, args.classes or None)
-    images = (found.test or found.train)[0]
-    shapes = {images.shape[1:]} if isinstance(images, Tensor) else set(map(stored_shape, images))
-    size = _size(args.image_size, {(height, width) for _, height, width in shapes})
-    data = only_test_split(source, found, size, marks=[])
+    shapes = stored_shapes(found)
+    data = only_test_split(source, found, size_for(args.image_size, shapes), marks=[])
     test = _with_fitting_channels(data.test, models, all(shape[0] == 1 for shape in shapes))
     outputs = _logits(models[0], test.head(2)).shape[1]
     are_outputs = set(found.classes) <= set(map(str, range(outputs)))
@@ -83,26 +77,6 @@ def data_for_own_model(args: Namespace, models: Sequence[nn.Module]) -> Data:
     return replace(data, test=test)
 
 
-def _size(typed: str | None, stored: set[tuple[int, int]]) -> Size:
-    """Images are resized only if asked, and stretched only if both sides are given."""
-    sizes = some(f"{height}x{width}" for height, width in sorted(stored))
-    if typed is None:
-        if len(stored) > 1:
-            raise ValueError(
-                f"The images differ in size ({sizes}). Give --image-size, the size that the model "
-                "takes."
-            )
-        return next(iter(stored))
-    sides = [read_value("--image-size", side, ImageSize) for side in typed.lower().split("x", 1)]
-    if len(sides) == 1 and any(height != width for height, width in stored):
-        raise ValueError(
-            f"Not all the images are square ({sizes}), so --image-size {typed} would stretch them. "
-            f"If the model was trained on stretched images, give --image-size {typed}x{typed}. If "
-            "it takes the files as they are, leave the flag out. If it takes crops, crop the files."
-        )
-    return sides[0], sides[-1]
-
-
 def _with_fitting_channels(colour: Split, models: Sequence[nn.Module], is_grey: bool) -> Split:
     """The files' own channels. Failing that, grey pixels as three equal channels, or as one."""
     grey = colour.as_grey()
@@ -112,17 +86,13 @@ def _with_fitting_channels(colour: Split, models: Sequence[nn.Module], is_grey: 
             for model in models:
                 _logits(model, test.head(2))
             return test
-        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        except SHAPE_ERRORS as error:
             failures.append(f"of shape {tuple(test[0][0].shape)}: {str(error).rstrip('.')}")
     raise ValueError(f"The model cannot take images {'; nor '.join(failures)}.")
 
 
-@torch.no_grad()
 def _logits(model: nn.Module, images: Split) -> Tensor:
-    x = torch.stack([images[row][0] for row in range(len(images))])
-    with frozen(model), seeded("fitting", model=model):
-        target = Target(model, BATCH, x[:2])
-        return target(x.to(target.device, target.dtype)).cpu()
+    return logits_of(model, torch.stack([images[row][0] for row in range(len(images))]))
 
 
 def _require_one_for_each(classes: list[str], outputs: int, owner: str) -> None:

@@ -102,6 +102,21 @@ def test_a_checkpoint_brings_its_data_and_noise_is_set_on_other_images(
     assert not set(given["images"].hashes) & set(given["validation"].hashes)
 
 
+def test_a_wrapper_round_our_model_gets_the_files_as_they_are_if_it_takes_them(
+    own_files, arguments_of
+):
+    Path("wrapped.py").write_text(
+        "import reit_core\n"
+        "net = reit_core.build_classifier('vit_micro', ['light', 'dark'], image_size=4)\n"
+        "def cropping(x): return net(x[:, :, 1:5, 1:5])\n"
+        "def plain(x): return net(x)\n"
+    )
+    for name, side in (("cropping", 6), ("plain", 4)):
+        given = arguments_of(f"wrapped.py:{name} --data grey --splits test=.")
+        for image, label in given["images"]:
+            assert (image.shape, label) == ((3, side, side), image.mean() < 0.5)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -86,6 +86,17 @@ def test_a_checkpoint_without_class_names_is_not_matched_to_folders_by_guess(eva
     assert len(evaluated("--data", "test", "--classes", *range(11))["correct"]) == 30
 
 
+def test_oblong_images_are_stretched_unasked_only_for_a_model_that_learnt_so(evaluated, model):
+    for name in NAMES:
+        Path("test", name).mkdir(parents=True)
+        Image.new("L", (16, 8), 100 + int(name)).save(f"test/{name}/a.png")
+    save_checkpoint(model, "model", settings={"data_name": "digits"})
+    assert "would stretch them" in evaluated("--data", "test")
+    stretched = evaluated("--data", "test", "--image-size", "8x8")
+    save_checkpoint(model, "model", settings={"data_name": "photos"})
+    assert evaluated("--data", "test")["data_digest"] == stretched["data_digest"]
+
+
 def test_unsplit_images_are_all_used_unless_they_were_trained_on(
     evaluated, model, digits, tmp_path
 ):
