@@ -47,10 +47,10 @@ class Launch:
 def execute(
     path: Path,
     parameters: dict[str, Any],
-    save: Callable[[str], object] | None,
+    save: Callable[[str], Path] | None,
     launch: Launch | None = None,
 ) -> None:
-    """Run the notebook, and hand its text to `save`, as far as it got."""
+    """Run the notebook, and hand its text to `save`, as far as it got. That returns the file."""
     name, launch = path.stem, launch or Launch()
     # A user's notebook runs in its own folder, as in Jupyter. Ours read no files beside them.
     home = Path.cwd() if path.parent == PAPER_NOTEBOOKS else path.parent.absolute()
@@ -82,17 +82,17 @@ def execute(
                 with suppress(RuntimeError):  # it has just ended
                     run_sync(kernel.interrupt_kernel)()
                 wait([job], timeout=2)
-        if save is not None:
-            save(nbformat.writes(notebook))
+        kept = save and save(nbformat.writes(notebook))
     if signalled.is_set() or launch.stop.is_set():
         raise KeyboardInterrupt(f"Stopped in {name}. Run the same command again to resume.")
     if isinstance(error := job.exception(), CellExecutionError):
         if error.ename == OutOfTime.__name__:
             raise OutOfTime
-        place = f"In {name}, code cell {client.code_cells_executed}."
-        raise ChildProcessError(f"{error.evalue or error.ename}\n{place}")
+        cause = f"{error.evalue or error.ename}\nIn {name}, code cell {client.code_cells_executed}."
+    else:
+        cause = f"{type(error).__name__}: {error}\nIn {name}."
     if error is not None:
-        raise ChildProcessError(f"{type(error).__name__}: {error}\nIn {name}.")
+        raise ChildProcessError(f"{cause} Partial output: {kept}" if kept else cause)
 
 
 def _with_absolute_paths(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -86,11 +86,11 @@ def _run_notebook(path: Path, parameters: dict[str, Any], outputs: Outputs, laun
     settings = digest(sorted(item for item in parameters.items() if item[0] not in _HOW_IT_RUNS))
     request = digest(settings, _code(path))
 
-    def save(executed: str) -> None:
+    def save(text: str) -> Path:
+        executed = outputs.write(f"{copy}.ipynb", text, request)
         with _WRITING_PAGES:
-            _write_pages(
-                outputs.write(f"{copy}.ipynb", executed, request), outputs, request, settings
-            )
+            _write_pages(executed, outputs, request, settings)
+        return executed
 
     if _writes():  # or a run that fails would show the last one's findings
         outputs.clear(f"{copy}.html", request)
