@@ -65,6 +65,18 @@ class Gains:
         paper = self.reported.get(attack, {})
         return paper[method] - paper["vanilla"] if method in paper else None
 
+    def rows_by_method(self) -> list[Row]:
+        """The paper's layout: a column for each attack, with the reported accuracy in brackets."""
+        rows = {method: {"method": label} for method, label in self.labels.items()}
+        sizes = {"method": "test images"}
+        for (attack, method), seeds in self.results.items():
+            cell = show(verdicts.accuracy(*seeds).value, ".2f")
+            if papers := self.reported.get(attack, {}).get(method):
+                cell += f" ({papers:.2f})"
+            rows[method][ATTACKS[attack].label] = cell
+            sizes[ATTACKS[attack].label] = show(len(seeds[0].correct))
+        return [*rows.values(), sizes]
+
     def accuracy_rows(self) -> list[Row]:
         rows = []
         for (attack, method), seeds in self.results.items():

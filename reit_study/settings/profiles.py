@@ -160,6 +160,9 @@ def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
             following[count] = min(value, most)
     if changed.query_images != settings.query_images:
         following["onepixel_images"] = None  # which means query_images
+    new_backbone = changed.profile == "pretrained" and changed.backbone != settings.backbone
+    if changed.weights is not None and (settings.weights is None or new_backbone):
+        following["statistics"] = "auto"  # other weights than the profile's bring their own
     return changed.model_copy(update={k: v for k, v in following.items() if k not in changes})
 
 
