@@ -13,22 +13,22 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import check_call, read_attacks, resolve_settings
 from reit_audit.attacks.scores import FEWEST_QUERIES, has_reshaped_scores
 from reit_audit.callables import Function, as_module
-from reit_audit.cautions import add_cautions
+from reit_audit.checks import (
+    add_cautions,
+    check_all_images,
+    check_batch_independence,
+    check_layout,
+    explaining_failures,
+    requiring_no_state,
+    try_batch_sizes,
+)
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
-from reit_audit.memory import requiring_no_state
 from reit_audit.reit import require_tokens, search_pass, token_warnings
 from reit_audit.results import Result
 from reit_audit.resuming import model_folder
 from reit_audit.sanity import audit_checks
 from reit_audit.session import Session
-from reit_audit.suitability import (
-    check_all_images,
-    check_batch_independence,
-    check_layout,
-    explaining_failures,
-    try_batch_sizes,
-)
 from reit_audit.target import Target, like_weights
 from reit_core.runtime import ranks
 from reit_core.runtime.devices import (
