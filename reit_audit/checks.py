@@ -258,7 +258,7 @@ def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> Non
     for name, result in results.items():
         result.warnings += _about_noise(session, name)
         if result.accuracy > 0:  # otherwise the attack was good enough
-            result.warnings += _about_outputs(session, name, x)
+            result.warnings += _about_outputs(session, name, result, x)
             if _follows_scores(session, name):
                 result.warnings += _about_scores(session, name, flatness)
         result.warnings += _about_gradient(session, name, results)
@@ -329,18 +329,21 @@ def _about_noise(session: Session, name: str) -> list[str]:
     return [f"{attack.label} {attack.misleads}, {effect}. {COMPARE}"]
 
 
-def _about_outputs(session: Session, name: str, x: Tensor) -> list[str]:
+def _about_outputs(session: Session, name: str, result: Result, x: Tensor) -> list[str]:
     """Warn if the model's outputs defeat the loss that a stock attack uses."""
     attack, target, messages = session.attacks[name], session.target, []
-    if attack.stock == "AutoAttack" and target.classes < TARGETED_DLR_CLASSES:
+    is_autoattack = name == "autoattack" or attack.stock == "AutoAttack"
+    if is_autoattack and target.classes < TARGETED_DLR_CLASSES:
         messages.append("AutoAttack ran without targeted APGD, which needs 4 classes.")
     if attack.stock is None or attack.sees != "weights":
         return messages
     with seeded("probe", model=target.model), torch.no_grad():
         outputs = target(x)
+    # Without a given weight, `cw` uses the true margin.
+    has_cws_loss = attack.stock == "CW" and result.settings.get("c", 1) is not None
     if target.gives_probabilities:
         cause = "takes the outputs for logits, but they are probabilities"
-    elif attack.stock == "CW" and _often(outputs.topk(2).values.sum(1) < -1e-6):
+    elif has_cws_loss and _often(outputs.topk(2).values.sum(1) < -1e-6):
         cause = "has a wrong loss where the top logits are negative, as this model's are"
     elif attack.stock in SIGN_ATTACKS and _often(outputs.softmax(1).amax(1) == 1):
         cause = "follows the gradient of a cross-entropy that this model's large logits saturate"

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
@@ -128,7 +129,11 @@ def evaluate(
                 stack.enter_context(frozen(module))
         source = images if isinstance(images, Images) else Images(images, labels)
         sample, sample_labels = source.read(0, min(SAMPLE_IMAGES, options.batch_size))
-        stack.enter_context(true_float32(like_weights(model, sample[:1]).device))
+        like = like_weights(model, sample[:1])
+        stack.enter_context(true_float32(like.device))
+        if like.dtype == torch.float32:  # torchattacks makes its tensors in the default type
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
         check_layout(sample, [catalog[name] for name in names])
         with explaining_failures(model, sample):
             target = _target(model, stand_in, surrogates, sample, options.batch_size)

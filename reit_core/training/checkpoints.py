@@ -17,9 +17,9 @@ from reit_core.method.entangle import (
     entangled_layers,
     restore_token_settings,
     token_mode,
+    token_settings,
     weights_of,
 )
-from reit_core.method.entangle import token_settings as token_settings
 from reit_core.method.shapes import shapes_only
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.files import read_tensors, write_tensors

@@ -12,7 +12,6 @@ from torch.utils.data import (
     default_collate,
 )
 
-from reit_core.method.calibration import drowning_warnings as drowning_warnings
 from reit_core.runtime.classifiers import class_numbers, classify
 from reit_core.runtime.devices import frozen
 from reit_core.runtime.progress import progress_bar

@@ -68,11 +68,3 @@ def divergence(clean: Tensor, attacked: Tensor) -> Tensor:
     return F.kl_div(
         attacked.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True
     )
-
-
-def __getattr__(name: str) -> type:
-    if name != "Objective":
-        raise AttributeError(name)
-    from reit_core.training.step import Objective
-
-    return Objective

@@ -84,7 +84,10 @@ def test_every_pass_is_in_eval_mode_and_the_caller_finds_everything_as_it_was(tr
 
 def test_one_seed_gives_one_result_whatever_else_is_asked(digits):
     model, test = nn.Sequential(Jitter(), linear()), digits.test.head(30)
-    options = EVERY_ATTACK | {"attacks": ["onepixel", "square", "adaptive"], "sanity": False}
+    options = EVERY_ATTACK | {
+        "attacks": ["onepixel", "square", "eot_apgd", "adaptive"],
+        "sanity": False,
+    }
     first = evaluate(model, test, **options)
     with torch.inference_mode():
         again = evaluate(model, *tensors_of(test), **options)

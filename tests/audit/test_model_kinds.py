@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -300,8 +301,19 @@ def test_masked_classes_are_as_if_the_model_had_none(case):
         evaluate(lambda x: net(x) - torch.inf, x, y, attacks="clean")
 
 
+@contextmanager
+def float64_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize(
-    "mode", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")]
+    "mode",
+    [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu"), float64_by_default],
 )
 def test_the_callers_torch_mode_changes_nothing(case, mode):
     net, x, y = case
