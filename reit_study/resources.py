@@ -18,7 +18,6 @@ ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
 SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
-DIGITS_CHECKPOINTS = ROOT / "data" / "checkpoints" / "quick"
 
 
 def shipped_results(profile: str) -> Path:

@@ -3,10 +3,7 @@
 A deadline is a moment on the clock of `time.time()`, or None for no limit.
 """
 
-import os
 import time
-
-DEADLINE_VARIABLE = "REIT_DEADLINE"
 
 
 class OutOfTime(KeyboardInterrupt):
@@ -21,15 +18,4 @@ def deadline_in(seconds: float | None) -> float | None:
 
 
 def has_passed(deadline: float | None) -> bool:
-    return out_of_time() or (deadline is not None and time.time() >= deadline)
-
-
-def set_time_limit(seconds: float | None) -> None:
-    if seconds is None:
-        os.environ.pop(DEADLINE_VARIABLE, None)
-    else:
-        os.environ[DEADLINE_VARIABLE] = str(time.time() + seconds)
-
-
-def out_of_time() -> bool:
-    return time.time() >= float(os.environ.get(DEADLINE_VARIABLE, "inf"))
+    return deadline is not None and time.time() >= deadline

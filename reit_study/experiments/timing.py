@@ -46,7 +46,6 @@ class PassTimes:
         self.model, self.images = model, images
         self.eager: Callable[[Tensor], Tensor] = partial(classify, model)
         self.exact = FastPass(model) if compile else self.eager
-        self.coarse = self.exact
 
     @cached_property
     def score(self) -> float:
@@ -55,10 +54,6 @@ class PassTimes:
     @cached_property
     def logits(self) -> float:
         return self._time(self.exact, gradient=False)
-
-    @property
-    def query(self) -> float:
-        return self.logits
 
     @cached_property
     def gradient(self) -> float:

@@ -134,12 +134,12 @@ class Settings(TrainSettings):
     query_images: Count | None = None
     """Images for Table S1's Square. None is all."""
     onepixel_images: Count | None = None
-    """Images for Table S1's OnePixel. None is `query_images`. Unless it is given, it follows a
-    changed `query_images`, and a lower `images` lowers it."""
+    """Images for Table S1's OnePixel. None is `query_images`. If you change `query_images` it
+    follows, and if you lower `images` it is lowered too."""
     released_code_images: Count | None = 10_000
     """Images for Table S1's further rows: Square at 100 queries, and the released code's
-    `inference=token`. None leaves out those rows and the curve over Square's budget. Unless it
-    is given, a lower `images` lowers it."""
+    `inference=token`. None leaves out those rows and the curve over Square's budget. If you
+    lower `images`, it is lowered too."""
     full_audit: bool = True
     """False limits the `audit` notebook to Table S1's stock attacks and the two worst cases,
     `query_adaptive` and `adaptive`."""
@@ -149,17 +149,17 @@ class Settings(TrainSettings):
     """Images for `adaptive`, transfer, the attackers who stay within ε, the audit's curves, and
     the `defences` notebook."""
     query_audit_images: Count = 1000
-    """Images for `query_adaptive` in `audit` and `pretrained`. Unless it is given, it follows a
-    changed `audit_images`."""
+    """Images for `query_adaptive` in `audit` and `pretrained`. If you change `audit_images`, it
+    follows."""
     sweep_images: Count = 1000
     """Images for the controls, the ablations and the backbones."""
     query_sweep_images: Count | None = 1000
-    """Images for `query_adaptive` on the controls and the ablations. None leaves that out. Unless
-    it is given, a lower `sweep_images` lowers it."""
+    """Images for `query_adaptive` on the controls and the ablations. None leaves that out. If you
+    lower `sweep_images`, it is lowered too."""
     queries: Count = 5000
     """Each query attacker's budget for one image."""
     audit_steps: Count = 100
-    """APGD's steps."""
+    """The steps of APGD in the adaptive white-box attack and in `transfer`."""
     audit_draws: Count = 20
     """The draws whose gradients each step of APGD averages."""
     draws: Count = 20
