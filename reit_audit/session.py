@@ -122,7 +122,7 @@ class Session:
             if attack is not ATTACKS.get(part)
             and not attack.parts
             and attack.bounded
-            and (worst_case.sees == "weights" or attack.sees == "logits")
+            and (worst_case.sees == "weights" or attack.sees != "weights")
         ]
         return [part for part in (*ours, *theirs) if part not in idle and not self.lacks(part)]
 
@@ -183,6 +183,8 @@ class Session:
             self.gradient.word if self.gradient and attack.sees == "weights" else None,
             "float32",  # the precision of the search, which stored chunks name
         ]
+        if attack.searches:
+            request.append(revisions("worst case"))
         return stored_chunk(self._path(run, name, chunk, request), compute, keep, self.deadline)
 
     def _path(self, run: _Run, name: str, chunk: Chunk, request: Any) -> Path:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from reit_audit.attacks import own, stock
@@ -43,14 +44,14 @@ class Attack:
     """For an attack of your own, give a `label` and either `search` or `images`.
 
     `search(model, images, labels, eps, **settings)` returns images. With `sees="logits"` the model
-    gives it no gradient, and it joins `query_adaptive`. With `bounded=False` it may leave the ε
-    ball, and joins no worst case.
+    gives it no gradient, with `sees="labels"` only one-hot rows, and either way it joins
+    `query_adaptive`. With `bounded=False` it may leave the ε ball, and joins no worst case.
     """
 
     label: str
     defaults: dict[str, Any] = field(default_factory=dict)
     stock: str | None = None  # a class of torchattacks, whose arguments are the defaults
-    sees: str = "weights"  # or "logits"
+    sees: str = "weights"  # or "logits", or "labels"
     bounded: bool = True  # whether it stays within the ε ball
     misleads: str | None = None  # why it overstates the accuracy of a random model, if it does
     search: Callable[..., Any] | None = None
@@ -60,7 +61,6 @@ class Attack:
     passes: Callable[[Values, int, bool], Passes] = field(default=no_passes, repr=False)
     share: float = 1  # of those passes that it is expected to spend as a part of a worst case
     call_size: int | None = None  # images in each call to the model, if not the batch size
-    float16: bool = False  # whether its search may run in float16
     reserves: tuple[str, ...] = ()  # further parts, which run only on models that call for them
     limits: tuple[tuple[str, int], ...] = ()  # the largest value of each setting that takes memory
     follows: str | None = None  # an attack whose settings it shares, a budget in proportion
@@ -69,8 +69,8 @@ class Attack:
     perform: Callable[..., Tensor] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.sees not in ("weights", "logits", "nothing"):
-            raise ValueError(f'An attack sees "weights" or "logits", not {self.sees!r}.')
+        if self.sees not in ("weights", "logits", "labels", "nothing"):
+            raise ValueError(f'An attack sees "weights", "logits" or "labels", not {self.sees!r}.')
 
     @property
     def is_own(self) -> bool:
@@ -85,10 +85,19 @@ class Attack:
 
     def run(self, target: Target, x: Tensor, y: Tensor, ball: Ball, settings: Values) -> Tensor:
         """The attacked images."""
-        if callable(self.search):
-            return own.run_search(self.label, self.search, self.sees, target, x, y, ball, settings)
+        with target.register_forward_hook(lambda _, __, logits: self._seen(logits)):
+            return self._run(target, x, y, ball, settings)
+
+    def _seen(self, logits: Tensor) -> Tensor:
+        if self.sees == "labels":
+            return F.one_hot(logits.argmax(1), logits.shape[1]).to(logits)
+        return logits.detach() if self.sees == "logits" else logits
+
+    def _run(self, target: Target, x: Tensor, y: Tensor, ball: Ball, settings: Values) -> Tensor:
+        if self.search is not None:
+            return own.run_search(self.label, self.search, target, x, y, ball, settings)
         if self.searches is not None:
-            by_name = on_a_budget if self.sees == "logits" else in_turn
+            by_name = in_turn if self.sees == "weights" else on_a_budget
             return by_name(self.searches, target, x, y, ball, **settings)
         if self.stock is not None:
             arguments = stock.arguments_for(target, ball, settings, self.bounded)

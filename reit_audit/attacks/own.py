@@ -17,7 +17,6 @@ from reit_audit.target import Target
 def run_search(
     label: str,
     search: Callable[..., Any],
-    sees: str,
     target: Target,
     x: Tensor,
     y: Tensor,
@@ -29,7 +28,7 @@ def run_search(
         images = _call_object(label, search, target, x, y)
     else:
         norm = {"norm": ball.norm} if "norm" in inspect.signature(search).parameters else {}
-        with _without_gradient(target) if sees == "logits" else torch.enable_grad():
+        with torch.enable_grad():
             images = search(target, x, y, ball.eps, **norm | dict(given))
     if not isinstance(images, Tensor | np.ndarray) or tuple(images.shape) != x.shape:
         found = tuple(images.shape) if hasattr(images, "shape") else type(images).__name__
@@ -68,9 +67,3 @@ def _aimed_at(target: Target, attack: Any) -> Iterator[None]:
     finally:
         attack.set_model(model)
         attack.set_device(device)
-
-
-@contextmanager
-def _without_gradient(target: Target) -> Iterator[None]:
-    with target.register_forward_hook(lambda _, __, logits: logits.detach()):
-        yield

@@ -122,6 +122,21 @@ def test_other_bounds_and_shapes(options, in_ball):
     assert 0.5 <= accuracy_left(case, model, 5000, in_ball) <= 0.53
 
 
+@pytest.mark.parametrize(("norm", "noise"), [("Linf", 0), ("L2", 0), ("Linf", 0.002)])
+def test_labels_alone_come_close_to_the_worst_case_and_no_score_is_read(norm, noise):
+    case, found = problem(norm=norm), []
+    for ending in (lambda z, x: z, RESHAPINGS["inverse"]):
+        target = Target(Linear(case.weight, ending, noise), 4096, case.x)
+        target.spent.forward = 0
+        torch.manual_seed(0)
+        attack = ATTACKS["label_adaptive"]
+        found.append(attack.run(target, case.x, case.y, case.ball, {"n_queries": 1500}))
+        assert target.spent.forward <= 1500 * len(case.x)
+    assert torch.equal(*found)
+    assert case.ball.holds(found[0] - case.x).all()
+    assert 0.5 <= (Linear(case.weight)(found[0]).argmax(1) == case.y).float().mean() <= 0.6
+
+
 def test_a_noisy_model_gains_nothing_from_mirrored_scores():
     case = problem(classes=2)
     towards = (case.weight[1 - case.y] - case.weight[case.y]).view_as(case.x)
