@@ -1,9 +1,9 @@
-"""The two worst cases, and the order in which their parts take turns."""
+"""The order in which the parts of a worst case take their turns."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from reit_audit.attacks.attack import QUERIES, Attack, register
+from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
@@ -55,24 +55,3 @@ def plan_turns(
                 if searches := [search for search in new if search.follows_scores == by_scores]:
                     turns.append(Turn(name, searches, name in GRADIENT_PARTS and not by_scores))
     return sorted(turns, key=lambda turn: not turn.follows_gradient)
-
-
-register("clean", Attack("clean", sees="nothing"))
-register(
-    "adaptive",
-    Attack(
-        "adaptive (worst case)",
-        parts=("eot_apgd", "mean_field", "averaged_square"),
-        reserves=("estimated_gradient", "transfer", "boundary_probes"),
-    ),
-)
-register(
-    "query_adaptive",
-    Attack(
-        "query-only (worst case)",
-        {"n_queries": QUERIES, "in_ball": False},
-        sees="logits",
-        parts=("wide_probes", "averaged_square", "single_square"),
-        reserves=("boundary_probes",),
-    ),
-)

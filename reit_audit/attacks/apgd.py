@@ -1,19 +1,32 @@
-"""APGD (Croce and Hein, ICML 2020), with a loop that never waits for the device.
+"""The white-box attacks: APGD (Croce and Hein, ICML 2020) on losses averaged over the draws.
 
-It climbs any objective, so a mean over draws can set the gradient, the step size and the best
-point alike. Tests hold it to torchattacks' APGD under both norms.
+APGD climbs any objective here, so a mean over draws can set the gradient, the step size and the
+best point alike. Its loop never waits for the device. Tests hold it to torchattacks' APGD.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from reit_audit.attacks.ball import Ball, per_image
+from reit_audit.attacks.square import averaged_square
+from reit_audit.attacks.stock import TARGETED_DLR_CLASSES
+from reit_audit.attacks.turns import SELECTION_DRAWS, Find, Search, Trial
+from reit_audit.reit import mean_field_of
+from reit_audit.target import Target, margin
 
 MOMENTUM = 0.25
 RISING_SHARE = 0.75  # the step is halved unless more of the steps than this raised the loss
+Loss = Callable[[Tensor, Tensor], Tensor]  # of logits (draws, N, classes) and labels (N,)
+LossFor = Callable[[Tensor, Tensor, Tensor], Loss]  # from images, labels and the worst points
+
+NOISY_TARGETS = 3  # rival classes to aim at, where each step takes several draws
+TRIAL_STEPS = 10  # or a tenth of the steps, if that is more
+PROMISE = 0.3  # on validation images, every trial before a new success had covered 0.4 or more
 
 
 class Reading(NamedTuple):
@@ -78,3 +91,141 @@ def _stretches(steps: int) -> list[int]:
         lengths.append(min(length, left))
         length = max(length - decrease, shortest)
     return lengths
+
+
+def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    return -_of_class(F.log_softmax(logits, -1), y)
+
+
+def dlr(logits: Tensor, y: Tensor) -> Tensor:
+    """The difference-of-logits ratio, or the margin where it has too few classes."""
+    if logits.shape[-1] < 3:
+        return -margin(logits, y)
+    top = logits.topk(3).values
+    return -margin(logits, y) / (top[..., 0] - top[..., 2] + 1e-12)
+
+
+def targeted_dlr(logits: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
+    lead = _of_class(logits, wanted) - _of_class(logits, y)
+    if logits.shape[-1] < TARGETED_DLR_CLASSES:
+        return lead
+    top = logits.topk(4).values
+    return lead / (top[..., 0] - (top[..., 2] + top[..., 3]) / 2 + 1e-12)
+
+
+def _of_class(logits: Tensor, classes: Tensor) -> Tensor:
+    return logits.gather(-1, classes[:, None].expand(*logits.shape[:-1], 1))[..., 0]
+
+
+def mean_over_draws(target: Target, y: Tensor, loss: Loss, draws: int, x: Tensor) -> Reading:
+    """APGD's objective: the loss and its gradient, averaged over draws one call at a time."""
+    x = x.detach().requires_grad_()
+    losses, margins, gradient = x.new_zeros(len(x)), x.new_zeros(len(x)), torch.zeros_like(x)
+    for copies in target.copies_per_call(len(x), draws):
+        logits = target.logits(x.repeat(copies, 1, 1, 1)).view(copies, len(x), -1)
+        share = loss(logits, y).sum(0) / draws
+        gradient += torch.autograd.grad(share.sum(), x)[0].nan_to_num(0, 0, 0)
+        losses += share.detach()
+        margins += margin(logits.detach(), y).sum(0) / draws
+    return Reading(losses, gradient, margins)
+
+
+def apgd_search(
+    name: str, target: Target, loss_for: LossFor, ball: Ball, steps: int, draws: int
+) -> Search:
+    def taking(steps: int) -> Find:
+        def find(x: Tensor, y: Tensor, worst: Tensor) -> list[Tensor]:
+            objective = partial(mean_over_draws, target, y, loss_for(x, y, worst), draws)
+            return list(apgd(objective, x, ball, steps))
+
+        return find
+
+    trial = Trial(taking(max(steps // 10, TRIAL_STEPS)), PROMISE, taking(steps))
+    key = name, target, steps, draws
+    return Search(key, taking(steps), trial if steps >= 3 * TRIAL_STEPS else None)
+
+
+def climbing(target: Target, loss: Loss, ball: Ball, steps: int, draws: int) -> Search:
+    """APGD on `loss`."""
+    return apgd_search(loss.__name__, target, lambda *_: loss, ball, steps, draws)
+
+
+def aiming(target: Target, rank: int, ball: Ball, steps: int, draws: int) -> Search:
+    """APGD towards each image's nearest wrong class, or with `rank` 1 the next, and so on."""
+
+    def loss_for(x: Tensor, y: Tensor, _: Tensor) -> Loss:
+        others = target.draw_logits(x, draws).mean(0).scatter(1, y[:, None], -torch.inf)
+        return partial(targeted_dlr, wanted=others.topk(rank + 1).indices[:, rank])
+
+    return apgd_search(f"rival {rank}", target, loss_for, ball, steps, draws)
+
+
+def soft_error(logits: Tensor, y: Tensor, scale: Tensor) -> Tensor:
+    """A smooth count of wrong answers.
+
+    Unlike the other losses, it gains nothing from a draw that is wrong already, so against an
+    ensemble it turns to the next member.
+    """
+    return torch.sigmoid(-margin(logits, y) / scale)
+
+
+def eot_apgd(target: Target, ball: Ball, steps: int, draws: int) -> list[Search]:
+    """Expectation over transformation: every step follows the mean over `draws`."""
+    draws = draws if target.random else 1
+    searches = [climbing(target, loss, ball, steps, draws) for loss in (cross_entropy, dlr)]
+    if not target.has_mean_field:  # where there is one, `mean_field` aims at each rival
+        ranks = range(min(NOISY_TARGETS, target.classes - 1) if target.classes > 2 else 0)
+        searches += [aiming(target, rank, ball, steps, max(draws // 4, 1)) for rank in ranks]
+
+    def count_errors(x: Tensor, y: Tensor, worst: Tensor) -> Loss:
+        margins = margin(target.draw_logits(worst, SELECTION_DRAWS), y)
+        return partial(soft_error, scale=margins.square().mean(0).sqrt() / 4 + 1e-12)
+
+    if target.random:
+        searches.append(apgd_search("errors", target, count_errors, ball, steps, draws))
+    return searches
+
+
+def mean_field(
+    target: Target, ball: Ball, steps: int, targets: int, n_queries: int
+) -> list[Search]:
+    """APGD, targeted APGD and Square on the model with its random term replaced by its mean."""
+    ranks = range(min(targets, target.classes - 1))
+    searches = [
+        climbing(target, cross_entropy, ball, steps, 1),
+        *(aiming(target, rank, ball, steps, 1) for rank in ranks),
+        *averaged_square(target, ball, n_queries, 1),
+    ]
+    if not target.random:
+        return searches
+    mean = mean_field_of(target.model)
+
+    def on_the_mean(find: Find) -> Find:
+        def moved(x: Tensor, y: Tensor, worst: Tensor) -> list[Tensor]:
+            with mean():
+                return find(x, y, worst)
+
+        return moved
+
+    return [
+        Search(
+            ("mean field", key),
+            on_the_mean(find),
+            trial and trial._replace(find=on_the_mean(trial.find), rest=on_the_mean(trial.rest)),
+            follows_scores,
+        )
+        for key, find, trial, follows_scores in searches
+    ]
+
+
+def transfer(target: Target, ball: Ball, steps: int, draws: int) -> list[Search]:
+    """APGD on each surrogate, far past its boundary. The model only chooses among the images."""
+    searches = []
+    for surrogate in target.surrogates:
+        assert isinstance(surrogate, Target)
+        count = draws if surrogate.random else 1
+        ranks = range(min(NOISY_TARGETS, target.classes - 1))
+        searches.append(climbing(surrogate, cross_entropy, ball, steps, count))
+        searches += [aiming(surrogate, rank, ball, steps, count) for rank in ranks]
+    # What a trial on a surrogate does to the model says little about a whole run.
+    return [search._replace(trial=None) for search in searches]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -14,7 +13,6 @@ from reit_audit.attacks.turns import Search, in_turn, on_a_budget
 from reit_audit.target import Target
 
 Values = Mapping[str, Any]
-QUERIES = 5000  # for one image, as in the paper
 # Two assumptions behind the expected costs. They affect only progress bars and time estimates.
 RIGHT_WHEN_CLEAN = 0.75  # the share of images that need any attack
 UNBROKEN = 0.5  # the share of images on which an attack that stops early uses its whole budget
@@ -29,14 +27,6 @@ class Passes(NamedTuple):
 
 def no_passes(settings: Values, classes: int, random: bool) -> Passes:
     return Passes()
-
-
-def queries_until_broken(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(settings["n_queries"] * UNBROKEN)
-
-
-def queries_unless_wrong(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(settings["n_queries"] * RIGHT_WHEN_CLEAN)
 
 
 @dataclass(frozen=True)
@@ -100,24 +90,5 @@ class Attack:
             by_name = in_turn if self.sees == "weights" else on_a_budget
             return by_name(self.searches, target, x, y, ball, **settings)
         if self.stock is not None:
-            arguments = stock.arguments_for(target, ball, settings, self.bounded)
-            return _performer_of(self.stock)(target, x, y, ball, **arguments)
+            settings = stock.arguments_for(target, ball, settings, self.bounded)
         return self.perform(target, x, y, ball, **settings) if self.perform else x
-
-
-REGISTERED: dict[str, Attack] = {}
-
-
-def register(name: str, attack: Attack) -> None:
-    REGISTERED[name] = attack
-
-
-def with_stock_class(name: str) -> Attack | None:
-    """A registered attack that runs this class of torchattacks."""
-    return next((attack for attack in REGISTERED.values() if attack.stock == name), None)
-
-
-def _performer_of(name: str) -> Callable[..., Tensor]:
-    """This package's way to run a class of torchattacks, or else the class as it is."""
-    known = with_stock_class(name)
-    return known.perform if known and known.perform else partial(stock.as_published, name)

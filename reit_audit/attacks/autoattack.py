@@ -7,13 +7,12 @@ import torchattacks
 from torch import Tensor
 
 from reit_audit.attacks.apgd import check_lengths
-from reit_audit.attacks.attack import QUERIES, UNBROKEN, Attack, Passes, Values, register
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.square import Square
 from reit_audit.attacks.stock import TARGETED_DLR_CLASSES, call_quietly, drawn_seed
 from reit_audit.target import Target
 
-RIVALS, DRAWS = 9, 20  # of the versions `standard` and `rand`
+RIVALS = 9
 
 
 def autoattack(
@@ -39,13 +38,6 @@ def autoattack(
     return x + (found - x.float()).to(x)
 
 
-def autoattack_passes(settings: Values, classes: int, random: bool) -> Passes:
-    if random:
-        return Passes(gradient=2 * DRAWS * settings["steps"] * UNBROKEN)
-    runs = 1 + 2 * min(RIVALS, classes - 1)
-    return Passes(settings["n_queries"] * UNBROKEN, runs * settings["steps"] * UNBROKEN)
-
-
 def short_autoattack(
     target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int, **arguments: Any
 ) -> Tensor:
@@ -59,32 +51,3 @@ def short_autoattack(
     if target.classes < TARGETED_DLR_CLASSES:
         del stages[1]
     return call_quietly(attack, x, y)
-
-
-def short_autoattack_passes(settings: Values, classes: int, random: bool) -> Passes:
-    return Passes(settings["n_queries"] * UNBROKEN, (10 + 30 * (classes - 1)) * UNBROKEN)
-
-
-register(
-    "autoattack",
-    Attack(
-        "AutoAttack",
-        {"steps": 100, "n_queries": QUERIES},
-        misleads="drops each image at its first lucky miss",
-        needs=("gradient",),
-        passes=autoattack_passes,
-        perform=autoattack,
-    ),
-)
-register(
-    "short_autoattack",
-    Attack(
-        "AutoAttack (10-step APGD)",
-        {"n_queries": 100},  # of its Square stage, as in the authors' released evaluation
-        stock="AutoAttack",
-        misleads="drops each image at its first lucky miss",
-        needs=("gradient",),
-        passes=short_autoattack_passes,
-        perform=short_autoattack,
-    ),
-)

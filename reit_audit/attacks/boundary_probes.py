@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reit_audit.attacks import probes
-from reit_audit.attacks.attack import QUERIES, Attack, queries_unless_wrong, register
 from reit_audit.attacks.ball import Ball, per_image
 from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
@@ -238,16 +237,3 @@ def boundary_probes(target: Target, ball: Ball, n_queries: int, in_ball: bool) -
         return [(attacker.from_inside if in_ball else attacker.from_the_boundary)(n_queries)]
 
     return [Search("boundary probes", find, follows_scores=True)]
-
-
-register(
-    "boundary_probes",
-    Attack(
-        "boundary probes",
-        {"n_queries": QUERIES, "in_ball": False},
-        sees="logits",
-        passes=queries_unless_wrong,
-        searches=boundary_probes,
-        follows="wide_probes",
-    ),
-)

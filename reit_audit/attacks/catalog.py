@@ -1,12 +1,9 @@
-"""Every attack by name, a user's attacks beside them, and their checked settings."""
+"""The attacks that were asked for, a user's own among them, and their checked settings."""
 
 import inspect
-import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,15 +11,11 @@ import torchattacks.attack
 from pydantic import Field, create_model
 from torch import Tensor
 
-from reit_audit.attacks.attack import REGISTERED, Values, with_stock_class
 from reit_audit.attacks.attack import Attack as Attack
+from reit_audit.attacks.attack import Values
+from reit_audit.attacks.table import ATTACKS as ATTACKS
 from reit_audit.images import as_images
 from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
-
-# Importing a file of this folder registers the attacks in it.
-for _module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-    import_module(f"reit_audit.attacks.{_module.name}")
-ATTACKS = dict(sorted(REGISTERED.items()))
 
 _TYPES: dict[type, Any] = {int: Count, float: Number, type(None): Number | None}
 
@@ -67,13 +60,13 @@ def _name_of(item: Any) -> str:
 def _as_attack(name: str, item: Any) -> Attack:
     if isinstance(item, Attack) and item.images is not None:
         return replace(item, images=as_images(item.images).detach())
-    if isinstance(item, Attack) and (item.search or item.stock or item.perform or item.searches):
+    if isinstance(item, Attack) and (item.search or item.perform or item.searches):
         return item
     if isinstance(item, Tensor | np.ndarray):
         return Attack(name, images=as_images(item).detach())
     if isinstance(item, torchattacks.attack.Attack):
         # What the catalog knows about the same class holds for this object too.
-        known = with_stock_class(item.attack) or Attack(name)
+        known = next((a for a in ATTACKS.values() if a.stock == item.attack), Attack(name))
         kept = {key: getattr(known, key) for key in ("stock", "sees", "bounded", "misleads")}
         return Attack(name, search=item, **kept)
     if callable(item) and not isinstance(item, type):

@@ -13,9 +13,8 @@ import torchattacks
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reit_audit.attacks.attack import Attack, Passes, Values, register
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.stock import STOPS_BY_LUCK, call_quietly
+from reit_audit.attacks.stock import call_quietly
 from reit_audit.target import Target
 
 # (images, members, genes), in [0, 1]. A member has a row, a column and a colour for each pixel.
@@ -127,27 +126,5 @@ def _survivors(
     return population, energies
 
 
-def _perform(target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any) -> Tensor:
+def onepixel(target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any) -> Tensor:
     return call_quietly(OnePixel(target, inf_batch=target.batch_size, **arguments), x, y)
-
-
-def _passes(settings: Values, classes: int, random: bool) -> Passes:
-    genes = 5 * settings["pixels"]
-    members = max(settings["popsize"] // genes, 1) * genes
-    return Passes(members + (members + 1) * settings["steps"] * 0.6)  # few images break early
-
-
-register(
-    "onepixel",
-    Attack(
-        "OnePixel",
-        {"pixels": 1, "steps": 10, "popsize": 10},
-        stock="OnePixel",
-        sees="logits",
-        bounded=False,
-        misleads=STOPS_BY_LUCK,
-        passes=_passes,
-        limits=(("pixels", 1000), ("popsize", 100_000)),
-        perform=_perform,
-    ),
-)

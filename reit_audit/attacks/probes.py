@@ -20,6 +20,7 @@ from scipy.fft import dct
 from torch import Tensor
 
 from reit_audit.attacks.ball import Ball, per_image
+from reit_audit.attacks.turns import Search
 from reit_audit.target import Target, margin
 from reit_core.runtime.seeds import seeded
 
@@ -49,29 +50,28 @@ class Slopes(NamedTuple):
 
 
 def wide_probes(
-    target: Target,
-    x: Tensor,
-    y: Tensor,
-    eps: float,
-    n_queries: int = 5000,
-    width: float = PROBE_WIDTH,
-    in_ball: bool = False,
-    norm: str = "Linf",
-) -> Tensor:
+    target: Target, ball: Ball, n_queries: int, width: float, in_ball: bool
+) -> list[Search]:
     """The attacker who sees logits, and a fresh draw in each. `in_ball` keeps probes within ε."""
-    ball, plan = Ball(eps, norm), plan_for(x.shape[1:], n_queries, target.random)
-    widths = [ball.per_pixel(x)] * plan.sweeps if in_ball else _widths(width, ball, x, plan)
-    return _attack(target, x, y, ball, plan, widths, moving=not in_ball, replaying=False)
+
+    def find(x: Tensor, y: Tensor, _: Tensor) -> list[Tensor]:
+        plan = plan_for(x.shape[1:], n_queries, target.random)
+        widths = [ball.per_pixel(x)] * plan.sweeps if in_ball else _widths(width, ball, x, plan)
+        return [_attack(target, x, y, ball, plan, widths, moving=not in_ball, replaying=False)]
+
+    return [Search("wide probes", find, follows_scores=True)]
 
 
-def replayed_probes(
-    target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int, width: float
-) -> Tensor:
+def estimated_gradient(target: Target, ball: Ball, n_queries: int, width: float) -> list[Search]:
     """The attacker who has the model, and so can give both ends of a probe the same draw."""
-    plan = plan_for(x.shape[1:], n_queries, target.random)
-    plan = plan._replace(sweeps=min(plan.sweeps, WHITE_BOX_SWEEPS))
-    widths = _widths(width, ball, x, plan)
-    return _attack(target, x, y, ball, plan, widths, moving=True, replaying=target.random)
+
+    def find(x: Tensor, y: Tensor, _: Tensor) -> list[Tensor]:
+        plan = plan_for(x.shape[1:], n_queries, target.random)
+        plan = plan._replace(sweeps=min(plan.sweeps, WHITE_BOX_SWEEPS))
+        widths = _widths(width, ball, x, plan)
+        return [_attack(target, x, y, ball, plan, widths, moving=True, replaying=target.random)]
+
+    return [Search("replayed probes", find, follows_scores=True)]
 
 
 def plan_for(shape: tuple[int, ...], n_queries: int, random: bool) -> Plan:

@@ -8,7 +8,6 @@ after each such flip, this takes steps that grow and shrink, which needs fewer q
 import torch
 from torch import Tensor
 
-from reit_audit.attacks.attack import Attack, queries_unless_wrong, register
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.boundary_probes import boundary_probes
 from reit_audit.attacks.turns import Search
@@ -58,15 +57,3 @@ def label_adaptive(target: Target, ball: Ball, n_queries: int) -> list[Search]:
         (probes,) = boundary_probes(target, ball, n_queries, in_ball=False)
         return [probes._replace(key="probes by labels")]
     return [Search("rays", lambda x, y, _: [ray_search(target, x, y, ball, n_queries)])]
-
-
-register(
-    "label_adaptive",
-    Attack(
-        "adaptive label-only",
-        {"n_queries": 10_000},
-        sees="labels",
-        passes=queries_unless_wrong,
-        searches=label_adaptive,
-    ),
-)

@@ -25,13 +25,16 @@ import torch.nn.functional as F
 import torchattacks
 from torch import Tensor
 
-from reit_audit.attacks.attack import QUERIES, Attack, queries_until_broken, register
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.stock import STOPS_BY_LUCK, call_quietly, drawn_seed
+from reit_audit.attacks.stock import call_quietly, drawn_seed
+from reit_audit.attacks.turns import Find, Search, Trial
 from reit_audit.target import Target, margin
 
 Window = tuple[Any, ...]  # an index into a batch of images
 TINY = 1e-12
+# A trial takes a tenth of the queries. One of under 500 does not tell what the rest will do.
+FEWEST_FOR_A_TRIAL = 5000
+PROMISE = 0.4  # on validation images, every trial before a success had covered 0.68 or more
 
 
 class Square(torchattacks.Square):
@@ -149,26 +152,36 @@ def _length(x: Tensor, dimensions: int) -> Tensor:
     return (x**2).sum(tuple(range(-dimensions, 0)), keepdim=True).sqrt()
 
 
-def _perform(target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any) -> Tensor:
+def square(target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any) -> Tensor:
     arguments |= {"norm": ball.norm, "seed": drawn_seed()}
     return call_quietly(Square(target, **arguments), x, y)
 
 
-register(
-    "square",
-    Attack(
-        "Square",
-        {
-            "n_queries": QUERIES,
-            "n_restarts": 1,
-            "p_init": 0.8,
-            "loss": "margin",
-            "resc_schedule": True,
-        },
-        stock="Square",
-        sees="logits",
-        misleads=STOPS_BY_LUCK,
-        passes=queries_until_broken,
-        perform=_perform,
-    ),
-)
+class AveragedSquare(Square):
+    """For a random model: it follows the mean of several draws, and no lucky miss stops it."""
+
+    def __init__(self, target: Target, ball: Ball, n_queries: int, draws: int) -> None:
+        # Every draw counts as a query, and so do those at the starting point.
+        self.draws = min(draws, n_queries)
+        queries = n_queries // self.draws - 1
+        super().__init__(target, norm=ball.norm, eps=ball.eps, n_queries=queries)
+
+    def margin_and_loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        loss = margin(self.model.draw_logits(x, self.draws).mean(0), y)
+        return torch.ones_like(loss) if self.model.random else loss, loss  # ≤ 0 stops
+
+    def search(self, x: Tensor, y: Tensor) -> Tensor:
+        self.init_hyperparam(x)
+        return self.attack_single_run(x, y)[1]
+
+
+def averaged_square(target: Target, ball: Ball, n_queries: int, draws: int) -> list[Search]:
+    draws = draws if target.random else 1
+
+    def spending(queries: int) -> Find:
+        return lambda x, y, _: [AveragedSquare(target, ball, queries, draws).search(x, y)]
+
+    trial = Trial(spending(n_queries // 10), PROMISE, spending(n_queries - n_queries // 10))
+    key = "Square", n_queries, draws
+    tries = n_queries >= FEWEST_FOR_A_TRIAL
+    return [Search(key, spending(n_queries), trial if tries else None, follows_scores=True)]

@@ -1,19 +1,24 @@
-"""Running torchattacks as published, which is the paper's protocol."""
+"""The stock gradient attacks: torchattacks as published, which is the paper's protocol.
+
+FGSM, MI-FGSM and PGD step along the gradient's sign. DeepFool and CW look for the smallest change.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torchattacks
 from torch import Tensor
 
-from reit_audit.attacks.ball import Ball
-from reit_audit.target import Target
+from reit_audit.attacks.ball import Ball, per_image
+from reit_audit.target import Target, margin
 
 TARGETED_DLR_CLASSES = 4  # the targeted difference-of-logits ratio needs this many
 SIGN_ATTACKS = ("FGSM", "MIFGSM", "PGD", "EOTPGD")  # they follow the sign of a gradient
-STOPS_BY_LUCK = "takes one lucky miss for success and stops"
+CW_WEIGHTS = (0.1, 1.0, 10.0, 100.0, 1000.0)
+INSIDE = 1 / 512  # a pixel at exactly 0 or 1 is at infinity in CW's variables, and cannot move
 
 
 def arguments_for(
@@ -44,3 +49,60 @@ def call_quietly(attack: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tenso
 def drawn_seed() -> int:
     """For a class that seeds itself, and would otherwise use 0 or the clock."""
     return int(torch.randint(2**31, ()))
+
+
+def sign_attack(
+    stock: str, target: Target, x: Tensor, y: Tensor, ball: Ball, **arguments: Any
+) -> Tensor:
+    if ball.norm == "Linf":
+        return as_published(stock, target, x, y, ball, **arguments)
+    arguments.pop("eps", None)
+    arguments.setdefault("alpha", ball.eps)  # FGSM takes one whole step
+    start = ball.random_point(x) if stock in ("PGD", "EOTPGD") else x
+    return _ascend_in_l2(target, x, y, ball, start, **arguments)
+
+
+def _ascend_in_l2(
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    ball: Ball,
+    point: Tensor,
+    alpha: float,
+    steps: int = 1,
+    eot_iter: int = 1,
+    decay: float = 0.0,
+) -> Tensor:
+    """torchattacks has these for L∞ only. Here the unit gradient takes the place of its sign."""
+    heading = torch.zeros_like(x)
+    for _ in range(steps):
+        point, gradient = point.detach().requires_grad_(), torch.zeros_like(x)
+        for _ in range(eot_iter):
+            gradient += torch.autograd.grad(F.cross_entropy(target(point), y), point)[0]
+        size = gradient.abs().mean((1, 2, 3)).clamp(min=torch.finfo(x.dtype).tiny)
+        heading = decay * heading + gradient / per_image(size)
+        point = ball.project(point.detach() + alpha * ball.steepest(heading), x)
+    return point
+
+
+class _MarginCW(torchattacks.CW):
+    def f(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """torchattacks' own loss is wrong where the top logits are negative."""
+        return margin(outputs, labels).clamp(min=-self.kappa)
+
+
+def cw(
+    target: Target, x: Tensor, y: Tensor, ball: Ball, c: float | None, **arguments: Any
+) -> Tensor:
+    """With a weight `c`, as published. Without, the images that are left get ever larger ones."""
+    if c is not None:
+        return as_published("CW", target, x, y, ball, c=c, **arguments)
+    found, (rows,) = x.clone(), (target.score(x, y, 1)[0] > 0).nonzero(as_tuple=True)
+    for weight in CW_WEIGHTS:
+        if len(rows) == 0:
+            break
+        start = x[rows].clamp(INSIDE, 1 - INSIDE)
+        images = call_quietly(_MarginCW(target, c=weight, **arguments), start, y[rows])
+        moved = (images != start).flatten(1).any(1)  # it hands back the start if it fails
+        found[rows[moved]], rows = images[moved], rows[~moved]
+    return found

@@ -1,23 +1,14 @@
 """How attacks are declared and found."""
 
 import ast
-from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
-import torch
-import torchattacks
-from torch import nn
 
 import reit_audit
-from reit_audit import Attack
-from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import ATTACKS, resolve_settings
-from reit_audit.target import Target
 from reit_study.settings.fields import Settings
-
-EPS = 0.05
 
 
 def imports_of(file):
@@ -34,41 +25,13 @@ def test_the_audit_has_no_import_cycle():
     files = [file for file in root.glob("reit_audit/**/*.py") if file.stem != "__init__"]
     modules = {".".join(file.relative_to(root).with_suffix("").parts): file for file in files}
     graph = {module: modules.keys() & set(imports_of(file)) for module, file in modules.items()}
-    catalog = "reit_audit.attacks.catalog"  # it imports every file beside it
-    graph[catalog] |= {m for m in modules if m.startswith("reit_audit.attacks.")} - {catalog}
     order = list(TopologicalSorter(graph).static_order())  # raises CycleError, naming the cycle
-    assert order.index(catalog) < order.index("reit_audit.evaluation")
+    assert order.index("reit_audit.attacks.catalog") < order.index("reit_audit.evaluation")
 
 
 def test_a_studys_default_budgets_are_the_attacks_own():
     for name, budget in Settings().attack_settings().items():
         assert budget.items() <= ATTACKS[name].defaults.items()
-
-
-@pytest.fixture
-def run():
-    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 4)).requires_grad_(False)
-    x = torch.rand(6, 3, 4, 4)
-    y, target = model(x).argmax(1), Target(model, 8, x)
-
-    def run(attack, **settings):
-        torch.manual_seed(0)
-        if isinstance(attack, Attack):
-            found = attack.run(target, x, y, Ball(EPS), settings)
-        else:
-            found = attack(target, x, y)
-        assert not torch.equal(found, x)
-        return found
-
-    return run
-
-
-@pytest.mark.parametrize(
-    "attack", [Attack("BIM", stock="BIM"), replace(ATTACKS["pgd"], stock="BIM")]
-)
-def test_an_attack_may_name_any_class_of_torchattacks(run, attack):
-    expected = run(lambda target, x, y: torchattacks.BIM(target, EPS, EPS / 4, 3)(x, y))
-    assert torch.equal(run(attack, alpha=None, steps=3), expected)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,8 @@ from torch import nn
 
 from reit_audit import evaluate
 from reit_audit.attacks import probes
-from reit_audit.attacks.apgd import apgd
+from reit_audit.attacks.apgd import apgd, cross_entropy, dlr, mean_over_draws
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.searches import cross_entropy, dlr, mean_over_draws
 from reit_audit.target import Target
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
@@ -23,6 +22,11 @@ def bumpy():
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 30), nn.Tanh(), nn.Linear(30, 5))
     model[1].weight.data *= 20
     return model.requires_grad_(False)
+
+
+def probed_by(target, x, y, ball, n_queries):
+    (search,) = probes.wide_probes(target, ball, n_queries, probes.PROBE_WIDTH, in_ball=False)
+    return search.find(x, y, x)[0]
 
 
 class Noisy(nn.Module):
@@ -66,7 +70,7 @@ def test_neither_search_reads_from_the_device(ball):
     target.random, target.finite = True, target.finite.to("meta")
     x, y = x.to("meta"), torch.zeros(5, dtype=torch.long, device="meta")
     climbed = apgd(partial(mean_over_draws, target, y, dlr, 2), x, ball, 3).highest_loss
-    probed = probes.wide_probes(target, x, y, ball.eps, 80, norm=ball.norm)
+    probed = probed_by(target, x, y, ball, 80)
     assert climbed.shape == probed.shape == x.shape
     assert target.spent.backward == 5 * 2 * 4
     assert target.spent.forward - target.spent.backward > 5 * 60
@@ -95,7 +99,7 @@ def test_probes_reach_the_worst_case_of_a_smooth_model_at_224_px(norm):
     ball = Ball(0.02) if norm == "Linf" else Ball(3.0, "L2")
     target = Target(model, 8, x)
     target.spent.forward = 0
-    found = probes.wide_probes(target, x, y, ball.eps, 500, norm=norm)
+    found = probed_by(target, x, y, ball, 500)
     most = ball.eps * model.weight.norm(1 if norm == "Linf" else 2)
     assert model.lead(x) - model.lead(found) > 0.85 * most
     assert target.spent.forward <= 500
