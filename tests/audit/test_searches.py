@@ -127,7 +127,8 @@ def test_each_query_attacker_keeps_to_its_budget_and_says_what_it_spent(ball, in
     reported = whole["queries"] + whole["selection"] + whole["scoring"] + 7  # the clean image
     assert len(asked) == for_looking + reported + 2  # two passes look for flat scores
     assert 0 <= asked.min() <= asked.max() <= 1
-    assert ball.holds(asked[for_looking:] - x).all() == in_ball
+    attacking = asked[for_looking:-100]  # the last passes examine the model again
+    assert ball.holds(attacking - x).all() == in_ball
 
 
 def test_the_farthest_point_in_l2_spends_what_clipping_leaves():
