@@ -25,7 +25,7 @@ _LATEX = latexencode.UnicodeToLatexEncoder(
 )
 _FLOAT = r"""% Needs \usepackage{booktabs,graphicx}.
 \begin{table}\centering\small
-\caption{CAPTION}
+\caption{CAPTION}\label{tab:LABEL}
 \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
 TABULAR}
 \end{table}
@@ -37,11 +37,12 @@ def latex_text(text: str) -> str:
     return _LATEX.unicode_to_latex(one_line(text))
 
 
-def latex_table(cells: pd.DataFrame, caption: str) -> str:
+def latex_table(cells: pd.DataFrame, caption: str, name: str) -> str:
     """A table of text as a float, which shrinks to the line's width if it must."""
     tabular = cells.map(latex_text).rename(columns=latex_text).style.hide().to_latex(hrules=True)
-    before, _, after = _FLOAT.partition("TABULAR")
-    return before.replace("CAPTION", latex_text(caption)) + tabular.strip() + after
+    label = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
+    parts = {"CAPTION": latex_text(caption), "LABEL": label, "TABULAR": tabular.strip()}
+    return re.sub("|".join(parts), lambda word: parts[word[0]], _FLOAT)
 
 
 def markdown_text(text: str) -> str:

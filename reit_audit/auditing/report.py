@@ -118,16 +118,16 @@ class AuditReport:
         other is one HTML page that needs no other file and no network.
         """
         path = Path(path)
-        return Outputs(path.parent).write(path.name, self.content(path.suffix))
+        return Outputs(path.parent).write(path.name, self.content(path.name))
 
-    def content(self, suffix: str) -> bytes | str:
-        """What `save` writes for this suffix."""
-        match suffix.lower():
+    def content(self, name: str) -> bytes | str:
+        """What `save` writes into a file of this name."""
+        match Path(name).suffix.lower():
             case ".csv":
                 about = {key: csv_text(value) for key, value in self.about.items()}
                 return self.table.assign(**about).to_csv(float_format="%.8g", lineterminator="\n")
             case ".tex":
-                return self._latex()
+                return self._latex(Path(name).stem)
             case ".pdf":
                 return rendered(self.figure(), "pdf")
             case ".npz":
@@ -167,13 +167,13 @@ class AuditReport:
         ]
         return "\n\n".join(parts)
 
-    def _latex(self) -> str:
+    def _latex(self, name: str) -> str:
         cells = _cells(self._accuracies, ".1f").join(_cells(self._gains, "+.1f"))
         what = "Accuracy (%), and the defence's gain (points)" if self._gains else "Accuracy (%)"
         caption = f"{what}, with 95% intervals over images. {self.caption}"
         if not self.is_active:
             caption += f" {NO_DEFENCE}"
-        return latex_table(cells.reset_index(names="attack"), caption)
+        return latex_table(cells.reset_index(names="attack"), caption, name)
 
     def _images(self) -> bytes:
         if self.clean is None:

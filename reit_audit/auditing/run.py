@@ -19,13 +19,13 @@ from reit_audit.auditing.duration import announce, pace_of
 from reit_audit.auditing.queries import query_curve
 from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport, radius
 from reit_audit.callables import as_module
+from reit_audit.checks import check_layout
 from reit_audit.combining import worst_case
 from reit_audit.defences import PixelNoise, disagreement, error_rate, match_strength
 from reit_audit.evaluation import PROBE_IMAGES, EvaluationWarning, evaluate
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
-from reit_audit.suitability import check_layout
 from reit_audit.target import Target
 from reit_core.runtime.deadline import deadline_in
 from reit_core.runtime.devices import frozen, ordinary_torch

@@ -75,7 +75,7 @@ def audit_command(args: Namespace) -> None:
         print(f"{report}\n")
         if not args.keep_images and outputs.owns(IMAGES):  # they may be another audit's
             outputs.clear(IMAGES)
-        page, *_ = [outputs.write(name, report.content(Path(name).suffix)) for name in files]
+        page, *_ = [outputs.write(name, report.content(name)) for name in files]
         print(f"The page is {page}, with {listed(files[1:])} beside it.")
 
 

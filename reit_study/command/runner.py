@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from reit_core.runtime.deadline import OutOfTime
 from reit_core.runtime.files import read_json
 from reit_core.runtime.outputs import Outputs
@@ -19,11 +21,14 @@ from reit_study.command.notebooks import newer_script, read_notebook
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.resources import notebook_file
+from reit_study.settings.profiles import profile_settings
 from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
 
 TIMED = "cost"  # the notebook that needs the machine to itself
 LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")
 _HOW_IT_RUNS = Run.model_fields.keys() - {"records"}  # these change no result
+# A CPU takes about as long for an image in any batch, and would take long to time a large one.
+_SMALL_BATCHES = {"batch_size": 8, "eval_batch_size": 8, "validation_images": 8}
 _WRITING_PAGES = threading.Lock()
 
 
@@ -107,24 +112,29 @@ def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
     """Print how long each notebook should take from nothing. A shared result counts once."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("--dry-run times one device. Run it without torchrun.")
+    settings = {key: value for key, value in parameters.items() if key not in Run.model_fields}
+    device = "one device"
+    if profile_settings(**settings).device.startswith("cuda") and not torch.cuda.is_available():
+        say("There is no GPU here, so the stages are timed on the CPU, in small batches.")
+        parameters, device = _SMALL_BATCHES | parameters | {"device": "cpu"}, "this CPU"
     seen: dict[str, float] = {}
-    lines = [f"{'':<12}{'training':>12}{'attacks':>12}{'other':>12}"]
+    lines = [f"{'':<12}{'trainings':>20}{'attacks':>20}{'other':>20}"]
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
         for path in _notebooks(names):
             notice(f"timing {path.stem} ...")
             execute(path, parameters | {"out": folder, "dry_run": True}, None)
-            stages = {"train": 0.0, "attack": 0.0, "measure": 0.0}
+            stages: dict[str, list[float]] = {"train": [], "attack": [], "measure": []}
             for key in read_json(results / f"{path.stem}.json", "study")["records"].values():
                 record = read_json(results / "records" / f"{key}.json", "record")
                 if key not in seen:
-                    stages[record["request"]["kind"]] += record["seconds"]
+                    stages[record["request"]["kind"]].append(record["seconds"])
                     seen[key] = record["seconds"]
-            times = "".join(f"{_duration(seconds):>12}" for seconds in stages.values())
-            lines.append(f"{path.stem:<12}{times}")
+            cells = (f"{len(each)} in {_duration(sum(each))}" for each in stages.values())
+            lines.append(f"{path.stem:<12}{''.join(f'{cell:>20}' for cell in cells)}")
     print(*lines, sep="\n")
     print(
-        f"Expected total: {_duration(sum(seen.values()))} on one device, if attacks that stop "
+        f"Expected total: {_duration(sum(seen.values()))} on {device}, if attacks that stop "
         "early run on for half of the images."
     )
 

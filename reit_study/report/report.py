@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import matplotlib.pyplot as plt
 from IPython.display import HTML, Image, display
@@ -73,7 +74,7 @@ class Report:
         table = Table(list(rows), f"{caption} {_sentence(context)}", formats or {})
         self.write(f"tables/{name}.csv", table.csv(context))
         self.write(f"tables/{name}.md", table.markdown())
-        self.write(f"tables/{name}.tex", table.latex())
+        self.write(f"tables/{name}.tex", table.latex(name))
         self._add(table.html())
         self.blocks.append(files_line(f"tables/{name}", "csv", "tex", "md"))
 
@@ -121,6 +122,7 @@ class Report:
         image = Image(picture, width=width, metadata={"alt": caption})  # Colab's Image has no alt=
         source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
         tag = f'<img alt="{html.escape(caption)}" src="{source}">'
+        tag = f'<a href="figures/{quote(name)}.png">{tag}</a>'  # a tap opens it at full size
         below = f'<p class="caption"><small>{html.escape(caption)}</small></p>'
         return [image, HTML(below)], [tag, below, files_line(f"figures/{name}", "pdf", "png")]
 

@@ -61,8 +61,8 @@ class Table:
         lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
         return "\n".join([*lines, "", markdown_text(self.caption), ""])
 
-    def latex(self) -> str:
-        return latex_table(self.frame(), self.caption)
+    def latex(self, name: str = "table") -> str:
+        return latex_table(self.frame(), self.caption, name)
 
     def html(self) -> str:
         table = self.frame().map(one_line).to_html(index=False, border=0, justify="left")

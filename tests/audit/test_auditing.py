@@ -92,11 +92,12 @@ def test_the_tables_and_the_figure_name_the_models_the_data_and_the_bound(report
     latex = report.save(tmp_path / "a.tex").read_text("ascii")
     assert r"my\_\$1. Baseline: Sequential. Data: grey 100\%, 200 images" in latex
     assert "= 0.03 in L" in latex
+    assert r"\label{tab:a}" in latex
     assert f"white-box & {report.table.loc['adaptive', 'baseline']:.1f} " in latex
     assert "grey 100%" in report.figure().get_supxlabel().replace("\n", " ")
     pdf = report.save(tmp_path / "a.pdf").read_bytes()
     assert pdf.startswith(b"%PDF")
-    assert pdf == report.content(".pdf")
+    assert pdf == report.content("b.pdf")
 
 
 def test_the_saved_images_are_those_that_were_scored(report, tmp_path):
@@ -145,6 +146,16 @@ def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
     truth = worst_case_of(PLAIN, IMAGES, LABELS)
     assert 100 * np.mean(found.results["defended"]["adaptive"].turns[0]["left"]) > truth + 10
     assert found.table.loc["adaptive", "defended"] == pytest.approx(truth)
+
+
+def test_the_label_only_attacker_gets_a_row_and_a_line_on_request():
+    x, y = IMAGES[:40], LABELS[:40]
+    found = audit(PLAIN, x, y, label_only=True, keep_images=True, **TINY | {"queries": 100})
+    accuracies = found.table["defended"]
+    assert worst_case_of(PLAIN, x, y) - 1e-3 <= accuracies["label_adaptive"] < accuracies["clean"]
+    assert found.results["defended"]["label_adaptive"].settings["n_queries"] == 100
+    assert "(`label_adaptive`)" in found.answer
+    assert "Adaptive label-only" in found.content("a.tex")
 
 
 def test_a_baseline_without_gradients_is_audited_too():

@@ -122,6 +122,18 @@ def test_only_the_shipped_deit_study_is_drawn_and_not_computed(line, computes, c
     assert ("add --fresh" in error) != computes
 
 
+def test_a_dry_run_of_the_paper_falls_back_to_the_cpu(cli, monkeypatch):
+    def execute(path, parameters, save):
+        asked.update(parameters)
+        raise ChildProcessError
+
+    asked = {}
+    monkeypatch.setattr(runner, "execute", execute)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "no GPU here" in cli("reproduce --profile paper --dry-run --set batch_size=4")[2]
+    assert (asked["device"], asked["batch_size"], asked["eval_batch_size"]) == ("cpu", "4", 8)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
