@@ -151,7 +151,7 @@ def test_a_dry_run_of_the_paper_falls_back_to_the_cpu(cli, monkeypatch):
         ("reproduce --data . --out results", "inside the data folder"),
         ("train", "--method"),
         ("train --method riet", "Did you mean 'reit'"),
-        ("train --method mine.py:idea", "no file mine.py"),
+        ("train --method mine.py:idea", "There is no file"),
         ("train --method reit --set backbone=vit_mikro", "Unknown backbone"),
         ("train --method reit --set backbone=resnet18", "resnet18"),
         ("train --method reit --profile paper --set device=cpu dataset=imagenet", "--data DIR"),

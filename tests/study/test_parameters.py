@@ -4,6 +4,7 @@ import json
 
 import jupytext
 import pytest
+from helpers import digits_model
 from IPython.core.interactiveshell import InteractiveShell
 from papermill.translators import PythonTranslator
 from studies import statuses_of
@@ -11,6 +12,7 @@ from traitlets.config import Config
 
 import reit_study
 from reit_core import entangle
+from reit_core.method.entangle import token_settings
 from reit_study import open_study, profile_settings
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.profiles import ALL_NOTEBOOKS
@@ -177,9 +179,9 @@ def test_cells_that_leave_no_history_are_still_read(shell):
 
 
 def test_the_studys_tokens_default_to_the_librarys():
-    defaults = dict(entangle.__kwdefaults__)
-    del defaults["seed"]
-    assert profile_settings("paper").tokens() == defaults
+    ours, librarys = digits_model(False), digits_model(False)
+    entangle(ours, **profile_settings("paper").tokens())
+    assert token_settings(ours) == token_settings(entangle(librarys))
 
 
 @pytest.mark.parametrize(

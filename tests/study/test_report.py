@@ -140,7 +140,9 @@ def test_a_trace_hands_in_the_image_that_stock_square_does(trained, digits):
     attack = Square(Target(model, len(x), x), eps=0.125, n_queries=60)
     with seeded("trace"):
         attack.init_hyperparam(x)
-        expected = attack.attack_single_run(x, y)[1]
+        found = attack.attack_single_run(x, y)[1]
+    is_broken = model(found).argmax(1) != y
+    expected = torch.where(is_broken.view(-1, 1, 1, 1), found, x)
     assert torch.equal(torch.stack([trace.result(row) for row in range(len(x))]), expected)
     assert 0 < sum(trace.stop(row) is None for row in range(len(x))) < len(x)
 
