@@ -1,7 +1,7 @@
 """When a stored result may be reused: only if its identity agrees with the present one.
 
-Beside the request, an identity holds the data, the weights and the content of all code that was
-not installed from a release. It makes no attempt to tell a harmless edit from a harmful one. Our
+Beside the request, an identity holds the data, the weights and the content of the user's code
+and of any edit of ours. It makes no attempt to tell a harmless edit from a harmful one. Our
 released code counts by its revision numbers, and a seeded probe of the model can only refuse.
 """
 

@@ -5,15 +5,14 @@ counts by its name alone, and so does this project, whose edits identity.py adds
 """
 
 import dis
+import hashlib
 import inspect
-import json
 import random
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property, partial
-from importlib import metadata
+from functools import cache, partial
 from itertools import takewhile
 from numbers import Number
 from pathlib import Path
@@ -59,7 +58,8 @@ class Reach:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):
-            return self._namespace(value.__name__, vars(value))
+            members = [(key, each) for key, each in vars(value).items() if not _is_pythons(key)]
+            return members if self._is_the_users(value.__name__, vars(value)) else [value.__name__]
         if isinstance(value, nn.Module):
             return self._network(value)
         if hasattr(type(value), "__fingerprint__"):
@@ -111,11 +111,6 @@ class Reach:
             elif is_users(kind):
                 yield base.__name__
 
-    def _namespace(self, name: str, variables: Mapping[str, Any]) -> Iterable[Any]:
-        if not self._is_the_users(name, variables):
-            return [name]
-        return [(key, value) for key, value in variables.items() if not _is_pythons(key)]
-
     def _network(self, module: Any) -> Iterator[Any]:
         held = vars(module)
         yield type(module), held.get("training"), getattr(module, "code", None)  # if it is traced
@@ -133,8 +128,6 @@ class Reach:
         package = module.partition(".")[0]
         if package in PACKAGES:
             self.packages.add(package)
-        elif package in _installed_from_source():
-            self.files[Path(package)] = _installed_from_source()[package]
         if _is_installed(package):
             return False
         if package != "__main__" and (file := variables.get("__file__")):
@@ -169,10 +162,8 @@ def _contents(value: Any) -> Iterable[Any]:
     """What pickle would store of an object."""
     if isinstance(value, Tensor):
         return [digest(value.dequantize() if value.is_quantized else value.to_dense())]
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return str(value.dtype), value.shape, value.tobytes()
     if isinstance(value, bytes):
-        return [digest(torch.from_numpy(np.frombuffer(value, np.uint8).copy()))]
+        return [hashlib.sha256(value).hexdigest()]
     if isinstance(value, torch.device):  # a result may move between processors
         return []
     if isinstance(value, set | frozenset):
@@ -181,8 +172,6 @@ def _contents(value: Any) -> Iterable[Any]:
         return value.items() if isinstance(value, dict) else value
     if isinstance(value, property):
         return value.fget, value.fset
-    if isinstance(value, cached_property):
-        return [value.func]
     if hasattr(type(value), "__get__") and hasattr(value, "__wrapped__"):  # as staticmethod is
         return type(value), value.__wrapped__
     if inspect.ismethod(value):
@@ -234,21 +223,6 @@ def _is_installed(package: str) -> bool:
     is_standard = place.is_relative_to(sysconfig.get_path("stdlib"))
     is_library = is_standard or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
     return is_library and package != "__main__"
-
-
-@cache
-def _installed_from_source() -> dict[str, str]:
-    """A digest of each package that pip copied from a folder or a repository, and no release."""
-    found: dict[str, str] = {}
-    for package in metadata.distributions():
-        origin = json.loads(package.read_text("direct_url.json") or "{}")
-        if {"dir_info", "vcs_info"} & origin.keys() and "conda" not in str(
-            package.read_text("INSTALLER")
-        ):
-            files = [file for file in package.files or () if file.suffix == ".py" and file.hash]
-            content = digest([file.hash.value for file in files if file.hash])
-            found |= {file.parts[0].removesuffix(".py"): content for file in files}
-    return found
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -76,6 +76,8 @@ class Base:
     def fixed(): return 33
 class Part(Base):
     SHARE = 34
+    @functools.cached_property
+    def late(self): return 35
 @functools.cache
 def cached(): return 41
 @torch.no_grad()
@@ -108,7 +110,7 @@ def defined(folder, text, name="idea", run_name="__main__"):
         ("0.5", "0.6", True),
         ('"first": 3', '"first": 2', True),
         ("reverse=", "key=", True),
-        *((str(number), "99", True) for number in (21, 31, 32, 33, 34, 41)),
+        *((str(number), "99", True) for number in (21, 31, 32, 33, 34, 35, 41)),
     ],
 )
 def test_a_function_of_a_script_counts_with_all_that_it_reaches(old, new, counts, tmp_path):
