@@ -23,14 +23,17 @@
 #
 # This notebook runs *adaptive* attacks, which are designed for a random model, on the same models.
 # That is the standard test of a random defence (Athalye et al., 2018; Tramèr et al., 2020).
+#
+# With unchanged settings, it plots our shipped results on the paper's model and computes nothing.
+# Set `profile = "cpu"` for a fuller audit of a small model, `profile = "quick"` to compute on
+# bundled digits in a minute or two, or `recompute = True` to repeat our run.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
-# With unchanged settings, this plots the shipped results and computes nothing. Any change
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "cpu"  # quick, cpu, pretrained, deit or paper
+
+profile = "deit"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -138,13 +141,15 @@ stock = {
 # What matters is the size of the attacker's change compared with the noise (Qin et al., 2021).
 # Averaging n answers improves that ratio by √n, and a change that is n times as large improves it
 # by n. So the wide probes change an image by more than ε while they explore, though the image that
-# they hand in is within ε. A defender might notice such queries, so we also run the attack with
-# every query within ε.
+# they hand in is within ε. A defender might notice such queries, so a full audit (the setting
+# `full_audit`) also runs the attack with every query within ε.
 
 # %%
 queried = on_every_model("query_adaptive", settings.query_audit_images)
-in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
-others = {"in_ball": in_ball["query_adaptive"]}
+others = {}
+if full:
+    in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
+    others["in_ball"] = in_ball["query_adaptive"]
 
 # %% [markdown]
 # ## The adaptive white-box attack (`adaptive`)
@@ -230,9 +235,9 @@ titles = NAMES | {
     "in_ball": f"{NAMES['query_adaptive']} with every query within ε",
     "transfer": "transfer from an independent model",
 }
-means = {"adaptive": "weights", "query_adaptive": "queries", "in_ball": "queries inside the ε ball"}
+means = {"adaptive": "weights", "query_adaptive": "queries"}
 if full:
-    means["transfer"] = "a model of their own"
+    means |= {"in_ball": "queries inside the ε ball", "transfer": "a model of their own"}
 rows = []
 for method, attack in product(rivals, means):
     sides = runs[attack][method], runs[attack]["vanilla"]

@@ -23,15 +23,17 @@
 #
 # The paper's Table S1 compares ReiT with **vanilla**, the same training without the token. This
 # notebook trains both alike, and attacks them as the paper does.
+#
+# With unchanged settings, it plots our shipped results on the paper's model and computes nothing.
+# Set `profile = "cpu"` for the results on a small model, `profile = "quick"` to compute on bundled
+# digits in a minute or two, or `recompute = True` to repeat our run.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
-profile = "cpu"  # quick, cpu, pretrained, deit or paper
+profile = "deit"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
 recompute = False  # compute even where the shipped records match
@@ -62,8 +64,7 @@ import pandas as pd
 import seaborn as sns
 import torch
 
-from reit_audit import evaluate
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit import ATTACKS, evaluate
 from reit_study import (
     Gains,
     example,
@@ -80,8 +81,8 @@ from reit_study.report.square_curve import SquareCurve
 # ## The recipe
 #
 # In each step of adversarial training, the model first attacks its own batch, and then learns from
-# the attacked images. A profile smaller than `paper` cuts the model and the attack to fit a CPU.
-# Read every number below with that in mind.
+# the attacked images. The `paper` profile follows the paper's recipe. The others use a cheaper
+# training, so that a CPU can finish them.
 
 # %%
 ours, papers = wording.recipe(settings), wording.recipe(profile_settings("paper"))
@@ -89,7 +90,7 @@ report.table(
     "table_s1_recipe",
     [{"ingredient": name, "here": ours[name], "the paper": papers[name]} for name in ours],
     "How the models of this run were trained, beside the paper's recipe for CIFAR-10. Table S1 "
-    "does not name its trainer, and PGD-10 is that of the authors' example.",
+    "does not name its trainer, so we take PGD-10 from the authors' example command.",
 )
 
 # %% [markdown]
@@ -132,48 +133,27 @@ report.figure(
     "table_s1_training",
     figure,
     "Adversarial training, with a line for each method and seed. Accuracies are on the validation "
-    "split. The loss may rise early on, while the attack grows to its full size.",
+    "split, and ReiT is validated with one random token and no search.",
     trainer=settings.trainer,
     images=f"up to {settings.validation_images:,} for validation",
 )
 
 # %% [markdown]
-# ## What an attack does
-#
-# PGD (projected gradient descent) nudges every pixel in the direction that raises the loss, and
-# keeps it within ε of where it began. A random model has another gradient for every draw of its
-# tokens, so EoT (expectation over transformation) averages a few. Here it is on the first test
-# images. Under each stands the answer that the model gives most often in 50 draws.
-
-# %%
-pictured = "reit" if "reit" in labels else next(iter(labels))
-with example(study, {labels[pictured]: models[pictured][0]}) as shown, torch.no_grad():
-    model = shown.models[labels[pictured]]
-    clean, truth = shown.images[: pictures.SHOWN], shown.labels[: pictures.SHOWN]
-    options = {"eps": shown.eps, "keep_images": True, "compile": False, "progress": False}
-    result = evaluate(model, clean, truth, attacks="eot_pgd20", **options)["eot_pgd20"]
-    attacked = result.adversarial.to(clean)
-    votes = [torch.stack([model(x).argmax(1) for _ in range(50)]) for x in (clean, attacked)]
-
-report.figure(
-    "table_s1_images",
-    pictures.attacked_images(clean, attacked, truth, votes, shown.classes),
-    f"The first test images before and after EoT PGD-20 at {wording.radius(shown.eps)}, with the "
-    f"true class above and the usual answer of {labels[pictured]} below.",
-    **shown.about,
-)
-
-# %% [markdown]
 # ## The four attacks
 #
-# | attack | sees | does |
-# |---|---|---|
-# | EoT PGD-10, -20 | the weights | 10 or 20 steps as above, each on two draws |
-# | OnePixel | the outputs | evolves the place and colour of one pixel, which may change freely |
-# | Square | the outputs | repaints random squares within ε, and keeps those that seem to help |
+# A *white-box* attack has the model's weights, and a *black-box* attack sees only its outputs.
 #
-# Each has the supplement's settings and torchattacks' algorithm. The images that it hands in are
-# then scored on fresh draws of the tokens, which it has never seen.
+# | attack | kind | what it does |
+# |---|---|---|
+# | EoT PGD-10, -20 | white-box | takes 10 or 20 steps up the loss, and keeps each pixel within ε |
+# | OnePixel | black-box | searches for the place and colour of one pixel, with no bound |
+# | Square | black-box | repaints random squares within ε, and keeps those that seem to help |
+#
+# PGD is projected gradient descent. A random model has another gradient for every draw of its
+# tokens, so EoT (expectation over transformation) averages two of them in each step.
+#
+# Each attack has the supplement's settings and torchattacks' algorithm. The images that it returns
+# are scored on fresh draws of the tokens, which the attack has never seen.
 
 # %%
 counts = {
@@ -189,26 +169,63 @@ results = {
     for method in labels
 }
 
+# %% [markdown] tags=["optional"]
+# Here is what EoT PGD-20 does to the first test images. Under each is the answer that the model
+# gives most often in 50 draws.
+
+# %%
+pictured = "reit" if "reit" in labels else next(iter(labels))
+if models[pictured][0].path:  # this needs the weights and the images, which records do not hold
+    with example(study, {labels[pictured]: models[pictured][0]}) as shown, torch.no_grad():
+        model = shown.models[labels[pictured]]
+        clean, truth = shown.images[: pictures.SHOWN], shown.labels[: pictures.SHOWN]
+        options = {"eps": shown.eps, "keep_images": True, "compile": False, "progress": False}
+        result = evaluate(model, clean, truth, attacks="eot_pgd20", **options)["eot_pgd20"]
+        attacked = result.adversarial.to(clean)
+        votes = [torch.stack([model(x).argmax(1) for _ in range(50)]) for x in (clean, attacked)]
+
+    report.figure(
+        "table_s1_images",
+        pictures.attacked_images(clean, attacked, truth, votes, shown.classes),
+        f"The first test images before and after EoT PGD-20 at {wording.radius(shown.eps)}, with "
+        f"the true class above and the usual answer of {labels[pictured]} below.",
+        **shown.about,
+    )
+
 # %% [markdown]
 # ## Table S1
 #
-# *Measured* is the mean accuracy over draws, which is what the paper's single draw estimates.
-# *Persistent* is the share of images that are right on every draw: what is left against an
-# attacker who may simply send an image again.
+# Our accuracies are means over the draws of the tokens, which is what the paper's single draw
+# estimates.
 
 # %%
 paper = reported("table_s1")["accuracy"] if study.has_reported else {}
 about_reported = " Reported is the paper's pretrained DeiT-T on CIFAR-10." if paper else ""
 gains = Gains(results, labels, study.classes, paper, study.is_the_papers)
 
-moved = pd.Series(run.distance for method in labels for run in results["onepixel", method]).mean()
+in_brackets = ", with the paper's numbers for DeiT-T on CIFAR-10 in brackets" if paper else ""
+differences = [f"{name}: {ours[name]}" for name in ours if ours[name] != papers[name]]
+recipe = f"differs from the paper's ({'; '.join(differences)})" if differences else "is the paper's"
 report.table(
     "table_s1",
+    gains.rows_by_method(),
+    f"Measured accuracy in percent at {wording.radius(settings.eps)}{in_brackets}. It is the mean "
+    f"of {wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, and "
+    f"Square has {settings.queries:,} queries. Our recipe {recipe}, and we choose the epoch on a "
+    "validation split. OnePixel and Square can overstate the accuracy of a random model.",
+)
+
+# %% [markdown]
+# The next table has the same accuracies with their intervals. *Persistent* accuracy is the share of
+# images that are right on every draw. It is what is left if an attacker may send an image again.
+
+# %%
+moved = pd.Series(run.distance for method in labels for run in results["onepixel", method]).mean()
+report.table(
+    "table_s1_accuracies",
     gains.accuracy_rows(),
-    f"Accuracy in percent under the paper's attacks at {wording.radius(settings.eps)}, averaged "
-    f"over {wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, "
-    f"with a 95% interval over images. Square has {settings.queries:,} queries. OnePixel is not "
-    f"bound by ε: it moved the images by {moved:.2f} in L2 on average.{about_reported}",
+    "Accuracy in percent, with a 95% interval over images. OnePixel is not bound by ε: it moved "
+    f"the images by {moved:.2f} in L2 on average.{about_reported}",
     {"reported": ".2f"},
     trainer=settings.trainer,
 )
@@ -216,8 +233,8 @@ report.table(
 # %% [markdown]
 # ## Is the gain there?
 #
-# The claim is about differences. Both models meet the same images, so their difference is known
-# far better than either accuracy. The rule for a verdict comes before the numbers.
+# The paper's claim is about differences. Both models meet the same images, so their difference is
+# known more precisely than either accuracy. The rule for a verdict does not depend on the results.
 
 # %%
 if not gains.rivals:
@@ -236,21 +253,20 @@ else:
 # %%
 for (attack, method), verdict in gains.verdicts.items():
     if attack != "clean":
-        claim = f"{labels[method]} gains under stock {ATTACKS[attack].label}, on this model"
+        claim = f"{labels[method]} gains under stock {ATTACKS[attack].label}"
         report.verdict(claim, verdict.word, verdict.evidence)
 
-# %% [markdown]
-# ## As the authors' code runs it
+# %% [markdown] tags=["optional"]
+# ## The released code's inference
 #
-# The code behind Table S1 was not released. The code that was released adds the token $r$ itself
-# at inference, where training adds the term $R(X, r)$. And it is our hypothesis that Table S1's
-# Square had far fewer than its stated 5,000 queries. We attack the first seed's weights both ways.
+# The supplement adds the term $R(X, r)$ to each layer. At inference, the authors' released code
+# adds the token $r$ itself. We do not know which of the two made Table S1, because the code behind
+# that table was not released. So we attack the first seed's weights both ways. Square has 100
+# queries here, for a reason that the next section gives.
 
 # %%
-follows_the_code = settings.released_code_images and {"vanilla", "reit"} <= labels.keys()
-if not follows_the_code:
-    report.note("This run leaves that out. It needs released_code_images, vanilla and ReiT.")
-else:
+has_further_rows = settings.released_code_images and {"vanilla", "reit"} <= labels.keys()
+if has_further_rows:
     variants = {
         "vanilla": models["vanilla"][0],
         "reit": models["reit"][0],
@@ -288,15 +304,18 @@ else:
         {"measured": "+.2f", "reported": "+.2f"},
     )
 
-# %% [markdown]
-# ## How many queries fit the paper's numbers?
+# %% [markdown] tags=["optional"]
+# ## How many queries did the paper's Square have?
 #
-# With enough queries, Square usually brings a fixed model down to about where PGD does. The paper's
-# vanilla model keeps far more than that. Our models need not be as accurate as the paper's, so we
-# compare this lead of Square over PGD, and not the accuracies themselves.
+# With enough queries, Square usually brings a model without noise down to about where PGD does. The
+# paper's vanilla model is 23.6 points more accurate under Square than under PGD-20. Our hypothesis
+# is that its Square had far fewer than the stated 5,000 queries.
+#
+# To test that, we run Square with several budgets. We call a budget consistent with the paper if
+# the paper's gap between Square and PGD-20 lies inside the 95% interval of ours.
 
 # %%
-if follows_the_code:
+if has_further_rows:
     budgets = [budget for budget in (10, 100, 1000) if budget < settings.queries]
     by_budget = {}
     for method in ("vanilla", "reit"):
@@ -309,7 +328,7 @@ if follows_the_code:
         "Accuracy under stock Square by its budget of queries, on the first training seed. Each "
         "budget is a run of its own, and intervals are 95% over images."
     )
-    sizes, signed = f"{curve.images:,}", {"vanilla's_lead_over_PGD": "+.1f"}
+    sizes, signed = f"{curve.images:,}", {"vanilla's_gap_to_PGD-20": "+.1f"}
     report.figure("table_s1_queries", curve.figure(), caption, images=sizes)
     report.table("table_s1_queries", curve.rows(), caption, signed, images=sizes)
     report.note(curve.summary())
@@ -317,13 +336,13 @@ if follows_the_code:
 # %% [markdown]
 # ## Conclusion
 #
-# These attacks are *stock*: they run as published, and OnePixel and Square were published for
-# models that give one answer for one image. On a random model a gain under them may measure the
-# attack's confusion. The `audit` notebook shows how, and asks what is left of it.
+# These attacks are *stock*: they run as published. OnePixel and Square were published for models
+# that always give the same answer for the same image. On a random model, a gain under them may be
+# a failure of the attack. The `audit` notebook shows how they fail, and what is left of the gain.
 
 # %%
 for message in dict.fromkeys(text for runs in results.values() for text in runs[0].warnings):
     report.note(message)
 findings = [gains.summary(method) for method in gains.rivals] or ["There is nothing to compare."]
-report.answer(" ".join([*findings, "Gains are in points of accuracy."]))
+report.answer(" ".join(findings))
 study.finish()

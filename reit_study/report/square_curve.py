@@ -30,13 +30,13 @@ class SquareCurve:
         self.pgd = pgd.head(self.images)
         cut = {name: [run.head(self.images) for run in runs] for name, runs in results.items()}
         self.accuracies = {name: [accuracy(run) for run in runs] for name, runs in cut.items()}
-        self.leads = [paired_gain([run], [self.pgd]) for run in cut["vanilla"]]
+        self.gaps = [paired_gain([run], [self.pgd]) for run in cut["vanilla"]]
 
     def rows(self) -> list[dict[str, Any]]:
         return [
             {"queries": budget}
             | {METHOD_LABELS[name]: values[row] for name, values in self.accuracies.items()}
-            | {"vanilla's_lead_over_PGD": self.leads[row]}
+            | {"vanilla's_gap_to_PGD-20": self.gaps[row]}
             for row, budget in enumerate(self.budgets)
         ]
 
@@ -57,18 +57,22 @@ class SquareCurve:
         return figure
 
     def summary(self) -> str:
-        """Which budgets fit the paper's lead: those whose interval holds it."""
-        leads = dict(zip(self.budgets, self.leads, strict=True))
+        """Which budgets are consistent with the paper: those whose interval holds its gap."""
+        gaps = dict(zip(self.budgets, self.gaps, strict=True))
         most = self.budgets[-1]
-        text = f"At {most:,} queries, vanilla's lead over PGD-20 is {wording.points(leads[most])}."
+        text = (
+            f"With {most:,} queries, vanilla's gap between Square and PGD-20 is "
+            f"{wording.points(gaps[most])}."
+        )
         if not self.reported:
             return text
         papers = self.reported["square"]["vanilla"] - self.reported["eot_pgd20"]["vanilla"]
-        text += f" The paper's is {show(papers, '+.1f')}."
-        if fitting := [f"{n:,}" for n, lead in leads.items() if lead.low <= papers <= lead.high]:
-            return f"{text} On this model, that fits {wording.listed(fitting)} queries."
-        nearest = min(leads, key=lambda budget: abs(leads[budget].value - papers))
+        text += f" The paper's gap is {show(papers, '+.1f')}."
+        if consistent := [f"{n:,}" for n, gap in gaps.items() if gap.low <= papers <= gap.high]:
+            budgets = wording.listed(consistent)
+            return f"{text} On this model, that is consistent with {budgets} queries."
+        nearest = min(gaps, key=lambda budget: abs(gaps[budget].value - papers))
         return (
-            f"{text} On this model, none of these budgets fits that. The nearest is {nearest:,} "
-            f"queries, with {wording.points(leads[nearest])}."
+            f"{text} On this model, none of these budgets is consistent with that. The nearest is "
+            f"{nearest:,} queries, with {wording.points(gaps[nearest])}."
         )

@@ -86,7 +86,7 @@ class TestQuickProfile:
         assert (checks["relative_error"] <= checks["tolerance"]).all()
 
     def test_table_s1_has_learnt_and_the_attacks_bite(self, out):
-        rows = table(out, "table_s1", "method", "attack")
+        rows = table(out, "table_s1_accuracies", "method", "attack")
         for method in ("vanilla", "ReiT"):
             measured = rows.loc[method, "measured"]
             assert measured["clean"] > 90
@@ -94,6 +94,8 @@ class TestQuickProfile:
         assert rows["measured"]["vanilla", "Square"] < rows["measured"]["vanilla", "clean"] - 10
         assert rows["reported"]["ReiT", "Square"] == 79.69
         assert (rows["measured_low"] < rows["measured"]).all()
+        as_in_the_paper = table(out, "table_s1", "method")["Square"]
+        assert as_in_the_paper["ReiT"] == f"{rows['measured']['ReiT', 'Square']:.2f} (79.69)"
 
     def test_table_s1_has_the_released_codes_rows_and_squares_curve(self, out):
         rows = table(out, "table_s1_released", "method", "attack")["measured"]
@@ -119,14 +121,15 @@ class TestQuickProfile:
 
     def test_audit_undoes_stock_square(self, out):
         reit_column = table(out, "audit", "attack")["ReiT"]
-        assert reit_column["adaptive (worst case)"] < reit_column["Square"] - 10
+        assert reit_column["adaptive white-box attack"] < reit_column["Square"] - 10
         assert set(table(out, "audit_checks")["outcome"]) == {"passed"}
         assert reit_column["from an independent model"] < reit_column["clean"] - 5
         controls = table(out, "audit_controls", "control")
         assert len(controls) == 7
-        assert (controls["query-only"] < controls["clean"] - 10).all()
+        assert (controls["adaptive black-box"] < controls["clean"] - 10).all()
         by_queries = table(out, "audit_queries", "attack")["400_queries"]
-        assert by_queries["ReiT, wide probes"] < by_queries["ReiT, stock Square"] - 10
+        stock = by_queries["ReiT, stock Square"]
+        assert by_queries["ReiT, adaptive black-box attack"] < stock - 10
 
     def test_the_report_has_one_value_for_the_gain_under_square(self, out):
         first = table(out, "table_s1_gains", "attack")["measured"]
@@ -138,7 +141,7 @@ class TestQuickProfile:
     def test_ablations_and_backbones(self, out):
         ablations = table(out, "ablations")
         assert set(ablations["changes"]) == {"nothing", "training", "inference"}
-        assert ablations["query-only"].mean() < ablations["clean"].mean() - 10
+        assert ablations["adaptive black-box"].mean() < ablations["clean"].mean() - 10
         grid = table(out, "backbones")
         assert len(grid) == 16
         assert grid["clean"].mean() > 20
@@ -216,7 +219,7 @@ def test_a_page_that_cannot_be_rendered_hides_no_error_and_ends_no_run(
     tmp_path, monkeypatch, capsys
 ):
     def execute(path, parameters, executed, launch):
-        shutil.copyfile(path, executed)
+        executed(path.read_text("utf-8"))
         if path.stem == "cost":
             raise ChildProcessError("the notebook's own error")
 
@@ -281,6 +284,6 @@ def test_each_published_defence_is_attacked_at_no_more_than_reits_cost(tmp_path)
     assert 0 < max(costs[name] for name in found["matched"]) <= costs["ReiT"]
     assert results["AAA"]["clean"][0].correct == results["vanilla"]["clean"][0].correct
     for attacks in results.values():
-        assert attacks["wide_probes"][0].settings["n_queries"] == 20
-        assert attacks["eot_apgd"][0].settings == {"steps": 2, "draws": 2}
+        assert attacks["query_adaptive"][0].settings["wide_probes"]["n_queries"] == 20
+        assert attacks["adaptive"][0].settings["eot_apgd"] == {"steps": 2, "draws": 2}
         assert attacks["adaptive"][0].accuracy <= attacks["query_adaptive"][0].accuracy
