@@ -1,10 +1,9 @@
 """Execute notebooks from their .py, and rewrite all that follows from the shipped records.
 
-python tools/redraw.py [NAME ...]    NAME is a notebook, or `deit` for that profile's results
+python tools/redraw.py [NAME ...]    NAME is a notebook. Without one, all are executed.
 """
 
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,22 +13,44 @@ import nbformat
 from claims import write_tables
 from nbclient import NotebookClient
 
-from reit_study.resources import PAPER_NOTEBOOKS, ROOT, SHIPPED_RESULTS, shipped_results
+from reit_study.resources import PAPER_NOTEBOOKS, ROOT, shipped_results
 
-DEIT_FIGURES = ("table_s1_queries.png",)  # those that docs/deit.md shows
+OPEN_ON_DEIT = ("table_s1", "audit")  # the small model has results for these too
 
 
-def execute(script: Path, out: Path) -> None:
+def tables_of(profile: str) -> Path:
+    return shipped_results("deit" if profile == "deit" else "cpu") / "tables"
+
+
+def figure_of(profile: str, name: str) -> Path:
+    return ROOT / "figures" / (f"deit_{name}" if profile == "deit" else name)
+
+
+def execute(script: Path, profile: str | None = None) -> nbformat.NotebookNode:
+    """Run a notebook, under its own profile or another, and ship its tables and figures."""
     notebook = jupytext.read(script)
-    tagged = [n for n, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", [])]
-    if script.parent != PAPER_NOTEBOOKS:  # a tutorial prints its own `out`
-        tagged = []
-    for number in tagged:
-        notebook.cells[number].source += f"\nout = {str(out)!r}"
-    NotebookClient(notebook, timeout=None, record_timing=False, coalesce_streams=True).execute()
-    for number in tagged:
-        notebook.cells[number].source = notebook.cells[number].source.rpartition("\n")[0]
-    # Stable ids and no versions, so that an unchanged notebook gives an unchanged file.
+    if script.parent != PAPER_NOTEBOOKS:
+        return _run(notebook)
+    (cell,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", []))
+    source, place = cell.source, profile or ("deit" if script.stem in OPEN_ON_DEIT else "cpu")
+    with tempfile.TemporaryDirectory() as out:
+        cell.source += f"\nout = {out!r}" + (f"\nprofile = {profile!r}" if profile else "")
+        _run(notebook)
+        for path in Path(out).glob("tables/*"):
+            shutil.copy(path, tables_of(place))
+        for path in Path(out).glob("figures/*"):
+            shutil.copy(path, figure_of(place, path.name))
+    cell.source = source
+    return notebook
+
+
+def _run(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
+    client = NotebookClient(notebook, timeout=None, record_timing=False, coalesce_streams=True)
+    return client.execute()
+
+
+def save(notebook: nbformat.NotebookNode, path: Path) -> None:
+    """With stable ids and no versions, so that an unchanged notebook gives an unchanged file."""
     notebook.metadata.language_info = {"name": "python"}
     notebook.metadata.pop("widgets", None)
     notebook.metadata.jupytext.pop("text_representation", None)
@@ -37,7 +58,7 @@ def execute(script: Path, out: Path) -> None:
         cell.id = f"cell-{number}"
         if cell.cell_type == "code":
             cell.outputs = [out for out in cell.outputs if not _is_a_progress_bar(out)]
-    nbformat.write(notebook, script.with_suffix(".ipynb"))
+    nbformat.write(notebook, path)
 
 
 def _is_a_progress_bar(output: nbformat.NotebookNode) -> bool:
@@ -45,27 +66,13 @@ def _is_a_progress_bar(output: nbformat.NotebookNode) -> bool:
     return is_widget or "\r" in output.get("text", "")
 
 
-def draw_the_papers_model(out: Path) -> None:
-    """The committed notebooks show the `cpu` profile, so `deit` is drawn apart."""
-    names = sorted(index.stem for index in shipped_results("deit").glob("*.json"))
-    command = ["reproduce", *names, "--profile", "deit", "--out", str(out)]
-    subprocess.run([sys.executable, "-m", "reit_study", *command], check=True)
-    shutil.copytree(out / "tables", shipped_results("deit") / "tables", dirs_exist_ok=True)
-    for name in DEIT_FIGURES:
-        shutil.copy(out / "figures" / name, ROOT / "figures" / f"deit_{name}")
-
-
 def main(names: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        if not names or "deit" in names:  # first, since the audit's figure reads its table
-            draw_the_papers_model(Path(folder, "deit"))
-        for script in sorted((ROOT / "notebooks").glob("*/*.py")):
-            if not names or script.stem in names:
-                print(script.stem, flush=True)
-                execute(script, Path(folder))
-        for kind, target in (("figures", ROOT / "figures"), ("tables", SHIPPED_RESULTS / "tables")):
-            if Path(folder, kind).exists():
-                shutil.copytree(Path(folder, kind), target, dirs_exist_ok=True)
+    for script in sorted((ROOT / "notebooks").glob("*/*.py")):
+        if not names or script.stem in names:
+            print(script.stem, flush=True)
+            save(execute(script), script.with_suffix(".ipynb"))
+            if script.stem in OPEN_ON_DEIT:  # second, as the small model's audit reads DeiT-T's
+                execute(script, "cpu")
     write_tables()
 
 
