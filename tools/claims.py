@@ -1,206 +1,182 @@
-"""The table of claims in docs/claims.md, and its summary in the README, from the shipped tables."""
+"""The tables in docs/results.md and in the README, from the shipped tables and records."""
 
 import re
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import deit
 import pandas as pd
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit import Result
 from reit_audit.results import Estimate
+from reit_study import verdicts
+from reit_study.experiments.migrations import read_entry
 from reit_study.report.tables import show
-from reit_study.resources import ROOT, SHIPPED_RESULTS
+from reit_study.resources import ROOT, shipped_results
 
-README, CLAIMS, DEIT = ROOT / "README.md", ROOT / "docs" / "claims.md", ROOT / "docs" / "deit.md"
+README, RESULTS = ROOT / "README.md", ROOT / "docs" / "results.md"
 START, END = "<!-- written by make redraw -->", "<!-- end -->"
-ATTACKERS = {
-    "weights": "the weights",
-    "queries": "5,000 queries",
-    "queries inside the ε ball": "5,000 queries, all within ε",
-    "a model of their own": "a model of their own",
-}
+Row = Sequence[str]
 
 
-class Claim(NamedTuple):
-    claim: str
-    reported: str
-    measured: str
-    verdict: str
-    notebook: str
-
-    def row(self) -> str:
-        link = f"[{self.notebook}](../notebooks/paper/{self.notebook}.ipynb)"
-        return f"| {self.claim} | {self.reported} | {self.measured} | {self.verdict} | {link} |"
-
-
-def _table(name: str, *index: str) -> Any:
-    frame = pd.read_csv(SHIPPED_RESULTS / "tables" / f"{name}.csv")
+def _table(profile: str, name: str, *index: str) -> Any:
+    frame = pd.read_csv(shipped_results(profile) / "tables" / f"{name}.csv")
     return frame.set_index(list(index)) if index else frame
 
 
-def _points(row: Any, column: str, decimals: int = 2) -> str:
-    gain = Estimate(*(float(row[column + end]) for end in ("", "_low", "_high")))
-    return show(gain, f"+.{decimals}f")
+def _gain(row: Any, column: str, spec: str = "+.1f") -> str:
+    return show(Estimate(*(float(row[column + end]) for end in ("", "_low", "_high"))), spec)
+
+
+def _markdown(header: Row, rows: Iterable[Row]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _claims(profile: str, spec: str) -> dict[str, Row]:
+    """By attack: the number of images, the reported gain, ours, and the verdict."""
+    rows = {}
+    for attack, row in _table(profile, "table_s1_gains", "attack").iterrows():
+        is_claimed = attack != "clean"
+        reported, verdict = (f"{row.reported:+.2f}", row.verdict) if is_claimed else ("", "")
+        name = attack if is_claimed else "none (clean images)"
+        rows[name] = f"{row.images:,}", reported, _gain(row, "measured", spec), verdict
+    for attack, row in _table(profile, "audit_verdicts", "attack").iterrows():
+        rows[attack] = f"{row.images:,}", "", _gain(row, "gain", spec), row.verdict
+    return rows
+
+
+def claims(profile: str) -> str:
+    header = "attack", "images", "reported gain", "measured gain", "verdict"
+    rows = _claims(profile, "+.2f")
+    return _markdown(header, ((attack, *row) for attack, row in rows.items()))
+
+
+def headline() -> str:
+    deit, small = _claims("deit", "+.1f"), _claims("cpu", "+.1f")
+    attacks = {
+        "none (clean images)": "none (clean images)",
+        "Square": "Square, the paper's black-box attack",
+        "adaptive black-box attack": "our adaptive black-box attack",
+        "EoT PGD-20": "EoT PGD-20, the paper's white-box attack",
+        "adaptive white-box attack": "our adaptive white-box attack",
+    }
+    header = "attack", "reported, DeiT-T", "measured, DeiT-T", "measured, small model"
+    rows = ((name, deit[key][1], deit[key][2], small[key][2]) for key, name in attacks.items())
+    return _markdown(header, rows)
+
+
+def beside_the_paper() -> str:
+    """Each of Table S1's eight numbers, and ours."""
+    rows = []
+    for _, row in _table("deit", "table_s1_accuracies").iterrows():
+        is_reported = pd.notna(row.reported)
+        papers = f"{row.reported:.2f}" if is_reported else ""
+        difference = show(row.measured - row.reported, "+.1f") if is_reported else ""
+        ours = _gain(row, "measured", ".1f")
+        rows.append((row.attack, row.method, f"{row.images:,}", papers, ours, difference))
+    return _markdown(("attack", "model", "images", "reported", "measured", "difference"), rows)
+
+
+def square_budgets() -> str:
+    gap = "vanilla's_gap_to_PGD-20"
+    rows = (
+        (f"{row.queries:,}", show(row.vanilla), show(row.ReiT), _gain(row, gap))
+        for _, row in _table("deit", "table_s1_queries").iterrows()
+    )
+    return _markdown(("queries", "vanilla", "ReiT", "vanilla's gap to PGD-20"), rows)
+
+
+def variants() -> str:
+    """The gains of the published ReiT, of the released code's, and of our calibrated one."""
+    gains = pd.concat(_table("deit", f"table_s1{part}_gains") for part in ("", "_released"))
+    gains = gains.drop_duplicates(["method", "attack"], keep="last")  # Square has 100 queries
+    attacks = {"clean": "clean", "EoT PGD-20": "eot_pgd20", "Square": "square"}
+    rows = [
+        (method, *(_gain(own.set_index("attack").loc[attack], "measured") for attack in attacks))
+        for method, own in gains.groupby("method", sort=False)
+    ]
+    rows.append(("ReiT, calibrated", *map(_calibrated_gain, attacks.values())))
+    return _markdown(("model", "clean", "EoT PGD-20", "Square, 100 queries"), rows)
+
+
+def _calibrated_gain(attack: str) -> str:
+    """No notebook has this model, so its gain comes from the records."""
+    paths = shipped_results("deit").glob("records/attack-*.json")
+    records = [record for record in map(read_entry, paths) if record["request"]["attack"] == attack]
+    (ours,) = (r for r in records if r["request"]["model"]["method"] == "reit_calibrated")
+    (baseline,) = (
+        record
+        for record in records
+        if record["request"]["model"]["method"] == "vanilla"
+        and all(record["request"][key] == ours["request"][key] for key in ("images", "settings"))
+    )
+    sides = ([Result(**record["result"][attack])] for record in (ours, baseline))
+    return show(verdicts.gain(*sides), "+.1f")
+
+
+def _controls() -> Iterator[Row]:
+    """Each under the strongest attack that it met, which is its table's last row."""
+    noise, search = (_table("cpu", n).iloc[-1] for n in ("audit_pixel_noise", "ablations_search"))
+    yield "ReiT and pixel noise", str(noise.images), _gain(noise, "lead"), noise.verdict
+    yield (
+        "ReiT and its first token alone",
+        str(search.images),
+        _gain(search, "gain"),
+        search.verdict,
+    )
+    dino = _table("cpu", "pretrained_gains").query("method == 'ReiT calibrated'").iloc[-1]
+    models = "calibrated ReiT and vanilla, on DINOv2"
+    yield models, str(dino.images), _gain(dino, "measured"), dino.verdict
 
 
 def _holds(condition: Any) -> str:
     return "supported" if condition else "contradicted"
 
 
-def _derivation() -> Iterator[Claim]:
-    s7 = _table("derivation", "check").loc["S7 is the same for another X"]
-    yield Claim(
-        claim="The search for the second token does not depend on the image (equation S7)",
-        reported="exactly",
-        measured=f"relative change {s7.relative_error:.1g}",
-        verdict=_holds(s7.relative_error <= s7.tolerance),
-        notebook="derivation",
+def _derivation_and_costs() -> Iterator[Row]:
+    s7 = _table("cpu", "derivation", "check").loc["S7 is the same for another X"]
+    yield (
+        "The search for the second token does not depend on the image (equation S7)",
+        "exactly",
+        f"relative change {s7.relative_error:.1g}",
+        _holds(s7.relative_error <= s7.tolerance),
     )
-
-
-def _gains() -> Iterator[Claim]:
-    for attack, row in _table("table_s1_gains", "attack").drop("clean").iterrows():
-        yield Claim(
-            claim=f"Gain under {attack}, as published",
-            reported=f"{row.reported:+.2f}",
-            measured=_points(row, "measured"),
-            verdict=row.verdict,
-            notebook="table_s1",
-        )
-    for means, row in _table("audit_verdicts", "attacker_has").iterrows():
-        yield Claim(
-            claim=f"Gain against our attacker with {ATTACKERS[means]}",
-            reported="not tested",
-            measured=_points(row, "gain"),
-            verdict=row.verdict,
-            notebook="audit",
-        )
-
-
-def _controls() -> Iterator[Claim]:
-    """Each under the strongest attack that it met, which is its table's last row."""
-    noise, search = (_table(name).iloc[-1] for name in ("audit_pixel_noise", "ablations_search"))
-    yield Claim(
-        claim=f"Gain over pixel noise of the same clean cost, under the {noise.attack} attack",
-        reported="not tested",
-        measured=_points(noise, "lead"),
-        verdict=noise.verdict,
-        notebook="audit",
-    )
-    yield Claim(
-        claim=f"Gain from the search for the second token, under {search.under}",
-        reported="not tested",
-        measured=_points(search, "gain"),
-        verdict=search.verdict,
-        notebook="ablations",
-    )
-
-
-def _pretrained() -> Iterator[Claim]:
-    gains = _table("pretrained_gains", "method", "attack").loc["ReiT calibrated"]
-    for attack, row in gains.drop(["clean", "EoT PGD-10", "OnePixel"]).iterrows():
-        is_ours = attack == ATTACKS["query_adaptive"].label
-        how = f"against our attacker with {ATTACKERS['queries']}" if is_ours else f"under {attack}"
-        yield Claim(
-            claim=f"Gain {how}, for calibrated ReiT on pretrained DINOv2",
-            reported="not tested",
-            measured=_points(row, "measured"),
-            verdict=row.verdict,
-            notebook="pretrained",
-        )
-
-
-def _costs() -> Iterator[Claim]:
-    s2, full = _table("table_s2"), _table("table_s2_full")
+    s2, full = _table("cpu", "table_s2"), _table("cpu", "table_s2_full")
     equal = s2.measured == s2.reported
     extra = s2[s2.quantity == "extra (%)"].reported
-    yield Claim(
-        claim="Cost, by a counting rule inferred from Table S2",
-        reported=f"+{extra.min():.2f}% to +{extra.max():.2f}%",
-        measured=f"{equal.sum()} of {len(s2)} entries equal",
-        verdict=_holds(equal.all()),
-        notebook="table_s2",
+    yield (
+        "ReiT's extra operations are those of Table S2",
+        f"+{extra.min():.2f}% to +{extra.max():.2f}%",
+        f"{equal.sum()} of {len(s2)} entries equal",
+        _holds(equal.all()),
     )
     searches = [
-        ("as written", "literal_(+%)", ",.0f"),
-        ("in closed form", "closed_form_(+%)", ".1f"),
+        ("as the supplement writes it", "literal_(+%)", ",.0f"),
+        ("in our closed form", "closed_form_(+%)", ".1f"),
     ]
     for search, column, spec in searches:
-        yield Claim(
-            claim=f"Cost is small (under 10%) with the search {search}",
-            reported="not counted",
-            measured=f"+{full[column].min():{spec}}% to +{full[column].max():{spec}}%",
-            verdict=_holds(full[column].max() < 10),
-            notebook="table_s2",
+        yield (
+            f"The extra cost stays under 10% with the search {search}",
+            "not counted",
+            f"+{full[column].min():{spec}}% to +{full[column].max():{spec}}%",
+            _holds(full[column].max() < 10),
         )
-
-
-def claims() -> str:
-    header = ["| claim | reported | measured | verdict here | notebook |", "|---|---|---|---|---|"]
-    groups = (_derivation(), _gains(), _controls(), _pretrained(), _costs())
-    rows = [claim.row() for group in groups for claim in group]
-    s1, cost = _table("table_s1", "method", "attack").measured, _table("cost").measured
-    summary = (
-        f"The small vanilla model is {s1['vanilla', 'clean']:.1f}% accurate on clean images and "
-        f"{s1['vanilla', 'EoT PGD-20']:.1f}% under PGD-20. On a CPU at batch 64, DeiT-T with ReiT "
-        f"takes {cost[0]:.2f} times as long as without."
-    )
-    return "\n".join([*header, *rows, "", textwrap.fill(summary, 100)])
-
-
-def headline() -> str:
-    """ReiT's gain under the paper's two main attacks, and against three of our attackers."""
-    stock, ours = _table("table_s1_gains", "attack"), _table("audit_verdicts", "attacker_has")
-    square, pgd = stock.loc["Square"], stock.loc["EoT PGD-20"]
-
-    def on_the_small_vit(means: str) -> str:
-        return _points(ours.loc[means], "gain", 1)
-
-    rows = {
-        "the paper's Square, which sees the outputs": (
-            f"{square.reported:+.2f}",
-            deit.SQUARE.gain(),
-            _points(square, "measured", 1),
-        ),
-        "the same at 100 queries": ("", deit.SHORT_SQUARE.gain(), ""),
-        "the paper's EoT PGD-20, which has the weights": (
-            f"{pgd.reported:+.2f}",
-            deit.PGD.gain(),
-            _points(pgd, "measured", 1),
-        ),
-        "ours, who allows for the noise and has 5,000 queries": (
-            "",
-            deit.QUERY_ADAPTIVE.gain(),
-            on_the_small_vit("queries"),
-        ),
-        "the same, with every query within ε": (
-            "",
-            "",
-            on_the_small_vit("queries inside the ε ball"),
-        ),
-        "ours, who allows for the noise and has the weights": (
-            "",
-            deit.ADAPTIVE.gain(),
-            on_the_small_vit("weights"),
-        ),
-    }
-    header = [
-        "| attacker | reported (DeiT-T) | measured (DeiT-T) | measured (small ViT) |",
-        "|---|---|---|---|",
-    ]
-    lines = [f"| {attacker} | {' | '.join(gains)} |" for attacker, gains in rows.items()]
-    return "\n".join([*header, *lines])
 
 
 def rewritten_pages() -> dict[Path, str]:
     """Each page's text, with what the shipped records give between each START and its END."""
     blocks = {
         README: [headline()],
-        CLAIMS: [claims()],
-        DEIT: [deit.table(), deit.calibrated(), deit.fitting_budget()],
+        RESULTS: [
+            claims("deit"),
+            beside_the_paper(),
+            square_budgets(),
+            variants(),
+            claims("cpu"),
+            _markdown(("compared", "images", "difference", "verdict"), _controls()),
+            _markdown(("claim", "reported", "measured", "verdict"), _derivation_and_costs()),
+        ],
     }
     pages = {}
     for page, written in blocks.items():

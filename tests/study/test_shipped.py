@@ -8,21 +8,20 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from claims import DEIT, README, rewritten_pages
+from claims import rewritten_pages
 from helpers import outputs_of, run
 from PIL import Image
-from redraw import DEIT_FIGURES
+from redraw import OPEN_ON_DEIT, figure_of, tables_of
 from ship import model_name
 from studies import run_notebook
 
-from reit_audit.results import Estimate
 from reit_core import load_checkpoint
+from reit_core.method.entangle import weights_of
 from reit_core.runtime.files import read_json
 from reit_core.runtime.seeds import digest
 from reit_study import open_study
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.report.markup import summary_box
-from reit_study.report.tables import show
 from reit_study.resources import (
     PAPER_NOTEBOOKS,
     SHIPPED_RESULTS,
@@ -32,7 +31,6 @@ from reit_study.resources import (
 from reit_study.settings.profiles import ALL_NOTEBOOKS
 
 ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
-DRAWN_LIVE = ("table_s1_images", "audit_margins")  # another processor may take another path
 
 
 def papermill(name, *parameters):
@@ -43,6 +41,17 @@ def papermill(name, *parameters):
 def _thumbnail(path):
     """Too coarse to show how a machine draws its fonts, and fine enough for a moved point."""
     return np.asarray(Image.open(path).convert("L").reduce(16), int)
+
+
+def assert_shipped(out, profile):
+    tables = list(out.glob("tables/*.csv"))
+    assert tables
+    for path in tables:
+        ours, theirs = pd.read_csv(path), pd.read_csv(tables_of(profile) / path.name)
+        pd.testing.assert_frame_equal(ours, theirs, atol=1e-7)
+    for path in out.glob("figures/*.png"):
+        ours, theirs = _thumbnail(path), _thumbnail(figure_of(profile, path.name))
+        assert np.abs(ours - theirs).max() < 16, f"{path.name} is out of date: run `make redraw`"
 
 
 @pytest.mark.slow
@@ -60,36 +69,26 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
         assert committed.pop(2) == caption
     for ours, theirs in zip(redrawn, committed, strict=True):
         assert ours == theirs or "relative error" in ours  # live, so the last digit may differ
-    for path in tmp_path.glob("tables/*.csv"):
-        ours, theirs = pd.read_csv(path), pd.read_csv(SHIPPED_RESULTS / "tables" / path.name)
-        pd.testing.assert_frame_equal(ours, theirs, atol=1e-7)
-    for path in (p for p in tmp_path.glob("figures/*.png") if p.stem not in DRAWN_LIVE):
-        ours, theirs = (_thumbnail(p) for p in (path, README.parent / "figures" / path.name))
-        assert np.abs(ours - theirs).max() < 16, f"{path.name} is out of date: run `make redraw`"
+    assert_shipped(tmp_path, study.settings.profile)
 
 
 @pytest.mark.slow
-def test_the_command_draws_the_papers_model_as_the_docs_give_it(tmp_path):
+@pytest.mark.parametrize("name", OPEN_ON_DEIT)
+def test_the_small_models_tables_are_current_too(name, tmp_path):
+    run_notebook(PAPER_NOTEBOOKS / f"{name}.py", profile="cpu", out=str(tmp_path))
+    assert_shipped(tmp_path, "cpu")
+
+
+@pytest.mark.slow
+def test_the_command_plots_the_papers_model(tmp_path):
     command = ["reproduce", "table_s1", "audit", "--profile", "deit"]
     printed = run([sys.executable, "-m", "reit_study", *command], cwd=tmp_path)
-    out, docs = tmp_path / "runs" / "deit", DEIT.read_text("utf-8")
+    out = tmp_path / "runs" / "deit"
     page = (out / "index.html").read_text("utf-8")
     assert "Redrawn from the shipped records" in page
-    assert "on CIFAR-10 for 2 epochs" in page
-    assert "digits" not in printed.stdout + printed.stderr  # they only stand in for the pictures
+    assert "digits" not in printed.stdout + printed.stderr
     assert not (out / "store").exists()
-    for name in ("table_s1_gains", "table_s1_released_gains"):
-        for row in pd.read_csv(out / "tables" / f"{name}.csv").itertuples():
-            assert show(Estimate(row.measured, row.measured_low, row.measured_high), "+.1f") in docs
-    for row in pd.read_csv(out / "tables" / "audit_verdicts.csv").itertuples():
-        assert show(Estimate(row.gain, row.gain_low, row.gain_high), "+.1f") in docs
-    for path in out.glob("tables/*.csv"):
-        shipped = pd.read_csv(shipped_results("deit") / "tables" / path.name)
-        pd.testing.assert_frame_equal(pd.read_csv(path), shipped, atol=1e-7)
-    for name in DEIT_FIGURES:
-        paths = out / "figures" / name, README.parent / "figures" / f"deit_{name}"
-        ours, theirs = map(_thumbnail, paths)
-        assert np.abs(ours - theirs).max() < 16, f"deit_{name} is out of date: run `make redraw`"
+    assert_shipped(out, "deit")
 
 
 @pytest.mark.slow
@@ -174,7 +173,7 @@ def test_the_shipped_weights_are_the_ones_that_were_attacked(profile, notebooks)
             weights = record["inputs"]["the weights"][0]
             assert trained.setdefault("reit_calibrated.safetensors", weights) == weights
     paths = list(folder.glob("*.safetensors"))
-    shipped = {path.name: digest(load_checkpoint(path).state_dict()) for path in paths}
+    shipped = {path.name: digest(weights_of(load_checkpoint(path))) for path in paths}
     assert shipped.keys() >= {"vanilla.safetensors", "reit.safetensors"}
     assert shipped.items() <= trained.items()
     sums = {f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" for path in paths}
