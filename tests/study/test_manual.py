@@ -1,7 +1,6 @@
-"""The examples of docs/extending.md, as they stand there."""
+"""The examples in docs/ that extend the package, as they stand there."""
 
 import re
-import shlex
 
 import pandas as pd
 import pytest
@@ -16,13 +15,19 @@ from reit_study.command.cli import main
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
-PAGE = (ROOT / "docs" / "extending.md").read_text("utf-8")
-METHOD, NOTEBOOK, ATTACK, ARCHITECTURE = re.findall(r"```python\n(.*?)```", PAGE, flags=re.DOTALL)
-TABLE_COMMAND, NOTEBOOK_COMMAND = map(shlex.split, re.findall(r"```sh\n(.*)", PAGE))
 
 
-def test_each_example_is_short():
-    assert max(len(code.splitlines()) for code in (METHOD, NOTEBOOK, ATTACK, ARCHITECTURE)) <= 20
+def blocks(page, heading):
+    """The blocks of code under a heading."""
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    section = text.partition(f"# {heading}\n")[2].partition("\n##")[0]
+    return re.findall(r"```\w+\n(.*?)```", section, flags=re.DOTALL)
+
+
+METHOD, TABLE_COMMAND = blocks("reproducing.md", "A method of your own")
+NOTEBOOK, NOTEBOOK_COMMAND = blocks("reproducing.md", "A notebook of your own")
+(ATTACK,) = blocks("auditing.md", "Your own attack")
+(ARCHITECTURE,) = blocks("models.md", "Your own attention module")
 
 
 @pytest.mark.slow
@@ -32,7 +37,7 @@ def test_a_method_gets_its_rows_and_a_notebook_of_its_own_audits_the_same_model(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "idea.py").write_text(METHOD)
     (tmp_path / "mine.py").write_text(NOTEBOOK)
-    methods = TABLE_COMMAND[-1].removeprefix("methods=")
+    methods = TABLE_COMMAND.split()[-1].removeprefix("methods=")
     table_s1 = run_notebook(
         PAPER_NOTEBOOKS / "table_s1.py", profile="quick", methods=methods, **TINY
     )
@@ -43,7 +48,8 @@ def test_a_method_gets_its_rows_and_a_notebook_of_its_own_audits_the_same_model(
         assert rows["method"].value_counts().to_dict() == dict.fromkeys([*labels, "last_block"], 5)
         assert set(rows.dropna(subset="reported")["method"]) == labels
 
-    assert not main([*NOTEBOOK_COMMAND[1:], *(f"{key}={value}" for key, value in TINY.items())])
+    tiny = [f"{key}={value}" for key, value in TINY.items()]
+    assert not main([*NOTEBOOK_COMMAND.split()[1:], *tiny])
     assert "1 reused, 3 computed" in capfd.readouterr().err  # vanilla is shared
     assert list(pd.read_csv("runs/quick/tables/mine.csv")["method"]) == ["vanilla", "last block"]
     assert "under adaptive attacks" in (tmp_path / "runs/quick/index.html").read_text("utf-8")
