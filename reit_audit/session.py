@@ -240,7 +240,7 @@ class Session:
             gauge.begin(len(block.x) * self._expected_in_turn(run, turn))
             compute = partial(self._turn, run.ball, (name, number), turn, block, state, offered)
             if run.folders:
-                settings = turn.searches and [run.settings[turn.attack], len(turn.searches)]
+                settings = [run.settings[turn.attack], len(turn.searches)]
                 findings = self.reshaped_scores, self.gradient and self.gradient.word
                 request = [number, turn.attack, settings, findings, state, offered]
                 path = self._path(run, name, block, [request, revisions("worst case")])
@@ -282,7 +282,8 @@ class Session:
             target.through(self.search_pass),
         ):
             if "unbroken" in state:
-                standing = Standing(target, x, y, *(state[key] for key in STANDING))
+                images, unbroken, leads = (state[key] for key in STANDING)
+                standing = Standing(target, x, y, images, unbroken, leads)
             else:
                 standing = Standing.at_first(target, x, y)
             met = standing.unbroken.clone()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,17 +26,17 @@ def bandits(
     eps: float,
     n_queries: int = 15_000,
     tile: int = 2,
-    probe: float = 3.0,
-    exploration: float = 1.0,
-    prior_rate: float = 1.0,
-    step: float = 0.03,
+    probe: float = 9.0,
+    exploration: float = 3.0,
+    prior_rate: float = 0.1,
+    step: float = 0.01,
 ) -> Tensor:
     """Bandits with time and data priors (Ilyas, Engstrom and Madry, ICLR 2019), under L∞.
 
     A prior on the gradient, with one value for each tile, is updated from two queries a step.
     `probe` is their L2 distance from the point, and `step` is a share of ε. No lucky miss stops it.
-    The budget is the most that `query_adaptive` may spend, and the other defaults were the best of
-    a grid on validation images.
+    The budget is the most that `query_adaptive` may spend. The other defaults were each the best of
+    three values, on 12 validation images at 2,000 queries.
     """
 
     def enlarged(tiles: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def every_subset(model: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
     """
     ensemble, candidates = model.model, [x]
     assert isinstance(ensemble, Ensemble)
-    options = {"eps": eps, "sanity": False, "keep_images": True, "progress": False}
+    options: dict[str, Any] = {"eps": eps, "sanity": False, "keep_images": True, "progress": False}
     for member in ensemble.members:
         found = evaluate(member, x, y, attacks="adaptive", **options)
         candidates.append(found["adaptive"].adversarial)

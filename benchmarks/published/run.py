@@ -36,12 +36,14 @@ def measure(folder: Path, task: str, attack: str, count: int) -> dict[str, Any]:
     model, images, labels, eps = TASKS[task](folder)
     x, y = images[:count], labels[:count]
     attacks = {attack: RIVALS[attack]} if attack in RIVALS else attack
-    is_ensemble = isinstance(model, Ensemble)  # which is scored exactly, below
-    options = {"draws": 20 if is_ensemble else DRAWS, "keep_images": True, "progress": False}
+    draws = 20 if isinstance(model, Ensemble) else DRAWS  # an ensemble is scored exactly, below
+    options: dict[str, Any] = {"draws": draws, "keep_images": True, "progress": False}
     start = time.process_time()
     result = evaluate(model, x, y, attacks=attacks, eps=eps, **options)[attack]
     seconds = time.process_time() - start
-    outcomes = model.exact_accuracy(result.adversarial, y) if is_ensemble else result.outcomes
+    outcomes: Any = result.outcomes
+    if isinstance(model, Ensemble):
+        outcomes = model.exact_accuracy(result.adversarial, y)
     return {"outcomes": outcomes.tolist(), "seconds": seconds, "result": result.to_dict()}
 
 

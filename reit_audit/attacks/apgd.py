@@ -27,6 +27,9 @@ LossFor = Callable[[Tensor, Tensor, Tensor], Loss]  # from images, labels and th
 NOISY_TARGETS = 3  # rival classes to aim at, where each step takes several draws
 TRIAL_STEPS = 10  # or a tenth of the steps, if that is more
 PROMISE = 0.3  # on validation images, every trial before a new success had covered 0.4 or more
+# Where the mean field's searches go first, the draws have only to refine what those found. On
+# validation images, the cross-entropy's trials before a success had covered 0.7 or more.
+PROMISE_BESIDE_THE_MEAN = 2 / 3
 
 
 class Reading(NamedTuple):
@@ -140,7 +143,8 @@ def apgd_search(
 
         return find
 
-    trial = Trial(taking(max(steps // 10, TRIAL_STEPS)), PROMISE, taking(steps))
+    promise = PROMISE_BESIDE_THE_MEAN if draws > 1 and target.has_mean_field else PROMISE
+    trial = Trial(taking(max(steps // 10, TRIAL_STEPS)), promise, taking(steps))
     key = name, target, steps, draws
     return Search(key, taking(steps), trial if steps >= 3 * TRIAL_STEPS else None)
 
