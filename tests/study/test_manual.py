@@ -43,8 +43,8 @@ def test_a_method_gets_its_rows_and_a_notebook_of_its_own_audits_the_same_model(
     )
     with table_s1["models"]["last_block"][0].opened(torch.device("cpu")) as model:
         assert entangled_layers(model) == [model.backbone.blocks[-1].attn]
-    for name, labels in (("table_s1", {"vanilla", "ReiT"}), ("table_s1_gains", {"ReiT"})):
-        rows = pd.read_csv(f"runs/quick/tables/{name}.csv")
+    for name, labels in (("accuracies", {"vanilla", "ReiT"}), ("gains", {"ReiT"})):
+        rows = pd.read_csv(f"runs/quick/tables/table_s1_{name}.csv")
         assert rows["method"].value_counts().to_dict() == dict.fromkeys([*labels, "last_block"], 5)
         assert set(rows.dropna(subset="reported")["method"]) == labels
 
