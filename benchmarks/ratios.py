@@ -7,9 +7,9 @@ import argparse
 
 import numpy as np
 
-from reit_core.runtime.devices import choose_device, describe, true_float32
-from reit_core.runtime.seeds import seeded
 from reit_study.experiments.speed import speed_ratios
+from reit_support.devices import choose_device, describe, true_float32
+from reit_support.seeds import seeded
 
 
 def main() -> None:

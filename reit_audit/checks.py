@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import Attack
 from reit_audit.attacks.stock import SIGN_ATTACKS, TARGETED_DLR_CLASSES
 from reit_audit.callables import DEPTH, held_by
 from reit_audit.gradients import FAULTS
@@ -25,8 +25,8 @@ from reit_audit.results import Result
 from reit_audit.sanity import lowered_by, query_check
 from reit_audit.session import Session
 from reit_audit.target import PROBE_PASSES, Target
-from reit_core.runtime.classifiers import MASKED
-from reit_core.runtime.seeds import Stream, is_generator, seeded
+from reit_support.classifiers import MASKED
+from reit_support.seeds import Stream, is_generator, seeded
 
 MOST_CHANNELS = 4
 LARGEST_TRIAL = 1024  # images

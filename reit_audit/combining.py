@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.stats import hypergeom
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.results import Result, same_images
 
 FALSE_SWITCHES = 0.01  # at most this share of images goes to an attack that was only lucky

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from reit_audit.results import Estimate, Result, bounded_mean, same_images, settled
-from reit_core.runtime.settings import unknown
+from reit_support.settings import unknown
 
 # What `evaluate` returns, or a part of it. A sequence has one entry for each training seed.
 Evaluation = Result | Mapping[Any, Result | Sequence[Result]]

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reit_audit.target import Target
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen
-from reit_core.runtime.seeds import seeded
+from reit_support.classifiers import classify
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
 
 DRAWS = 16  # of each image, to measure a cost
 BISECTIONS = 10  # over four decades, these find a strength to 1%

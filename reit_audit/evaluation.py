@@ -31,16 +31,11 @@ from reit_audit.resuming import model_folder
 from reit_audit.sanity import audit_checks
 from reit_audit.session import Session
 from reit_audit.target import Target, like_weights
-from reit_core.runtime import ranks
-from reit_core.runtime.devices import (
-    explaining_memory,
-    frozen,
-    ordinary_torch,
-    repeatable,
-    true_float32,
-)
-from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import Count, Natural, Number, Radius, StrictSettings, read_value
+from reit_support import ranks
+from reit_support.devices import explaining_memory, ordinary_torch, repeatable, true_float32
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
+from reit_support.settings import Count, Natural, Number, Radius, StrictSettings, read_value
 
 PROBE_IMAGES = 8  # enough to find out what kind of model it is
 SAMPLE_IMAGES = 64  # enough to examine its gradient and its outputs

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.target import Target
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 COMPARED_IMAGES, DIRECTIONS = 8, 16
 # The smallest step crosses those of 8-bit rounding. Above the largest, plain curvature looks like

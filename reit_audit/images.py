@@ -1,10 +1,9 @@
 """Read and check the images under attack, from tensors, a Dataset or a DataLoader."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -15,14 +14,12 @@ from torch.utils.data import (
     default_collate,
 )
 
+from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import Attack
-from reit_core.runtime.classifiers import class_numbers
-from reit_core.runtime.seeds import seeded
+from reit_support.batches import as_images, check_pixels, class_numbers, images_and_labels
+from reit_support.seeds import seeded
 
 BLOCK = 32  # images of a Dataset that are read under one seed
-IMAGE_KEYS = ("pixel_values", "images", "image", "img", "x")
-LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 class Chunk(NamedTuple):
@@ -88,7 +85,7 @@ class Images:
                 raise ValueError(
                     f"The Dataset's images must be tensors of one size, as ToTensor gives: {error}"
                 ) from None
-        return _images_and_labels(batch)
+        return images_and_labels(batch)
 
     def _hold(self, images: Any, labels: Any) -> None:
         if isinstance(images, DataLoader | torch.utils.data.Dataset):
@@ -98,7 +95,7 @@ class Images:
 
     def _hold_batches(self, batches: Iterable[Any]) -> None:
         with seeded("reading"):
-            pairs = [_images_and_labels(batch) for batch in batches]
+            pairs = [images_and_labels(batch) for batch in batches]
         if not pairs:
             raise ValueError("There are no images to evaluate.")
         self._hold(*(torch.cat(parts) for parts in zip(*pairs, strict=True)))
@@ -114,53 +111,11 @@ class Images:
             self.rows.sort()  # so that two models' results pair image by image
 
 
-def as_images(images: Any) -> Tensor:
-    """A tensor, an array, or a list of either, as one tensor."""
-    if isinstance(images, Tensor):
-        return images
-    if len(images) > 0 and isinstance(images[0], Tensor):
-        return torch.stack(list(images))
-    return torch.as_tensor(np.ascontiguousarray(images))
-
-
-def check_pixels(x: Tensor, subject: str) -> None:
-    if x.ndim != 4 or not x.is_floating_point():
-        raise ValueError(
-            f"{subject} must be floats in [0, 1] of shape (N, C, H, W), not {x.dtype} "
-            f"of shape {tuple(x.shape)}. Divide bytes by 255."
-        )
-    if not 0 <= x.min() <= x.max() <= 1:
-        raise ValueError(
-            f"{subject} must lie in [0, 1], but run from {x.min():g} to {x.max():g}. "
-            "Normalise inside the model."
-        )
-
-
 def marks(x: Tensor, y: Tensor) -> str:
     """A checksum of four hex digits for each image and label, to check that two results pair."""
     pixels = x.float().cpu().contiguous().numpy()
     sums = (zlib.crc32(image.data, label) for image, label in zip(pixels, y.tolist(), strict=True))
     return "".join(f"{value & 0xFFFF:04x}" for value in sums)
-
-
-def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
-    if isinstance(batch, Mapping):
-        x, y = (_first_of(keys, batch) for keys in (IMAGE_KEYS, LABEL_KEYS))
-    elif isinstance(batch, tuple | list) and len(batch) >= 2:
-        x, y = batch[:2]
-    else:
-        raise ValueError("Each item of the data must hold an image and its label.")
-    if isinstance(y, list) and y and isinstance(y[0], Tensor) and y[0].ndim == 1:
-        y = torch.stack(y, 1)  # collating turns labels that are lists inside out
-    x = as_images(x)
-    return x, class_numbers(y, len(x))
-
-
-def _first_of(keys: tuple[str, ...], batch: Mapping[str, Any]) -> Any:
-    for key in keys:
-        if key in batch:
-            return batch[key]
-    raise ValueError(f"The data has the keys {list(batch)}, and needs one of {list(keys)}.")
 
 
 def check_bound(attack: Attack, adversarial: Tensor, chunk: Chunk, ball: Ball) -> None:

@@ -14,26 +14,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import Attack
 from reit_audit.target import Target, like_weights
-from reit_core.runtime import ranks
-from reit_core.runtime.deadline import OutOfTime, has_passed
-from reit_core.runtime.files import (
+from reit_support import ranks
+from reit_support.files import (
     DamagedFileError,
     read_json,
     read_tensors,
     write_json,
     write_tensors,
 )
-from reit_core.runtime.identity import Identity, code_identity, differences, probe, revisions
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
+from reit_support.identity import Identity, code_identity, differences, probe, revisions
+from reit_support.progress import notice
+from reit_support.seeds import digest
+from reit_support.stopping import OutOfTime, has_passed
 
 Tensors = dict[str, Tensor]
 KIND, IDENTITY_FILE = "attack state", "witness.json"
 PROBED_IMAGES = 4
-OUR_CODE = ("reit_core", "reit_audit")
+OUR_CODE = ("reit_support", "reit_core", "reit_audit")
 # What earlier releases stored as the code of a model that had no module of the user's.
 _NO_CODE = digest(digest([]), [])
 

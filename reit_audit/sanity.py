@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from reit_audit.attacks.adaptive import GRADIENT_PARTS
-from reit_audit.attacks.catalog import ATTACKS, Attack
+from reit_audit.attacks.attack import Attack
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import percent
 from reit_audit.results import Result, paired_difference, points
 from reit_audit.session import Session

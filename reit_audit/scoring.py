@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from reit_audit.target import Target
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 CALLS, COPIES = 16, 64
 # With independent draws, the ratio below is about 1, and passes this under once in 500 times.

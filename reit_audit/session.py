@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from reit_audit.attacks.adaptive import Turn, plan_turns
+from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import ATTACKS, Attack
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.attacks.turns import Standing
 from reit_audit.gradients import Finding
 from reit_audit.images import Chunk, Images, check_bound, marks
@@ -21,10 +22,10 @@ from reit_audit.results import MARK, Result
 from reit_audit.resuming import Tensors, own_attack_folder, stored_chunk
 from reit_audit.scoring import score_one_by_one, shares_draws
 from reit_audit.target import Target
-from reit_core.runtime import ranks
-from reit_core.runtime.identity import revisions
-from reit_core.runtime.progress import Gauge, progress_bar
-from reit_core.runtime.seeds import digest, seeded
+from reit_support import ranks
+from reit_support.identity import revisions
+from reit_support.progress import Gauge, progress_bar
+from reit_support.seeds import digest, seeded
 
 # Square and the worst cases drop each image that they break. Starting with several batches of
 # images keeps the batches full.

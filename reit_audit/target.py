@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.reit import Pass, is_entangled, mean_field_of, without_tokens
-from reit_core.runtime.classifiers import MASKED, classify
-from reit_core.runtime.devices import device_of, modes_of, require_supported, restore_modes
-from reit_core.runtime.seeds import global_generators, keeping_states, reseeded_by, seeded
+from reit_support.classifiers import MASKED, classify
+from reit_support.devices import device_of, require_supported
+from reit_support.modes import modes_of, restore_modes
+from reit_support.seeds import global_generators, keeping_states, reseeded_by, seeded
 
 PROBE_PASSES = 16  # many, since a model may flip one coin for a whole batch
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from scipy import stats
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import IMAGES_ALONE, THESE_TWO, interval_over, paired_gain
 from reit_audit.results import AHEAD, BEHIND, Estimate, Result, number, points
 

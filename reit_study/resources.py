@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.settings import unknown
 from reit_study.settings.profiles import ALL_NOTEBOOKS
+from reit_support.settings import unknown
 
 HARNESS = Path(__file__).parent
 # A wheel carries copies inside the package. A checkout has the originals beside it.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.settings import unknown
+from reit_support.settings import unknown
 
 
 @contextmanager

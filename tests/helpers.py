@@ -6,7 +6,7 @@ import timm
 import torch
 
 from reit_core import build_classifier, entangle
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 DIGITS_RECIPE = {
     "trainer": "fgsm_rs",

@@ -14,9 +14,9 @@ from reit_audit import evaluate
 from reit_audit.target import Target
 from reit_core import save_checkpoint, train
 from reit_core.method.entangle import entangled_layers
-from reit_core.runtime import ranks
-from reit_core.runtime.seeds import digest
 from reit_study import load_data
+from reit_support import ranks
+from reit_support.seeds import digest
 
 # Nothing random but the order, and a batch that two ranks cannot halve.
 RECIPE = {"trainer": "fgsm", "max_steps": 3, "batch_size": 127, "crop_padding": 0, "flip": False}

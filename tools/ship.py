@@ -15,8 +15,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.files import read_json, read_tensors
-from reit_core.runtime.seeds import digest
 from reit_core.training.checkpoints import checkpoint_settings
 from reit_study.experiments.methods import BUILT_IN
 from reit_study.experiments.migrations import read_entry, recorded_settings
@@ -24,6 +22,8 @@ from reit_study.experiments.requests import Record, request_id, training_request
 from reit_study.experiments.store import CHECKPOINT, RECORD
 from reit_study.resources import shipped_checkpoints, shipped_results
 from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES, profile_settings
+from reit_support.files import read_json, read_tensors
+from reit_support.seeds import digest
 
 WITH_RECORDS = ("cpu", "deit", "pretrained")
 WITH_WEIGHTS = ("cpu", "deit", "quick")

@@ -1,6 +1,6 @@
 """Declare the packages' files to be released code, for which the revision numbers vouch.
 
-python tools/vouch.py           write reit_core/runtime/release.json
+python tools/vouch.py           write reit_support/release.json
 python tools/vouch.py --check   fail if it is out of date
 
 Run it only to publish a change that alters no result, or whose stage has a new revision. After it,
@@ -11,7 +11,7 @@ import json
 import subprocess
 import sys
 
-from reit_core.runtime import release
+from reit_support import release
 
 SEEDED_TESTS = "tests/compat/test_seeded_outputs.py"
 

@@ -20,7 +20,7 @@ from models import TASKS, Ensemble
 from rivals import bandits, every_subset
 
 from reit_audit import Attack, evaluate
-from reit_core.runtime.files import write_atomically
+from reit_support.files import write_atomically
 
 DRAWS = 200  # so that scoring adds about 0.1 points of noise on 200 images
 RIVALS = {"bandits": Attack("Bandits", search=bandits, sees="logits"), "subsets": every_subset}

@@ -82,8 +82,8 @@ from reit_audit.verdicts import NO_VERDICT, has_learned
 from reit_core import entangled_term, token_mode
 from reit_core.method.entangle import entangled_layers
 from reit_study import METHODS, example, gains_by_seed, pictures, plots, reported, verdicts, wording
-from reit_study.experiments.trace import closest_calls, luckiest, square_trace
 from reit_study.report import story
+from reit_study.report.trace import closest_calls, luckiest, square_trace
 
 # %% [markdown]
 # ## The gain to be explained

@@ -11,11 +11,10 @@ import torchattacks.attack
 from pydantic import Field, create_model
 from torch import Tensor
 
-from reit_audit.attacks.attack import Attack as Attack
-from reit_audit.attacks.attack import Values
-from reit_audit.attacks.table import ATTACKS as ATTACKS
-from reit_audit.images import as_images
-from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
+from reit_audit.attacks.attack import Attack, Values
+from reit_audit.attacks.table import ATTACKS
+from reit_support.batches import as_images
+from reit_support.settings import Count, Number, StrictSettings, unknown
 
 _TYPES: dict[type, Any] = {int: Count, float: Number, type(None): Number | None}
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from reit_audit.attacks.ball import Ball, per_image
 from reit_audit.attacks.turns import Search
 from reit_audit.target import Target, margin
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 PROBE_WIDTH = 0.08  # chosen on validation images
 WIDTH_FACTORS = (1, 1, 3, 0.5)  # a budget of more than two sweeps also tries other widths

@@ -13,7 +13,7 @@ from torch import Tensor
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.boundary_probes import BISECTIONS, Contest, downhill, fewest_probes
 from reit_audit.target import Target
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 EXAMINED_IMAGES, PROBES, STATIONS = 16, 244, 16
 FEWEST_QUERIES = 300  # what the examination spends on an image; a smaller attack goes without it

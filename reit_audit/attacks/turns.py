@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.target import Target, margin
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 # From images, labels and the worst points so far, to candidates within ε of the images.
 Find = Callable[[Tensor, Tensor, Tensor], list[Tensor]]

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reit_audit.attacks.catalog import ATTACKS, resolve_settings
+from reit_audit.attacks.catalog import resolve_settings
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
-from reit_core.runtime.devices import frozen, synchronize
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import seeded
+from reit_support.devices import synchronize
+from reit_support.modes import frozen
+from reit_support.progress import notice
+from reit_support.seeds import seeded
 
 PASSES_IN_A_GRADIENT = 3
 TIMED_PASSES = 3

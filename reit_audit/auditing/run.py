@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.auditing.duration import announce, pace_of
 from reit_audit.auditing.queries import query_curve
 from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport, radius
@@ -27,10 +27,11 @@ from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
 from reit_audit.target import Target
-from reit_core.runtime.deadline import deadline_in
-from reit_core.runtime.devices import frozen, ordinary_torch
-from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import Count, Number, StrictSettings, unknown
+from reit_support.devices import ordinary_torch
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
+from reit_support.settings import Count, Number, StrictSettings, unknown
+from reit_support.stopping import deadline_in
 
 QUERY_ATTACKS = ("square", "query_adaptive")
 MATCHING_IMAGES = 256  # at most, to set the pixel noise

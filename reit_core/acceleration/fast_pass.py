@@ -13,9 +13,9 @@ from reit_core.acceleration.fixed_pass import FixedPass, token_state
 from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
 from reit_core.acceleration.trial import Trial
 from reit_core.method.entangle import entangled_layers
-from reit_core.runtime.classifiers import classify, logits_of
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import seeded
+from reit_support.classifiers import classify, logits_of
+from reit_support.progress import notice
+from reit_support.seeds import seeded
 
 LEAST_FILL = 1 / 4  # a smaller share of a batch is not worth padding, and runs eagerly
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from reit_core.method.draws import Draw, pair_width
 from reit_core.method.entangle import entangled_layers, layer_input, token_mode
-from reit_core.runtime.devices import frozen
-from reit_core.runtime.seeds import seeded
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
 
 
 def token_state(layers: list[Any]) -> tuple[Any, ...]:

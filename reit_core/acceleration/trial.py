@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.acceleration.graphs import Run
-from reit_core.runtime.seeds import global_generators, seeded, states_of
+from reit_support.seeds import global_generators, seeded, states_of
 
 FLOAT32_TOLERANCE = 1e-3  # TF32 convolutions and reordered sums stay below it
 ROUNDING_FACTOR = 3  # under autocast, a fast pass may err by this multiple of the eager one's error

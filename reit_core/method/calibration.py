@@ -21,10 +21,11 @@ from reit_core.method.entangle import (
     require_tokens,
     token_mode,
 )
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import device_of, frozen
-from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import Positive, read_value
+from reit_support.classifiers import classify
+from reit_support.devices import device_of
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
+from reit_support.settings import Positive, read_value
 
 TOKENS = 1024  # for each layer; R has heavy tails, so a few images' own tokens would not do
 CHUNK = 16  # images and tokens at a time, so that the terms stay in the cache

@@ -18,7 +18,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from reit_core.method.architectures import Projections
 from reit_core.method.layer import Factors, Weights, factors, inference_token, training_token
-from reit_core.runtime.settings import Number, Steps, read_value
+from reit_support.settings import Number, Steps, read_value
 
 SMALL_BATCH = 8  # on a CPU, up to this many rows take their tokens from a reserve
 RESERVE_SIZE = 128

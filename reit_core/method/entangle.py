@@ -32,7 +32,7 @@ from reit_core.method.architectures import (
 )
 from reit_core.method.draws import Draw, TokenSettings, autocasts, is_concrete, is_exporting
 from reit_core.method.mean_field import expected_draw, mean_term
-from reit_core.runtime.seeds import Stream, derive_seed
+from reit_support.seeds import Stream, derive_seed
 
 Model = TypeVar("Model", bound=nn.Module)
 MODES = ("paired", "single", "mean", "off")
@@ -80,6 +80,11 @@ class Sampler(Stream):
 
     def set_state(self, state: Any) -> None:
         self.stream, self.ahead, self.reserve = state
+
+    def description(self) -> list[Any]:
+        """Rounded, because another processor calibrates σ to other last digits."""
+        values = self.mode, self.scale, *vars(self.settings).values()
+        return [f"{value:.4g}" if type(value) is float else value for value in values]
 
     def mode_of(self, layer: Any) -> str:
         if self.settings.std == 0:

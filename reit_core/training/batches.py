@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from reit_core.runtime import ranks
-from reit_core.runtime.seeds import derive_seed, seeded
-from reit_core.training.image_set import ImageSet
-from reit_core.training.inputs import collate
+from reit_core.training.inputs import ImageSet, collate
 from reit_core.training.settings import TrainSettings
+from reit_support import ranks
+from reit_support.seeds import derive_seed, seeded
 
 
 def augment(images: Tensor, padding: int, flip: bool, generator: torch.Generator) -> Tensor:

@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.backbones import Classifier
-from reit_core.method.design import Design, design_of, first_difference
 from reit_core.method.entangle import (
     entangled_layers,
     restore_token_settings,
@@ -20,12 +18,12 @@ from reit_core.method.entangle import (
     token_settings,
     weights_of,
 )
-from reit_core.method.shapes import shapes_only
-from reit_core.runtime.devices import frozen
-from reit_core.runtime.files import read_tensors, write_tensors
-from reit_core.runtime.seeds import seeded
-from reit_core.training.edits import apply_edits, find_edits, merged_weights
-from reit_core.training.wrappers import plain_key, unwrapped
+from reit_core.training.edits import apply_edits, find_edits, merged_weights, plain_key, unwrapped
+from reit_support.backbones.classifier import Classifier
+from reit_support.backbones.design import Design, design_of, first_difference, shapes_only
+from reit_support.files import read_tensors, write_tensors
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
 
 MERGED = "merged/"  # before the key of a weight that the saved model computed from others
 

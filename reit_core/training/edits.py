@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.architectures import measured_map
-from reit_core.training.wrappers import plain_submodule, unwrapped
 
 # The layers that a file may ask for, with the arguments that build each.
 LAYERS: dict[str, tuple[str, ...]] = {
@@ -129,3 +128,44 @@ def _build(layer: dict[str, Any]) -> nn.Module:
     if kind not in LAYERS or not {*LAYERS[kind], "bias"}.issuperset(layer["arguments"]):
         raise ValueError(f"a checkpoint cannot ask for the layer {layer}")
     return getattr(nn, kind)(**layer["arguments"])
+
+
+# Modules that only wrap a model, and the attribute in which each holds it. A checkpoint leaves them
+# out. They go by the name of their class, so that peft need not be installed.
+WRAPPERS = {
+    "OptimizedModule": "_orig_mod",  # torch.compile
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "PeftModel": "base_model",
+    "BaseTuner": "model",
+}
+
+
+def _inner_name(module: nn.Module) -> str | None:
+    kinds = (kind.__name__ for kind in type(module).__mro__)
+    return next((WRAPPERS[kind] for kind in kinds if kind in WRAPPERS), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while name := _inner_name(module):
+        module = getattr(module, name)
+    return module
+
+
+def plain_key(model: nn.Module, key: str) -> str:
+    """A key of `model`'s state_dict, as it would be with no wrapper at any depth."""
+    kept = []
+    module: nn.Module | None = model
+    for name in key.split("."):
+        if module is None or name != _inner_name(module):
+            kept.append(name)
+        module = None if module is None else module._modules.get(name)
+    return ".".join(kept)
+
+
+def plain_submodule(model: nn.Module, path: str) -> nn.Module:
+    """`get_submodule` for a path without wrappers."""
+    module = unwrapped(model)
+    for name in filter(None, path.split(".")):
+        module = unwrapped(module.get_submodule(name))
+    return module

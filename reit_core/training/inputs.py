@@ -1,24 +1,45 @@
 """The user's model and data sets, checked before the first step."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import (
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
     default_collate,
 )
 
-from reit_core.runtime.classifiers import class_numbers, classify
-from reit_core.runtime.devices import frozen
-from reit_core.runtime.progress import progress_bar
-from reit_core.runtime.seeds import digest, seeded
-from reit_core.training.image_set import ImageSet
+from reit_support.batches import check_pixels, images_and_labels
+from reit_support.classifiers import classify
+from reit_support.modes import frozen
+from reit_support.progress import progress_bar
+from reit_support.seeds import digest, seeded
 
 ITEMS_AT_ONCE = 256
+
+
+class ImageSet(Dataset[tuple[Tensor, int]], ABC):
+    """Pairs of a float image in [0, 1] and its label, as the splits of `load_data` are."""
+
+    images: Any  # a uint8 tensor (N, C, H, W) is kept on the training device
+    labels: Tensor
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def random_crop(self, index: int) -> tuple[Tensor, int]:
+        """An augmented item, for images that are read from their files one at a time."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of every image and label."""
 
 
 def require_module(model: Any) -> None:
@@ -57,18 +78,14 @@ def collate(items: list[Any]) -> tuple[Tensor, Tensor]:
                 f"Each item of a data set must be a pair (image, label), not a "
                 f"{type(item).__name__}. For tensors, use TensorDataset(images, labels)."
             )
-        image = item[0]
-        if not isinstance(image, Tensor) or not image.is_floating_point() or image.ndim != 3:
+        if not isinstance(item[0], Tensor):
             raise ValueError("Each image must be a float tensor (C, H, W), as ToTensor() gives.")
-        if image.shape != items[0][0].shape:
-            sizes = f"{tuple(items[0][0].shape)} and {tuple(image.shape)}"
+        if item[0].shape != items[0][0].shape:
+            sizes = f"{tuple(items[0][0].shape)} and {tuple(item[0].shape)}"
             raise ValueError(f"The images differ in size, as {sizes} do. Resize them.")
-    images, labels = default_collate([tuple(item) for item in items])
-    if isinstance(labels, list):  # each label was a list, so they come by column
-        labels = torch.stack(labels, dim=1)
-    if not 0 <= images.min() <= images.max() <= 1:
-        raise ValueError("Pixels must lie in [0, 1]. Normalise inside the model.")
-    return images, class_numbers(labels, len(images))
+    images, labels = images_and_labels(default_collate([tuple(item) for item in items]))
+    check_pixels(images, "Images")
+    return images, labels
 
 
 def checked_sample(

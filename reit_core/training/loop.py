@@ -18,26 +18,9 @@ from torch.utils.data import DataLoader, Subset
 from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.calibration import drowning_warnings
 from reit_core.method.entangle import token_mode, token_settings, weights_of
-from reit_core.runtime import ranks
-from reit_core.runtime.deadline import OutOfTime, has_passed
-from reit_core.runtime.devices import (
-    choose_device,
-    explaining_memory,
-    in_mode,
-    leave_inference_mode,
-    ordinary_torch,
-    repeatable,
-    set_mode,
-)
-from reit_core.runtime.identity import Identity, code_identity, revisions
-from reit_core.runtime.progress import notice, progress_bar
-from reit_core.runtime.reach import is_users
-from reit_core.runtime.seeds import digest, seeded
-from reit_core.runtime.settings import number, read_value
-from reit_core.runtime.signals import stop_requests
 from reit_core.training.batches import Batches
-from reit_core.training.image_set import ImageSet
 from reit_core.training.inputs import (
+    ImageSet,
     as_dataset,
     checked_sample,
     contents,
@@ -47,9 +30,18 @@ from reit_core.training.settings import TrainSettings
 from reit_core.training.state import RunState, start_probe
 from reit_core.training.step import Objective, unfused_attention, uses_bf16
 from reit_core.training.validation import training_warnings, validate
+from reit_support import ranks
+from reit_support.devices import choose_device, explaining_memory, ordinary_torch, repeatable
+from reit_support.identity import Identity, code_identity, revisions
+from reit_support.modes import in_mode, leave_inference_mode, set_mode
+from reit_support.progress import notice, progress_bar
+from reit_support.reach import is_users
+from reit_support.seeds import digest, seeded
+from reit_support.settings import number, read_value
+from reit_support.stopping import OutOfTime, has_passed, stop_requests
 
 _MEMORY_ADVICE = "Run again with a smaller micro_batch. What was saved is kept."
-OUR_CODE = ("reit_core",)
+OUR_CODE = ("reit_support", "reit_core")
 STEPS_BETWEEN_READINGS = 25  # reading the loss waits for the GPU
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from reit_core.runtime.settings import (
+from reit_support.settings import (
     MAX_IMAGE_SIZE,
     Count,
     Listed,

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.method.entangle import token_mode, weights_of
-from reit_core.runtime import ranks
-from reit_core.runtime.files import DamagedFileError, read_tensors, write_tensors
-from reit_core.runtime.identity import Identity, differences, probe, start_identity
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest, seeded
 from reit_core.training.muon import Muon
 from reit_core.training.settings import TrainSettings
+from reit_support import ranks
+from reit_support.files import DamagedFileError, read_tensors, write_tensors
+from reit_support.identity import Identity, differences, probe, start_identity
+from reit_support.progress import notice
+from reit_support.seeds import digest, seeded
 
 STATE, PREVIOUS_STATE = "state.safetensors", "state.previous.safetensors"
 # Digests of a start, and of the unsaved weights that an error left in its model in this process.

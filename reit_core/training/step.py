@@ -8,10 +8,10 @@ import torch._dynamo
 from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen
 from reit_core.training import objectives
 from reit_core.training.settings import TrainSettings
+from reit_support.classifiers import classify
+from reit_support.modes import frozen
 
 
 class Objective(nn.Module):

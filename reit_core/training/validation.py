@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from reit_core.runtime import ranks
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen, true_float32
-from reit_core.runtime.seeds import seeded
 from reit_core.training.inputs import collate
 from reit_core.training.objectives import pgd
 from reit_core.training.settings import TrainSettings
+from reit_support import ranks
+from reit_support.classifiers import classify
+from reit_support.devices import true_float32
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
 
 
 def validate(

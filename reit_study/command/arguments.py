@@ -3,10 +3,10 @@
 import argparse
 from typing import Any, NoReturn
 
-from reit_core import __version__
-from reit_core.runtime.settings import Natural, read_value
 from reit_study.settings.fields import METHOD_LABELS, Settings
 from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES
+from reit_support import __version__
+from reit_support.settings import Natural, read_value
 
 EXAMPLES = """examples:
   reit reproduce                                 every notebook, on bundled digits, in minutes

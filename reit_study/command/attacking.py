@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from reit_audit.evaluation import read_bound
-from reit_core.method.backbones import Classifier
 from reit_study.command.shapes import all_take, size_for, stored_shapes
 from reit_study.data.classes import given_classes
 from reit_study.data.datasets import HUB, Data, find_test_images, only_test_split
 from reit_study.data.parts import some, split_named
 from reit_study.settings.profiles import Settings
+from reit_support.backbones.classifier import Classifier
 
 # The names of data that needs no --data, and what `load_data` calls it.
 BUILT_IN = {"digits": "digits", "CIFAR-10": "cifar10"} | {name: name for name in HUB}

@@ -9,10 +9,6 @@ from torch import nn
 
 from reit_audit.auditing.run import MATCHING_IMAGES, audit
 from reit_audit.auditing.sentences import listed
-from reit_core.method.backbones import Classifier
-from reit_core.runtime import ranks
-from reit_core.runtime.devices import choose_device
-from reit_core.runtime.outputs import Outputs
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
 from reit_study.command.attacking import (
     bound_of,
@@ -22,6 +18,10 @@ from reit_study.command.attacking import (
 )
 from reit_study.command.own_model import data_for_own_model, is_python, own_model
 from reit_study.data.datasets import Data
+from reit_support import ranks
+from reit_support.backbones.classifier import Classifier
+from reit_support.devices import choose_device
+from reit_support.outputs import Outputs
 
 FILES = ["audit.html", "audit.csv", "audit.tex", "audit.pdf"]
 IMAGES = "audit.npz"

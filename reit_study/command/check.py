@@ -14,18 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_core.acceleration.fast_pass import FastPass
 from reit_core.acceleration.fixed_pass import FixedPass
-from reit_core.method.backbones import build_classifier
 from reit_core.method.derivation import s7_gradient
 from reit_core.method.entangle import entangle, entangled_layers, token_mode
-from reit_core.runtime.devices import choose_device, describe, gpu_problem, true_float32
-from reit_core.runtime.seeds import seeded
 from reit_core.training.loop import train
 from reit_study.data.datasets import Data, load_data
 from reit_study.experiments.rehearsal import Rehearsal
+from reit_support.backbones.classifier import build_classifier
+from reit_support.devices import choose_device, describe, gpu_problem, true_float32
+from reit_support.seeds import seeded
 
 SHORT = {"steps": 5, "n_queries": 40, "draws": 2}
 OK, FELL_BACK, FAILED = "ok", "FELL BACK", "FAILED"

@@ -9,14 +9,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.deadline import OutOfTime
-from reit_core.runtime.settings import python_value
 from reit_study.command.arguments import parser
 from reit_study.command.garbage import collect_rarely
 from reit_study.resources import notebook_file, shipped_results
 from reit_study.settings.fields import Settings, method_name
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings
 from reit_study.settings.run import Run, results_folder, usable_cores
+from reit_support.settings import python_value
+from reit_support.stopping import OutOfTime
 
 FAILED, OUT_OF_TIME, INTERRUPTED = 1, 75, 130  # 75 is the usual status for "try again"
 MOST_JOBS = 3  # by default; each kernel takes over a gigabyte

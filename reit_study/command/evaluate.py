@@ -5,17 +5,16 @@ import shutil
 import warnings
 from argparse import Namespace
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import accuracy
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
 from reit_core.method.entangle import weights_of
-from reit_core.runtime import ranks
-from reit_core.runtime.devices import choose_device
-from reit_core.runtime.seeds import digest
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
-from reit_study.command.attacking import BUILT_IN as BUILT_IN
 from reit_study.command.attacking import bound_of, data_for_classifier, output_folder, settings_of
+from reit_support import ranks
+from reit_support.devices import choose_device
+from reit_support.seeds import digest
 
 
 def evaluate_command(args: Namespace) -> None:

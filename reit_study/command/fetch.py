@@ -1,9 +1,9 @@
 """`reit fetch`: download what a run needs."""
 
-from reit_core.method.backbones import timm_name
-from reit_core.method.pretrained import find_weights
 from reit_study.experiments.models import data_of
 from reit_study.settings.profiles import Settings
+from reit_support.backbones.classifier import timm_name
+from reit_support.backbones.weights import find_weights
 
 
 def fetch_command(settings: Settings, all_backbones: bool) -> None:

@@ -19,14 +19,13 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from papermill.parameterize import parameterize_notebook
 
-from reit_core.runtime.deadline import OutOfTime
-from reit_core.runtime.progress import PREFIX_VARIABLE
-from reit_core.runtime.settings import python_value, read_value
-from reit_core.runtime.signals import stop_requests
 from reit_study.command.notebooks import read_notebook
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.fields import Methods, is_weights_path
 from reit_study.settings.run import NOTEBOOK_VARIABLE, PARAMETERS_VARIABLE
+from reit_support.progress import PREFIX_VARIABLE
+from reit_support.settings import python_value, read_value
+from reit_support.stopping import OutOfTime, stop_requests
 
 LONGEST_SOCKET_FOLDER = 90  # characters; the system's limit on the whole path is about 104
 _KERNEL_ARGUMENTS = (

@@ -14,7 +14,6 @@ from scipy.stats import binom
 from torch import Tensor, nn
 
 from reit_audit.callables import as_module
-from reit_core.runtime.seeds import seeded
 from reit_study.command.attacking import HOW_TO_NAME_CLASSES, require_one_order, source_of
 from reit_study.command.shapes import SHAPE_ERRORS, logits_of, size_for, stored_shapes
 from reit_study.data.datasets import Data, find_test_images, only_test_split
@@ -22,6 +21,7 @@ from reit_study.data.parts import counted, some
 from reit_study.data.sources import Found
 from reit_study.data.split import Split
 from reit_study.user_files import as_a_script, callable_named, run_file
+from reit_support.seeds import seeded
 
 COMPARED_IMAGES = 256  # on which the model's answers are compared with the labels
 CHANCE = 1e-3  # below which a better order of the classes is not put down to luck

@@ -10,12 +10,6 @@ from typing import Any
 
 import torch
 
-from reit_core.runtime.deadline import OutOfTime
-from reit_core.runtime.files import read_json
-from reit_core.runtime.outputs import Outputs
-from reit_core.runtime.progress import notice, say
-from reit_core.runtime.seeds import digest
-from reit_core.runtime.signals import stop_requests
 from reit_study.command.kernel import Launch, execute
 from reit_study.command.notebooks import newer_script, read_notebook
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
@@ -23,6 +17,11 @@ from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.resources import notebook_file
 from reit_study.settings.profiles import profile_settings
 from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
+from reit_support.files import read_json
+from reit_support.outputs import Outputs
+from reit_support.progress import notice, say
+from reit_support.seeds import digest
+from reit_support.stopping import OutOfTime, stop_requests
 
 TIMED = "cost"  # the notebook that needs the machine to itself
 LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")

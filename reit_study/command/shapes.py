@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.target import Target
-from reit_core.runtime.devices import frozen
-from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import ImageSize, read_value
 from reit_study.data.images import Size, stored_shape
 from reit_study.data.parts import some
 from reit_study.data.sources import Found
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
+from reit_support.settings import ImageSize, read_value
 
 Shape = tuple[int, int, int]  # channels, height and width
 SHAPE_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError)  # of a model's own code

@@ -3,13 +3,13 @@
 import filecmp
 from pathlib import Path
 
-from reit_core.runtime import ranks
-from reit_core.runtime.outputs import Outputs
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
 from reit_study.settings.profiles import Settings, changed_settings
 from reit_study.settings.run import Run
+from reit_support import ranks
+from reit_support.outputs import Outputs
 
 
 def train_command(method: str, settings: Settings, out: Path, to: Path, run: Run) -> None:

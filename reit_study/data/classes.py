@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from reit_core.runtime.progress import notice
 from reit_study.data.limits import MAX_CLASSES
 from reit_study.data.parts import some, warn
+from reit_support.progress import notice
 
 MISSPELT = {"cra": "crab"}  # class 26 of the hub's CIFAR-100
 

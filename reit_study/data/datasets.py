@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 
-from reit_core.method.backbones import IMAGENET_STATISTICS, described
-from reit_core.method.pretrained import hub_file
-from reit_core.method.weight_records import Statistics as Statistics
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
-from reit_core.runtime.settings import Count, ImageSize, read_value
 from reit_study.data.classes import Classes, given_classes
 from reit_study.data.images import Size
 from reit_study.data.layout import Splits
 from reit_study.data.parts import HOW_TO_NAME_SPLITS, Rows, counted, printable, some, warn
 from reit_study.data.sources import Found, find_images, labelled
-from reit_study.data.split import Split as Split
-from reit_study.data.split import hold_out, ordered, split_off
+from reit_study.data.split import Split, hold_out, ordered, split_off
+from reit_support.backbones.classifier import IMAGENET_STATISTICS, described
+from reit_support.backbones.records import Statistics
+from reit_support.backbones.weights import hub_file
+from reit_support.progress import notice
+from reit_support.seeds import digest
+from reit_support.settings import Count, ImageSize, read_value
 
 HUB = {"cifar10": ("uoft-cs/cifar10", "plain_text"), "cifar100": ("uoft-cs/cifar100", "cifar100")}
 CIFAR10_DIGEST = "c24abb7e71b3d02e"

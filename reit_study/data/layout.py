@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from reit_core.runtime.settings import unknown
 from reit_study.data.arrays import ArrayPair, Pairings, array_parts
 from reit_study.data.folders import IMAGE_SUFFIXES, folder_parts, has_class_folders, whole_folder
 from reit_study.data.parquet import Table, table_parts
@@ -24,6 +23,7 @@ from reit_study.data.parts import (
 )
 from reit_study.data.shards import are_one_split
 from reit_study.data.tree import File, Folder, list_tree
+from reit_support.settings import unknown
 
 ARCHIVE_SUFFIXES = {".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"}
 UNFINISHED_SUFFIXES = {".incomplete", ".crdownload", ".part"}

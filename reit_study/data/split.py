@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torchvision.transforms import RandomResizedCrop
 
-from reit_core.runtime.files import read_json, write_json
-from reit_core.runtime.progress import progress_bar
-from reit_core.runtime.seeds import digest
-from reit_core.training.image_set import ImageSet
+from reit_core.training.inputs import ImageSet
 from reit_study.data.images import Size, Source, decode, resized, stored_shape, to_pixels
 from reit_study.data.limits import require_room
 from reit_study.data.sources import Labelled
+from reit_support.files import read_json, write_json
+from reit_support.progress import progress_bar
+from reit_support.seeds import digest
 
 LARGEST_IN_MEMORY = 64  # px; larger images stream from their files
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from reit_audit.defences import AAA, FeatureNoise, LogitNoise, PixelNoise, ResizeAndPad
-from reit_core.runtime.settings import unknown
+from reit_support.settings import unknown
 
 
 def _noise_after_each_block(model: nn.Module, std: float) -> nn.Module:

@@ -10,8 +10,6 @@ from reit_audit.results import Result
 from reit_audit.sanity import SANITY_IMAGES
 from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.entangle import weights_of
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
 from reit_core.training.batches import Batches
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
@@ -23,6 +21,8 @@ from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
 from reit_study.experiments.timing import PassTimes, now
 from reit_study.settings.profiles import Settings
+from reit_support.progress import notice
+from reit_support.seeds import digest
 
 TIMED_STEPS = 3
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from reit_core.runtime.devices import frozen
-from reit_core.runtime.seeds import seeded
 from reit_study.experiments.models import Trained, first_images
 from reit_study.experiments.study import Study
+from reit_support.modes import frozen
+from reit_support.seeds import seeded
 
 IMAGES = 64
 

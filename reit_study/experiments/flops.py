@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.entangle import entangled_layers, token_mode
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 # torch has no formula for a product that is added in place, as R is.
 _OUT_OF_PLACE = {

@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from reit_core.runtime.files import write_atomically
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
+from reit_support.files import write_atomically
+from reit_support.progress import notice
+from reit_support.seeds import digest
 
 
 def begin_fresh_run(out: Path, name: str) -> float:

@@ -15,19 +15,19 @@ from torch import Tensor, nn
 
 from reit_audit.resuming import probed
 from reit_core.method.entangle import token_settings, weights_of
-from reit_core.runtime.identity import Identity, code_identity, revisions, start_identity
-from reit_core.runtime.reach import instructions_digest
-from reit_core.runtime.release import bare_code
-from reit_core.runtime.seeds import digest
 from reit_core.training.inputs import checked_sample, require_module
 from reit_core.training.state import start_probe
 from reit_study.data.datasets import Data
 from reit_study.experiments.methods import Method
 from reit_study.experiments.migrations import OF_A_USERS_FUNCTION
 from reit_study.experiments.models import Trained
+from reit_support.identity import Identity, code_identity, revisions, start_identity
+from reit_support.reach import instructions_digest
+from reit_support.release import bare_code
+from reit_support.seeds import digest
 
 CPU = torch.device("cpu")
-TRAINING_CODE = ("reit_core", "reit_study/data", "reit_study/experiments")
+TRAINING_CODE = ("reit_support", "reit_core", "reit_study/data", "reit_study/experiments")
 ATTACKING_CODE = (*TRAINING_CODE, "reit_audit")
 PROBED_IMAGES = 2
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from reit_core.method.calibration import calibrate
 from reit_core.method.entangle import entangle
-from reit_core.runtime.settings import unknown
 from reit_study.settings.fields import METHOD_LABELS, Settings
 from reit_study.user_files import callable_named, run_file
+from reit_support.settings import unknown
 
 Change = Callable[..., nn.Module | None]
 T = TypeVar("T")

@@ -7,22 +7,19 @@ made them, and those of ad4df92 have none. Format 2 has a witness in their place
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from reit_core.method.entangle import weights_of
-from reit_core.runtime.files import read_json, read_tensors
-from reit_core.runtime.identity import Identity, revisions
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
 from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study.data.datasets import Data
 from reit_study.experiments.requests import STARTING_POINT, Record, Request, request_id, stages_of
 from reit_study.settings.profiles import Settings, profile_settings
-
-if TYPE_CHECKING:
-    from reit_study.experiments.store import Store
+from reit_support.files import read_json, read_tensors
+from reit_support.identity import Identity, revisions
+from reit_support.progress import notice
+from reit_support.seeds import digest
 
 RELEASED = "release 0.1.0"
 # The digests of the source that is revision 1 of each stage. Any other source is revision 0.
@@ -43,7 +40,6 @@ _SOURCE_OF_TEXT = {
     "0f209c924558cffd": "0704eda9735eafc7",  # operation_counts
 }
 SETTINGS_FORMAT = {"format": 2}  # in an index whose `autoattack` is the real one
-_QUICK_PROFILE_OF_AD4DF92 = {"epochs": 15, "validation_images": 1000}
 
 
 def read_entry(path: Path, kind: str = "record") -> Record:
@@ -159,23 +155,6 @@ def is_unfinished_run_of(work: Path, request: Request, inputs: dict[str, Any]) -
                 and [identity["data"], identity["validation"]] == inputs["splits"]
             )
     return False
-
-
-def explain_the_older_quick_profile(store: "Store", request: Request) -> None:
-    """Say why a training that ad4df92 made under `quick` does not answer for today's `quick`."""
-    if request["kind"] != "train":
-        return
-    quick, recipe = profile_settings("quick"), request["recipe"]
-    older = {k: v for k, v in _QUICK_PROFILE_OF_AD4DF92.items() if recipe[k] == getattr(quick, k)}
-    for entry in store.entries(request | {"recipe": recipe | older}):
-        if f"release {entry.get('release')}" == RELEASED:
-            given = " ".join(f"{key}={value}" for key, value in older.items())
-            notice(
-                f"The store has this training from {RELEASED}, whose quick profile had {given}, so "
-                f"a new model is trained. The old one stays in {store.folder(entry['key'])}. To "
-                f"use it, stop, and add --set {given} --keep all."
-            )
-            return
 
 
 def recorded_settings(recorded: dict[str, Any]) -> Settings:

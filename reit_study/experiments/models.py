@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.backbones import build_classifier
 from reit_core.method.entangle import (
     entangle,
     entangled_layers,
@@ -19,15 +18,17 @@ from reit_core.method.entangle import (
     token_mode,
     token_settings,
 )
-from reit_core.runtime.seeds import seeded
-from reit_core.runtime.settings import Natural, number, read_value
 from reit_core.training.checkpoints import load_checkpoint
-from reit_study.data.datasets import Data, Split, load_data
+from reit_study.data.datasets import Data, load_data
+from reit_study.data.split import Split
 from reit_study.experiments.defended import defended
 from reit_study.experiments.methods import Method
 from reit_study.experiments.requests import plain_values
 from reit_study.experiments.store import checked_weights
 from reit_study.settings.profiles import Settings
+from reit_support.backbones.classifier import build_classifier
+from reit_support.seeds import seeded
+from reit_support.settings import Natural, number, read_value
 
 
 def data_of(settings: Settings) -> Data:

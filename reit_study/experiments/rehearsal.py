@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reit_audit.attacks.attack import UNBROKEN
-from reit_audit.attacks.catalog import ATTACKS, resolve_settings
-from reit_core.method.backbones import build_classifier
+from reit_audit.attacks.catalog import resolve_settings
+from reit_audit.attacks.table import ATTACKS
 from reit_core.method.entangle import entangle, token_mode
-from reit_core.runtime.devices import repeatable
-from reit_core.runtime.seeds import seeded
 from reit_core.training.loop import take_step
 from reit_core.training.state import build_optimizers
 from reit_core.training.step import Objective, uses_bf16
 from reit_study.experiments.timing import PassTimes, settled_seconds
 from reit_study.resources import reported
 from reit_study.settings.profiles import profile_settings
+from reit_support.backbones.classifier import build_classifier
+from reit_support.devices import repeatable
+from reit_support.seeds import seeded
 
 BLOCKS, CLASSES, TRAIN_IMAGES, TEST_IMAGES = 12, 10, 50_000, 10_000  # DeiT-T on CIFAR-10
 TABLE_S1 = ("clean", "eot_pgd", "eot_pgd20", "onepixel", "square")

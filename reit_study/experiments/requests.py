@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from reit_audit.attacks.catalog import ATTACKS, Attack, resolve_settings
+from reit_audit.attacks.attack import Attack
+from reit_audit.attacks.catalog import resolve_settings
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.evaluation import read_bound
-from reit_core.runtime.seeds import digest
 from reit_study.settings.profiles import Settings
+from reit_support.seeds import digest
 
 Request = dict[str, Any]
 Record = dict[str, Any]  # a request with its result, and where that came from

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from reit_audit.results import Result
-from reit_core.runtime.files import read_json
-from reit_core.runtime.identity import differences, revisions
-from reit_core.runtime.reach import is_users
 from reit_study.experiments import migrations
 from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request, request_id, stages_of
@@ -16,6 +13,9 @@ from reit_study.experiments.study import Study
 from reit_study.report import verdicts
 from reit_study.resources import SHIPPED_RESULTS, shipped_results
 from reit_study.settings.profiles import Settings
+from reit_support.files import read_json
+from reit_support.identity import differences, revisions
+from reit_support.reach import is_users
 
 _PARTS = {
     "layer": "the method",

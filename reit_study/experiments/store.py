@@ -15,17 +15,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from reit_core import __version__
-from reit_core.runtime import ranks
-from reit_core.runtime.deadline import OutOfTime, has_passed
-from reit_core.runtime.files import DamagedFileError, read_tensors, write_json
-from reit_core.runtime.identity import Identity, differences
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
 from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study.experiments import migrations
 from reit_study.experiments.requests import Record, Request, request_id
 from reit_study.resources import commit, versions
+from reit_support import __version__, ranks
+from reit_support.files import DamagedFileError, read_tensors, write_json
+from reit_support.identity import Identity, differences
+from reit_support.progress import notice
+from reit_support.seeds import digest
+from reit_support.stopping import OutOfTime, has_passed
 
 RECORD, CHECKPOINT, WORK, BEGUN = "record.json", "model.safetensors", "unfinished", "begun.json"
 KEPT_KINDS = {None: (), "training": ("train",), "all": ("train", "attack", "measure")}
@@ -100,8 +99,6 @@ class Store:
                 return begun["key"]
             if entries:
                 notice(_why_it_is_computed_again(entries, asked))
-            else:
-                migrations.explain_the_older_quick_profile(self, request)
         variant = digest(asked["inputs"], asked["witness"])[:8]
         return f"{request['kind']}-{request_id(request)}-{variant}"
 

@@ -11,19 +11,14 @@ from typing import Any
 
 import torch
 
-from reit_audit.attacks.catalog import ATTACKS, read_attacks
+from reit_audit.attacks.catalog import read_attacks
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
 from reit_audit.resuming import definition
 from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.calibration import term_sizes
 from reit_core.method.entangle import weights_of
-from reit_core.runtime import ranks
-from reit_core.runtime.devices import choose_device, describe, true_float32
-from reit_core.runtime.files import json_text, write_json
-from reit_core.runtime.identity import Identity, differences, revisions
-from reit_core.runtime.seeds import digest, seeded
-from reit_core.runtime.settings import Count, Natural, read_value, unknown
 from reit_core.training.checkpoints import save_checkpoint
 from reit_core.training.loop import train
 from reit_core.training.settings import EXECUTION, TrainSettings
@@ -48,6 +43,12 @@ from reit_study.report import wording
 from reit_study.report.report import Report
 from reit_study.settings.fields import METHOD_LABELS, Settings
 from reit_study.settings.profiles import changed_settings
+from reit_support import ranks
+from reit_support.devices import choose_device, describe, true_float32
+from reit_support.files import json_text, write_json
+from reit_support.identity import Identity, differences, revisions
+from reit_support.seeds import digest, seeded
+from reit_support.settings import Count, Natural, read_value, unknown
 
 METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those of the paper
 # What `train` does with a change of each setting.

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_audit.attacks.catalog import Attack
+from reit_audit.attacks.attack import Attack
 from reit_core.acceleration.fast_pass import FastPass
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen, repeatable, synchronize, true_float32
+from reit_support.classifiers import classify
+from reit_support.devices import repeatable, synchronize, true_float32
+from reit_support.modes import frozen
 
 Job = Callable[[], Any]
 TIMED_SECONDS = 0.05  # a quick job is repeated for about this long

@@ -7,7 +7,8 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-PACKAGES = ("reit_core", "reit_audit", "reit_study")
+from reit_support.release import PACKAGES
+
 REFUSALS = (ValueError, OSError, FloatingPointError, MemoryError)
 RESUME = "Stopped. What was saved is kept: run it again to go on."
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.auditing.sentences import NAMES, STANDINGS, clauses
 from reit_audit.results import Estimate, Result
 from reit_audit.verdicts import UNCONFIRMED, has_learned

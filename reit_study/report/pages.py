@@ -12,10 +12,10 @@ import nbformat
 from nbconvert import HTMLExporter
 
 from reit_audit.pages import render
-from reit_core.runtime.files import read_json
-from reit_core.runtime.outputs import Outputs
 from reit_study.report.explanations import explained, with_mathml, without_skipped
 from reit_study.report.markup import SUMMARY_TAG, badge, summary_box
+from reit_support.files import read_json
+from reit_support.outputs import Outputs
 
 Page = dict[str, Any]
 READING_ORDER = (

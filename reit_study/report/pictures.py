@@ -6,8 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from reit_study.experiments.trace import Trace
 from reit_study.report import plots
+from reit_study.report.trace import Trace
 
 SHOWN = 8
 

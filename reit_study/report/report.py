@@ -14,15 +14,15 @@ import matplotlib.pyplot as plt
 from IPython.display import HTML, Image, display
 from matplotlib.figure import Figure
 
-from reit_core.runtime.files import json_text
-from reit_core.runtime.outputs import Outputs
-from reit_core.runtime.progress import PREFIX_VARIABLE, notice
 from reit_study.data.parts import printable
 from reit_study.report.markup import files_line, summary_box, verdict_line
 from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.report.tables import Table
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.run import STARTED_VARIABLE
+from reit_support.files import json_text
+from reit_support.outputs import Outputs
+from reit_support.progress import PREFIX_VARIABLE, notice
 
 HEADING_INCHES = 0.22
 FOOTER_LETTERS_PER_INCH = 18.7

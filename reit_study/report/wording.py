@@ -2,8 +2,8 @@
 
 from reit_audit.auditing.sentences import listed as listed
 from reit_audit.results import points as points
-from reit_core.method.backbones import PAPER_BACKBONES, SMALL_BACKBONES
 from reit_study.settings.fields import Settings
+from reit_support.backbones.classifier import PAPER_BACKBONES, SMALL_BACKBONES
 
 _PRETRAINED = {"dinov2_s": "DINOv2-small", "dinov2_s4": "the first 4 blocks of DINOv2-small"}
 _FAMILIES = {"vit": "ViT", "deit": "DeiT", "swin": "Swin"}

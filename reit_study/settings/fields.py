@@ -9,7 +9,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from reit_core.runtime.settings import (
+from reit_core.training.settings import Trainer, TrainSettings
+from reit_study.settings.types import (
+    Classes,
+    Device,
+    Filled,
+    NoDecimalComma,
+    Splits,
+    Std,
+    Text,
+)
+from reit_support.settings import (
     Count,
     Distinct,
     ImageSize,
@@ -20,16 +30,6 @@ from reit_core.runtime.settings import (
     Steps,
     unbracketed,
     unknown,
-)
-from reit_core.training.settings import Trainer, TrainSettings
-from reit_study.settings.types import (
-    Classes,
-    Device,
-    Filled,
-    NoDecimalComma,
-    Splits,
-    Std,
-    Text,
 )
 
 _BACKBONES = ("vit_t", "vit_s", "deit_t", "deit_s", "swin_t", "swin_s")
@@ -54,7 +54,7 @@ def method_name(typed: str) -> str:
 
 
 def is_weights_path(weights: str) -> bool:
-    from reit_core.method.pretrained import is_hub_name  # `reit --help` must not load torch
+    from reit_support.backbones.weights import is_hub_name  # `reit --help` must not load torch
 
     return weights != "timm" and not is_hub_name(weights)
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from reit_core.runtime.settings import python_value, unknown
 from reit_study.settings.fields import Settings
+from reit_support.settings import python_value, unknown
 
 NOTEBOOKS = ("derivation", "table_s1", "table_s2", "audit", "ablations", "backbones", "cost")
 # `defences` runs only when it is named, and `pretrained` also with the method `reit_calibrated`.

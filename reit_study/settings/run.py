@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import psutil
 from pydantic import BeforeValidator, ConfigDict
 
-from reit_core.runtime.deadline import deadline_in
-from reit_core.runtime.settings import StrictSettings
 from reit_study.settings.fields import Settings
 from reit_study.settings.types import Text
+from reit_support.settings import StrictSettings
+from reit_support.stopping import deadline_in
 
 # What `reit reproduce` tells a notebook's kernel, through its environment.
 STARTED_VARIABLE = "REIT_STARTED"  # when a fresh run began

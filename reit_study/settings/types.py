@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from reit_core.runtime.settings import (
+from reit_support.settings import (
     COMMA_IN_A_NUMBER,
     Listed,
     Number,

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from IPython.core.getipython import get_ipython
 
-from reit_core.runtime.progress import notice
-from reit_core.runtime.settings import unknown
 from reit_study.settings.fields import Settings
 from reit_study.settings.run import Run
+from reit_support.progress import notice
+from reit_support.settings import unknown
 
 PARAMETERS = Settings.model_fields | Run.model_fields
 MEMORY = "_reit_memory"  # the variable in which a namespace keeps its `Memory`

@@ -12,7 +12,7 @@ from torch import nn
 from reit_audit import audit
 from reit_audit.auditing import run
 from reit_audit.defences import AAA, PixelNoise
-from reit_core.runtime.deadline import OutOfTime
+from reit_support.stopping import OutOfTime
 
 EPS = 0.03
 TINY = {"eps": EPS, "queries": 3, "steps": 1, "gradient_draws": 1, "draws": 2, "progress": False}

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import reit_audit
-from reit_audit.attacks.catalog import ATTACKS, resolve_settings
+from reit_audit.attacks.catalog import resolve_settings
+from reit_audit.attacks.table import ATTACKS
 from reit_study.settings.fields import Settings
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 from reit_audit import evaluate, reit
-from reit_audit.attacks.catalog import ATTACKS
+from reit_audit.attacks.table import ATTACKS
 from reit_core.method.entangle import entangled_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
@@ -163,7 +163,7 @@ def test_the_bar_moves_while_one_chunk_is_attacked(attack, monkeypatch):
             super().update(amount)
             shares.append(self.n / self.total)
 
-    monkeypatch.setattr("reit_core.runtime.progress.tqdm", Bar)
+    monkeypatch.setattr("reit_support.progress.tqdm", Bar)
     budget = {"square": {"n_queries": 60}, "query_adaptive": {"n_queries": 60}}
     attacks = [own if attack == "own" else attack]
     model, x = nn.Sequential(Jitter(), linear(2)), torch.rand(8, 1, 8, 8)
@@ -176,7 +176,7 @@ def test_the_bar_moves_while_one_chunk_is_attacked(attack, monkeypatch):
 
 def test_only_one_file_of_the_audit_knows_about_reit():
     files = Path(reit.__file__).parent.rglob("*.py")
-    inside = re.compile(r"^\s*(from|import) reit_core\b(?!\.runtime| import __version__)", re.M)
+    inside = re.compile(r"^\s*(from|import) reit_core\b", re.M)
     assert [f.name for f in files if inside.search(f.read_text(encoding="utf-8"))] == ["reit.py"]
 
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import reit_audit
-from reit_audit.attacks.catalog import ATTACKS
-from reit_core.runtime.devices import frozen
+from reit_audit.attacks.table import ATTACKS
+from reit_support.modes import frozen
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 evaluate = partial(reit_audit.evaluate, eps=0.03, sanity=False, progress=False)

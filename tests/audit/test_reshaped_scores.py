@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.catalog import ATTACKS, resolve_settings
+from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.scores import has_reshaped_scores
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.target import Target
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")

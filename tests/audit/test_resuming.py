@@ -11,8 +11,8 @@ from torch import nn
 
 import reit_audit
 from reit_audit.target import Target
-from reit_core.runtime import identity
-from reit_core.runtime.files import write_tensors
+from reit_support import identity
+from reit_support.files import write_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 

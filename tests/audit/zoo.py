@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 SHAPE = (3, 8, 8)
 NOISE = 0.05

@@ -1,9 +1,7 @@
 """What earlier releases stored still opens and resumes."""
 
-import re
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -16,14 +14,14 @@ from studies import run_notebook, statuses_of
 from reit_audit import evaluate
 from reit_core import load_checkpoint, token_mode, train
 from reit_core.method.entangle import token_settings
-from reit_core.runtime import release
-from reit_core.runtime.files import read_json, read_tensors, write_tensors
-from reit_core.runtime.seeds import digest
 from reit_study.experiments.migrations import recorded_settings
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
 from reit_study.resources import notebook_file
 from reit_study.settings.profiles import profile_settings
+from reit_support import release
+from reit_support.files import read_json, read_tensors, write_tensors
+from reit_support.seeds import digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 RELEASE = Path(__file__).parents[1] / "data" / "release"
@@ -143,17 +141,13 @@ def test_an_edited_checkpoint_and_its_chunks_of_the_third_release_open(tmp_path,
     assert len(list(out.iterdir())) == 2
 
 
-def test_a_store_under_the_first_quick_profile_is_pointed_out(tmp_path, capsys, monkeypatch):
+def test_a_training_under_the_first_quick_profile_is_reused_with_its_settings(tmp_path):
     out = shutil.copytree(RELEASE / "quick", tmp_path / "quick")
     small = {"backbone": "swin_micro", "train_images": 32, "device": "cpu"}
-    with monkeypatch.context() as stop, pytest.raises(KeyboardInterrupt):
-        stop.setattr("reit_study.experiments.study.train", Mock(side_effect=KeyboardInterrupt))
-        Study("test", profile_settings("quick", **small), out).train("vanilla")
-    advice = re.search(r"--set (.*) --keep all", capsys.readouterr().err)[1]
-    given = dict(word.split("=") for word in advice.split())
-    study = Study("test", profile_settings("quick", **small | given), out, keep="all")
+    settings = profile_settings("quick", epochs=15, validation_images=1000, **small)
     (original,) = RELEASE.glob("quick/store/*/model.safetensors")
-    assert study.train("vanilla").path.read_bytes() == original.read_bytes()
+    trained = Study("test", settings, out, keep="all").train("vanilla")
+    assert trained.path.read_bytes() == original.read_bytes()
 
 
 @pytest.mark.slow

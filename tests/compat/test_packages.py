@@ -1,12 +1,15 @@
-"""Imports run one way: reit_study → reit_audit → reit_core."""
+"""Imports run one way: reit_study → reit_audit → reit_core → reit_support."""
 
 import ast
 import sys
+from graphlib import TopologicalSorter
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from helpers import run
 
+PACKAGES = ["reit_support", "reit_core", "reit_audit", "reit_study"]
 ROOT = Path(__file__).parents[2]
 OUT_OF_REACH = "reit_audit reit_study torchattacks papermill pyarrow matplotlib seaborn pandas"
 TRAIN_ALONE = f"""
@@ -22,30 +25,42 @@ print(len(run.history))
 """
 
 
+@pytest.fixture(scope="module")
 def imports():
-    """For each module, the modules of ours that it imports."""
-    files = ROOT.glob("reit_*/**/*.py")
-    modules = {".".join(f.relative_to(ROOT).with_suffix("").parts): f for f in files}
-    found = {}
+    """Each pair of one of our modules and another that it imports, even inside a function."""
+    names = {f: f.relative_to(ROOT).with_suffix("").parts for f in ROOT.glob("reit_*/**/*.py")}
+    modules = {".".join(parts).removesuffix(".__init__"): file for file, parts in names.items()}
+    pairs = set()
     for module, file in modules.items():
-        named = set()
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
-                named |= {alias.name for alias in node.names}
+                pairs |= {(module, alias.name) for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                named |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        found[module] = {name for name in named if name in modules or name in OUT_OF_REACH.split()}
-    return found
+                named = (f"{node.module}.{alias.name}" for alias in node.names)
+                pairs |= {(module, name if name in modules else node.module) for name in named}
+    return [(module.split("."), other.split(".")) for module, other in pairs if other in modules]
 
 
-@pytest.mark.parametrize(
-    ("package", "above"),
-    [("reit_core", ("reit_audit", "reit_study")), ("reit_audit", ("reit_study",))],
-)
-def test_no_package_imports_one_above_it(package, above):
-    ours = {module: names for module, names in imports().items() if module.startswith(package)}
-    assert len(ours) > 10
-    assert not [(module, n) for module, names in ours.items() for n in names if n.startswith(above)]
+def test_no_package_imports_one_above_it(imports):
+    assert {module[0] for module, _ in imports} == set(PACKAGES)
+    assert not [(a, b) for a, b in imports if PACKAGES.index(a[0]) < PACKAGES.index(b[0])]
+
+
+@pytest.mark.parametrize("depth", [2, 3], ids=["folders", "files"])
+def test_imports_form_no_cycle(imports, depth):
+    graph = TopologicalSorter()
+    for module, other in imports:
+        if module[:depth] != other[:depth]:
+            graph.add(tuple(module[:depth]), tuple(other[:depth]))
+    graph.prepare()  # raises CycleError
+
+
+@pytest.mark.parametrize("package", PACKAGES[1:])
+def test_every_name_that_a_package_offers_is_there(package):
+    module = import_module(package)
+    assert "OutOfTime" in dir(module)
+    for name in module.__all__:
+        getattr(module, name)
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from seeded_outputs import CASES, output_of
 
-from reit_core.runtime.identity import REVISIONS
-from reit_core.runtime.seeds import digest
+from reit_support.identity import REVISIONS
+from reit_support.seeds import digest
 
 OUTPUTS = json.loads((Path(__file__).parents[1] / "data" / "seeded_outputs.json").read_bytes())
 

@@ -22,13 +22,13 @@ from reit_audit.attacks.square import Square
 from reit_core import entangle, seed_tokens, token_mode, train
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.entangle import entangled_layers
-from reit_core.runtime.devices import choose_device, deterministic_kernels
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import build_optimizers
 from reit_core.training.step import Objective
 from reit_study.experiments.flops import full_count
+from reit_support.devices import choose_device, deterministic_kernels
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 
@@ -62,7 +62,7 @@ def test_the_search_ignores_autocast():
 
 SWITCHES = """
 import sys, torch
-from reit_core.runtime.devices import true_float32
+from reit_support.devices import true_float32
 b = torch.backends
 switches = b.cuda.matmul, b.mkldnn.matmul, b.mkldnn.conv, b.cudnn.conv, b.cudnn.rnn
 

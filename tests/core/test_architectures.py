@@ -18,7 +18,7 @@ from reit_audit import evaluate
 from reit_core import calibrate, entangle, register_attention, seed_tokens, token_mode, train
 from reit_core.method import architectures
 from reit_core.method.entangle import entangled_layers
-from reit_core.runtime.classifiers import logits_of
+from reit_support.classifiers import logits_of
 
 HEADS = 3
 

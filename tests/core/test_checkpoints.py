@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from helpers import digits_model, pictures, relative_error, same_weights, tiny
 
 from reit_core import build_classifier, entangle, load_checkpoint, save_checkpoint
-from reit_core.method import pretrained
-from reit_core.method.backbones import PAPER_BACKBONES
-from reit_core.method.shapes import shapes_only
+from reit_support.backbones import weights as pretrained
+from reit_support.backbones.classifier import PAPER_BACKBONES
+from reit_support.backbones.design import shapes_only
 
 SMALL_VIT = {"embed_dim": 24, "depth": 1}
 
@@ -111,7 +111,7 @@ def published_shapes(backbone):
     return timm.create_model(PAPER_BACKBONES[backbone]).state_dict()
 
 
-@pytest.mark.filterwarnings("ignore::reit_core.method.pretrained.WeightsWarning")
+@pytest.mark.filterwarnings("ignore::reit_support.backbones.weights.WeightsWarning")
 @pytest.mark.parametrize("size", [32, 224])
 @pytest.mark.parametrize("backbone", PAPER_BACKBONES)
 def test_the_six_backbones_take_imagenet_weights_at_both_sizes(backbone, size, monkeypatch):

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from reit_core.runtime.classifiers import class_numbers, classify, logits_of
+from reit_support.batches import class_numbers
+from reit_support.classifiers import classify, logits_of
 
 LOGITS, LABELS = torch.arange(12.0).view(4, 3), torch.tensor([2, 0, 1, 2])
 

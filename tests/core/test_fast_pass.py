@@ -19,7 +19,7 @@ from reit_core.acceleration import fast_pass, trial
 from reit_core.acceleration.fast_pass import FastPass
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.acceleration.graphs import captured
-from reit_core.runtime.devices import frozen
+from reit_support.modes import frozen
 
 VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 

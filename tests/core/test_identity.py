@@ -18,17 +18,17 @@ from torch import nn
 
 from reit_core import entangle, token_mode
 from reit_core.method import layer
-from reit_core.runtime import release
-from reit_core.runtime.files import (
+from reit_core.training import loop, muon
+from reit_support import release
+from reit_support.files import (
     DamagedFileError,
     read_json,
     read_tensors,
     write_json,
     write_tensors,
 )
-from reit_core.runtime.identity import FILES, code_identity, differences, sketch, start_identity
-from reit_core.runtime.seeds import digest
-from reit_core.training import loop, muon
+from reit_support.identity import FILES, code_identity, differences, sketch, start_identity
+from reit_support.seeds import digest
 
 
 def identity_of(thing):
@@ -249,7 +249,7 @@ def test_a_clone_shows_its_edits_until_they_are_released(tmp_path, monkeypatch):
 
 IN_A_NEW_PROCESS = """
 import runpy, reit_core
-from reit_core.runtime.identity import code_identity
+from reit_support.identity import code_identity
 model = reit_core.entangle(reit_core.build_classifier("vit_micro", 2, image_size=8))
 print(code_identity({"f": runpy.run_path("script.py")["idea"], "model": model}, ()))
 """

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from tqdm import tqdm
 
-from reit_core.runtime.progress import Gauge
+from reit_support.progress import Gauge
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from reit_core.runtime.progress import Gauge
 def test_the_time_left_follows_the_pace_of_the_work(work, left, monkeypatch):
     """Two stages are each expected to take 600 passes, and a pass takes a second."""
     clock = SimpleNamespace(monotonic=lambda: seconds)
-    monkeypatch.setattr("reit_core.runtime.progress.time", clock)
+    monkeypatch.setattr("reit_support.progress.time", clock)
     seconds, bar = 0, tqdm(total=1200, file=io.StringIO())
     gauge = Gauge(bar)
     for passes in work:

@@ -18,13 +18,13 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from reit_audit import evaluate
 from reit_core import calibrate, train
-from reit_core.runtime.deadline import OutOfTime
-from reit_core.runtime.files import read_tensors
 from reit_core.training.batches import Batches, augment
 from reit_core.training.muon import Muon
 from reit_core.training.settings import TrainSettings
 from reit_core.training.step import Objective
 from reit_core.training.validation import training_warnings
+from reit_support.files import read_tensors
+from reit_support.stopping import OutOfTime
 
 SHORT = DIGITS_RECIPE | {"epochs": 2, "batch_size": 16, "crop_padding": 1, "flip": True}
 CPU = torch.device("cpu")

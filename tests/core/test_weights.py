@@ -16,12 +16,12 @@ from sklearn.datasets import load_sample_images
 from timm.models._hub import save_for_hf
 
 from reit_core import build_classifier, calibrate, entangle, save_checkpoint
-from reit_core.method import pretrained
-from reit_core.method.backbones import IMAGENET_STATISTICS
-from reit_core.method.pretrained import WeightsWarning
 from reit_study.data.datasets import STATISTICS
+from reit_support.backbones import weights as pretrained
+from reit_support.backbones.classifier import IMAGENET_STATISTICS
+from reit_support.backbones.weights import WeightsWarning
 
-pytestmark = pytest.mark.filterwarnings("error::reit_core.method.pretrained.WeightsWarning")
+pytestmark = pytest.mark.filterwarnings("error::reit_support.backbones.weights.WeightsWarning")
 
 DINOV2 = "facebook/dinov2-small"
 VIT = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "layer_norm_eps": 1e-6}

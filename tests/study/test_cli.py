@@ -90,7 +90,7 @@ def test_a_notebook_runs_in_its_folder_and_typed_paths_mean_the_callers(cli, tmp
 def test_a_notice_that_repeats_the_last_is_left_out(cli, tmp_path):
     (tmp_path / "mine.py").write_text(
         '# %% tags=["parameters"]\n'
-        "from reit_core.runtime.progress import notice\n"
+        "from reit_support.progress import notice\n"
         'for word in ("waiting", "waiting", "working", "waiting", "waiting"): notice(word)'
     )
     _, _, printed = cli("reproduce mine.py")

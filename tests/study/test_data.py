@@ -12,11 +12,11 @@ import pytest
 import torch
 from PIL import Image
 
-from reit_core.method import pretrained
 from reit_core.training.batches import Batches
 from reit_core.training.settings import TrainSettings
 from reit_study import load_data
 from reit_study.data import sources
+from reit_support.backbones import weights as pretrained
 
 CLASSES = ["ant", "bée two", "train"]
 GREY = np.random.default_rng(0).integers(0, 256, (3, 14, 8, 8), dtype=np.uint8)

@@ -16,14 +16,14 @@ from helpers import outputs_of, reit, run
 from PIL import Image
 from studies import TINY, run_notebook
 
-from reit_core.runtime.deadline import OutOfTime
-from reit_core.runtime.files import read_json
 from reit_study.command import runner
 from reit_study.command.cli import main
 from reit_study.report import pages
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, Settings, profile_settings
 from reit_study.settings.run import Run
+from reit_support.files import read_json
+from reit_support.stopping import OutOfTime
 
 SCRIPTS = sorted(ROOT.glob("notebooks/*/*.py"))
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import jupytext
 import pytest
 
-from reit_core.runtime.outputs import LIST, Outputs
 from reit_study.command import runner
 from reit_study.command.notebooks import read_notebook
 from reit_study.report.report import Report
 from reit_study.resources import ROOT, SHIPPED_RESULTS
+from reit_support.outputs import LIST, Outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 NOTEBOOK = """# %% tags=["parameters"]

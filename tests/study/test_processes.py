@@ -17,10 +17,10 @@ from two_ranks import ATTACKS, RECIPE, fixed_model
 
 from reit_audit import evaluate
 from reit_core import load_checkpoint, train
-from reit_core.runtime.files import read_json, read_tensors
 from reit_study.experiments.study import Study
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.profiles import profile_settings
+from reit_support.files import read_json, read_tensors
 
 pytestmark = [
     pytest.mark.slow,

@@ -15,17 +15,17 @@ from reit_audit import Result
 from reit_audit.attacks.square import Square
 from reit_audit.target import Target, margin
 from reit_core import token_mode
-from reit_core.runtime.files import write_json
-from reit_core.runtime.outputs import Outputs
-from reit_core.runtime.seeds import seeded
 from reit_study.command.arguments import parser
-from reit_study.experiments.trace import closest_calls, luckiest, square_trace
 from reit_study.report import pages, pictures, plots, story
 from reit_study.report.gains import Gains
 from reit_study.report.report import Report
+from reit_study.report.trace import closest_calls, luckiest, square_trace
 from reit_study.resources import ROOT, SHIPPED_RESULTS
 from reit_study.settings.fields import Settings
 from reit_study.settings.run import Run
+from reit_support.files import write_json
+from reit_support.outputs import Outputs
+from reit_support.seeds import seeded
 
 HOSTILE = "<img src=x onerror=alert(1)> & $x$"
 

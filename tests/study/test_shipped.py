@@ -17,8 +17,6 @@ from studies import run_notebook
 
 from reit_core import load_checkpoint
 from reit_core.method.entangle import weights_of
-from reit_core.runtime.files import read_json
-from reit_core.runtime.seeds import digest
 from reit_study import open_study
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.report.markup import summary_box
@@ -29,6 +27,8 @@ from reit_study.resources import (
     shipped_results,
 )
 from reit_study.settings.profiles import ALL_NOTEBOOKS
+from reit_support.files import read_json
+from reit_support.seeds import digest
 
 ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
 

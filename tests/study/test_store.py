@@ -24,9 +24,6 @@ from torch import nn
 from reit_core import entangle, load_checkpoint, train
 from reit_core.method import layer
 from reit_core.method.entangle import token_settings
-from reit_core.runtime import identity, release
-from reit_core.runtime.deadline import OutOfTime
-from reit_core.runtime.files import read_json
 from reit_core.training import muon, objectives
 from reit_study import open_study, resources
 from reit_study.experiments import models
@@ -34,6 +31,9 @@ from reit_study.experiments.requests import request_id, training_request
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
 from reit_study.settings.profiles import PROFILES, profile_settings
+from reit_support import identity, release
+from reit_support.files import read_json
+from reit_support.stopping import OutOfTime
 
 pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 COMPUTED, REUSED = ["computed"] * 2, ["reused"] * 2

@@ -8,8 +8,8 @@ import pytest
 import reference
 import torch
 
-from reit_core.runtime.settings import Count, Natural, read_value
 from reit_study import profile_settings
+from reit_support.settings import Count, Natural, read_value
 
 
 @pytest.mark.parametrize(

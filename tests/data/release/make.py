@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from reit_core.runtime.files import write_json
 from reit_core.study.models import data_of, initial_model
 from reit_core.study.profiles import profile_settings
 from reit_core.study.study import Study
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reit_core
-from reit_core.runtime.files import write_json
 
 HERE = Path(__file__).parent
 SETTINGS = {

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from reit_core.runtime.files import write_json
 from torch import nn
 
 from reit_audit import evaluate
 from reit_core import entangle, save_checkpoint, token_mode, train
-from reit_core.runtime.files import write_json
 from reit_study import Study, profile_settings
 
 HERE = Path(__file__).parent

@@ -28,6 +28,10 @@ class Stream(ABC):
     @abstractmethod
     def set_state(self, state: Any) -> None: ...
 
+    @abstractmethod
+    def description(self) -> list[Any]:
+        """The settings that decide what it draws. They are part of the identity of a result."""
+
 
 def digest(*parts: Any) -> str:
     """A hash, of 16 hex digits, of JSON values and tensors."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from reit_core.runtime.files import locked
+from reit_support.files import locked
 
 T = TypeVar("T")
 

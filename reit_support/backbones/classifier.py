@@ -15,16 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reit_core.method.design import design_of, first_difference
-from reit_core.method.pretrained import WeightsWarning, find_weights, load_pretrained
-from reit_core.method.shapes import shapes_only
-from reit_core.method.weight_records import (
+from reit_support.backbones.design import design_of, first_difference, shapes_only
+from reit_support.backbones.records import (
     Statistics,
     WeightRecord,
     published_statistics,
     read_record,
 )
-from reit_core.runtime.settings import MAX_IMAGE_SIZE
+from reit_support.backbones.weights import WeightsWarning, find_weights, load_pretrained
+from reit_support.settings import MAX_IMAGE_SIZE
 
 IMAGENET_STATISTICS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -15,8 +15,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 from torch import Tensor
 
-from reit_core.method.weight_names import from_hugging_face, is_hugging_face
-from reit_core.method.weight_records import CONFIG, PREPROCESSORS, read_config
+from reit_support.backbones.records import CONFIG, PREPROCESSORS, read_config
 
 PUBLISHED_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".tar", ".ckpt", ".npz")
@@ -228,3 +227,52 @@ def _summed_kernel(kernel: Tensor, side: int) -> Tensor:
     pieces = side // math.gcd(kernel.shape[-1], side)
     fine = kernel.repeat_interleave(pieces, 2).repeat_interleave(pieces, 3) / pieces**2
     return fine.unflatten(3, (side, -1)).unflatten(2, (side, -1)).sum((3, 5))
+
+
+# From Hugging Face's names for the weights of a ViT, DeiT, DINOv2 or Swin to timm's. timm itself
+# converts only the authors' own files (Microsoft's Swin, Meta's DINOv2).
+# Applied in turn. Files and the modules of newer releases name some weights differently.
+_RENAMES = [
+    (r"^(vit|deit|dinov2|dinov2_with_registers|swin)\.", ""),
+    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+    (r"^embeddings\.norm", "patch_embed.norm"),
+    (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.distillation_token", "dist_token"),
+    (r"^embeddings\.", ""),
+    (r"^encoder\.layers\.", "stages."),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"^stages\.", "layers."),
+    (r"^layernorm\.", "norm."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.(output\.dense|o_proj)", "attn.proj"),
+    (r"attention\.(attention\.|self\.|relative_position_bias\.)?", "attn."),
+    (r"\.q_proj\.", ".query."),
+    (r"\.k_proj\.", ".key."),
+    (r"\.v_proj\.", ".value."),
+    (r"intermediate\.dense|mlp\.weights_in", "mlp.fc1"),
+    (r"output\.dense|mlp\.weights_out", "mlp.fc2"),
+    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
+]
+_UNUSED = ("classifier.", "cls_classifier.", "distillation_classifier.", "pooler.")
+
+
+def is_hugging_face(state: dict[str, Tensor]) -> bool:
+    return any("embeddings.patch_embeddings." in key for key in state)
+
+
+def from_hugging_face(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights under timm's names, without the head, and with q, k and v joined."""
+    renamed = {}
+    for key, value in state.items():
+        for pattern, replacement in _RENAMES:
+            key = re.sub(pattern, replacement, key)
+        if not key.startswith(_UNUSED):
+            renamed[key] = value
+    for query in [key for key in renamed if ".query." in key]:
+        parts = [query.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in renamed for part in parts):
+            renamed[query.replace("query", "qkv")] = torch.cat([renamed.pop(p) for p in parts])
+    if "register_tokens" not in renamed:  # with them, timm knows DINOv2's layout by this key
+        renamed.pop("mask_token", None)
+    return renamed

@@ -5,9 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from reit_audit.attacks.catalog import resolve_settings
-from reit_core.method.backbones import timm_name
-from reit_core.runtime.progress import notice
-from reit_core.runtime.settings import read_value, unknown
 from reit_study.experiments.dry_run import DryRun
 from reit_study.experiments.fresh import begin_fresh_run
 from reit_study.experiments.shipped import ShippedStudy
@@ -17,6 +14,9 @@ from reit_study.settings.command_line import with_command_line
 from reit_study.settings.profiles import Settings, changed_settings, departures, profile_settings
 from reit_study.settings.run import NOTEBOOK_VARIABLE, STARTED_VARIABLE, Run, results_folder
 from reit_study.settings.variables import PARAMETERS, read_variables
+from reit_support.backbones.classifier import timm_name
+from reit_support.progress import notice
+from reit_support.settings import read_value, unknown
 
 
 def open_study(name: str, namespace: dict[str, Any] | None = None, **parameters: Any) -> Study:

@@ -23,8 +23,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reit_core.runtime.release import PACKAGES, bare_digest
-from reit_core.runtime.seeds import Stream, digest
+from reit_support.release import PACKAGES, bare_digest
+from reit_support.seeds import Stream, digest
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _TORCH_KEEPS = vars(nn.Module()).keys()  # in every module: its children, tensors, hooks and mode
@@ -141,21 +141,15 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     found, is_own = {}, is_users(type(module))
     for name in sorted(vars(module).keys() - _TORCH_KEEPS):
         value: Any = vars(module)[name]
-        is_a_draw = isinstance(value, tuple) and home(value) == "reit_core"
+        is_a_draw = isinstance(value, tuple) and home(value) in PACKAGES
         is_a_setting = name[0] != "_" and (isinstance(value, list) or _is_plain(value))
         if value is None or is_a_draw or isinstance(value, _GENERATORS):  # we seed those
             continue
         if isinstance(value, Stream):
-            found[name] = _token_state(value)
+            found[name] = value.description()
         elif is_own or is_a_setting or is_users(value):
             found[name] = value
     return found
-
-
-def _token_state(sampler: Any) -> list[Any]:
-    """Rounded, because another processor calibrates σ to other last digits."""
-    values = sampler.mode, sampler.scale, *vars(sampler.settings).values()
-    return [f"{value:.4g}" if type(value) is float else value for value in values]
 
 
 def _contents(value: Any) -> Iterable[Any]:

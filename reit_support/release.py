@@ -13,8 +13,8 @@ from functools import cache
 from glob import glob
 from pathlib import Path
 
-PACKAGES = ("reit_core", "reit_audit", "reit_study")
-ROOT = Path(__file__).parents[2]
+PACKAGES = ("reit_support", "reit_core", "reit_audit", "reit_study")  # each may import those before
+ROOT = Path(__file__).parents[1]
 MANIFEST = Path(__file__).with_name("release.json")
 # For each file, the digests of its text and of its bare code. The first spares us parsing it.
 RELEASED: dict[str, list[str]] = json.loads(MANIFEST.read_bytes())

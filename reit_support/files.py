@@ -13,8 +13,8 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import digest
+from reit_support.progress import notice
+from reit_support.seeds import digest
 
 # The newest version of each kind of file. Older versions must keep opening.
 FORMAT_VERSIONS = {

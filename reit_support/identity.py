@@ -20,11 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reit_core.runtime import release
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.devices import frozen, true_float32
-from reit_core.runtime.reach import Reach, instructions_digest, is_users
-from reit_core.runtime.seeds import digest, seeded
+from reit_support import release
+from reit_support.classifiers import classify
+from reit_support.devices import true_float32
+from reit_support.modes import frozen
+from reit_support.reach import Reach, instructions_digest, is_users
+from reit_support.seeds import digest, seeded
 
 # Raise a stage's number when a change to it alters what a seed gives. Stored results that depend
 # on that stage are then computed again. "attack" is the scoring and the stock attacks, and "worst

@@ -16,8 +16,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from reit_core.runtime.files import write_atomically
-from reit_core.runtime.progress import notice
+from reit_support.files import write_atomically
+from reit_support.progress import notice
 
 LIST = ".reit-outputs"  # a line for each file written: its name, its digest and its request
 EARLIER = "earlier"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reit_audit.attacks.square import Square
 from reit_audit.target import Target, margin
 from reit_core.method.entangle import token_mode
-from reit_core.runtime.seeds import seeded
+from reit_support.seeds import seeded
 
 TRACED = 16
 

@@ -1,4 +1,4 @@
-"""Choose the device, and set a model's mode and precision for the length of a `with` block."""
+"""Choose the device, and set torch's precision and kernels for the length of a `with` block."""
 
 import itertools
 import os
@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.runtime.classifiers import classify
-from reit_core.runtime.progress import notice
-from reit_core.runtime.seeds import seeded
-
-Modes = list[tuple[nn.Module, bool]]  # each module, and whether it is in train mode
+from reit_support.classifiers import classify
+from reit_support.modes import in_mode
+from reit_support.progress import notice
+from reit_support.seeds import seeded
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -168,117 +167,6 @@ def _lacking_kernel(model: nn.Module, images: Tensor) -> str | None:
         if "deterministic" in str(error):
             return str(error).splitlines()[0].split(", but")[0]
     return None
-
-
-@contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode and stop weight gradients, as an attack needs. Both are put back."""
-    leave_inference_mode(model)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    with ExitStack() as undo:
-        undo.enter_context(in_mode(model, training=False))
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-            undo.callback(parameter.requires_grad_, True)
-        # A BatchNorm that stays in train mode would learn from our passes.
-        for module in filter(_is_training, model.modules()):
-            for buffer in module.buffers(recurse=False):
-                undo.callback(buffer.data.copy_, buffer.clone())
-        yield
-
-
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """`set_mode` for the length of a `with` block."""
-    with keeping_modes(model):
-        set_mode(model, training)
-        yield
-
-
-def set_mode(model: nn.Module, training: bool) -> None:
-    """Call `train()` or `eval()`, but leave the parts whose mode the user has chosen."""
-    chosen = _frozen_parts(model) if training else _sampling_parts(model)
-    modes = [pair for part in chosen for pair in modes_of(part)]
-    if training:
-        model.train()
-    else:
-        model.eval()  # which a module may override too
-    restore_modes(modes)
-
-
-def _frozen_parts(parent: nn.Module) -> Iterator[nn.Module]:
-    """The parts in eval mode that stay so in training.
-
-    They have only frozen weights, or are single layers that were taken out of train mode. Any
-    other part is probably in eval mode only because it was loaded that way.
-    """
-    for part in parent.children():
-        trainable = [weight.requires_grad for weight in part.parameters()]
-        is_frozen = bool(trainable) and not any(trainable)
-        is_singled_out = _is_training(parent) and not list(part.children())
-        if not _is_training(part) and (is_frozen or is_singled_out):
-            yield part
-        else:
-            yield from _frozen_parts(part)
-
-
-def _sampling_parts(model: nn.Module) -> list[nn.Module]:
-    """The parts in train mode that stay so at inference, as in MC dropout.
-
-    They lie inside a module in eval mode, or are dropout around weights that are all in eval mode.
-    """
-    modules = list(model.modules())
-    resting = [module for module in modules if not _is_training(module)]
-    parts = [part for module in resting for part in module.children() if _is_training(part)]
-    weighted = [module for module in modules if list(module.parameters(recurse=False))]
-    if weighted and not any(map(_is_training, weighted)):
-        parts += [m for m in modules if _is_training(m) and "Dropout" in type(m).__name__]
-    return parts
-
-
-def modes_of(model: nn.Module) -> Modes:
-    """Parents come before their children, and a shared module comes once for each parent."""
-    return [(m, _is_training(m)) for _, m in model.named_modules(remove_duplicate=False)]
-
-
-def restore_modes(modes: Modes) -> None:
-    """Modes return through `train`, where modules merge adapters and drop caches."""
-    for module, training in modes:
-        if _is_training(module) != training:
-            module.train(training)
-
-
-@contextmanager
-def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Put every module's mode back after the block."""
-    with ExitStack() as undo:
-        for module in filter(_refuses_modes, model.modules()):
-            # Its graph has the mode that it was exported in, so the flag may change harmlessly.
-            refusals = {name: vars(module).pop(name) for name in ("train", "eval")}
-            undo.callback(vars(module).update, refusals)
-        undo.callback(restore_modes, modes_of(model))
-        yield
-
-
-def leave_inference_mode(model: nn.Module) -> None:
-    """Replace weights that were made under torch.inference_mode, which autograd refuses."""
-    with torch.inference_mode(False), torch.no_grad():
-        for tensor in (*model.parameters(), *model.buffers()):
-            if not nn.parameter.is_lazy(tensor) and tensor.is_inference():
-                copy = tensor.clone()
-                if isinstance(tensor, nn.Parameter):
-                    copy = nn.Parameter(copy, tensor.requires_grad)
-                torch.utils.swap_tensors(tensor, copy)
-
-
-def _is_training(module: nn.Module) -> bool:
-    return getattr(module, "training", False)  # torch.jit.freeze removes the flag
-
-
-def _refuses_modes(module: nn.Module) -> bool:
-    """Whether it comes from torch.export, whose `train` and `eval` only raise an error."""
-    replacement = vars(module).get("train")
-    return getattr(replacement, "__qualname__", "").startswith("ExportedProgram.")
 
 
 @contextmanager

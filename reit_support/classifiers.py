@@ -1,4 +1,4 @@
-"""Read logits and labels from the many forms that models and data sets give them in."""
+"""Call a classifier, and read its logits from the many forms that models give them in."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -77,42 +77,3 @@ def _only_matrix(parts: dict[Any, Any], lone: bool) -> Tensor:
             'returns the logits alone, or return a dict with the key "logits".'
         )
     return _one_row_per_image(parts[keys[0]], lone)
-
-
-def class_numbers(labels: Any, count: int) -> Tensor:
-    """The labels of `count` images as int64 of shape (count,).
-
-    They may be a row, a column or one-hot rows, of any type that holds whole numbers. Anything
-    but integers of shape (count,) has its values checked, so read labels before they go to a GPU.
-    """
-    values = _as_tensor(labels)
-    if values.numel() == count and sum(size > 1 for size in values.shape) <= 1:
-        values = values.reshape(count)
-    elif values.ndim >= 2 and len(values) == count and values.squeeze().ndim <= 2:
-        return _hot_columns(values.reshape(count, -1))
-    else:
-        raise ValueError(f"{count} images need as many labels, not shape {tuple(values.shape)}.")
-    if values.is_floating_point() and not (values.isfinite() & (values == values.round())).all():
-        raise ValueError("Labels must be whole class numbers, and these include fractions or NaN.")
-    return values.long()
-
-
-def _as_tensor(labels: Any) -> Tensor:
-    if isinstance(labels, Tensor):
-        return labels.detach()
-    array = np.array(labels)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(
-            f"Labels must be class numbers, not values such as {array.ravel().tolist()[:1]}. "
-            "Number the classes from 0, in the order of the model's logits."
-        )
-    return torch.as_tensor(array)
-
-
-def _hot_columns(rows: Tensor) -> Tensor:
-    if not (((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all()):
-        raise ValueError(
-            f"Labels of shape {tuple(rows.shape)} must be one-hot, with a single 1 in each row. "
-            "For soft labels, give labels.argmax(1)."
-        )
-    return rows.long().argmax(1)

@@ -1,1 +1,0 @@
-"""What long jobs share: safe files, seeds, devices, progress and signals."""

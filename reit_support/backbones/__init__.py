@@ -1,0 +1,1 @@
+"""Plain classifiers from timm, and their pretrained weights. Start at classifier.py."""
