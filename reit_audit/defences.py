@@ -24,12 +24,14 @@ BISECTIONS = 10  # over four decades, these find a strength to 1%
 class PixelNoise(nn.Module):
     """Gaussian noise on the input, which is not clipped afterwards (Qin et al., NeurIPS 2021)."""
 
-    def __init__(self, model: nn.Module, std: float) -> None:
+    def __init__(
+        self, model: nn.Module, std: float, generator: torch.Generator | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.std = model, std
+        self.model, self.std, self.generator = model, std, generator
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(x + self.std * torch.randn_like(x))
+        return self.model(x + self.std * torch.empty_like(x).normal_(generator=self.generator))
 
 
 class FeatureNoise(nn.Module):

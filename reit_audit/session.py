@@ -24,7 +24,7 @@ from reit_audit.scoring import score_one_by_one, shares_draws
 from reit_audit.target import Target
 from reit_support import ranks
 from reit_support.identity import revisions
-from reit_support.progress import Gauge, progress_bar
+from reit_support.progress import StagedBar, progress_bar
 from reit_support.seeds import digest, seeded
 
 # Square and the worst cases drop each image that they break. Starting with several batches of
@@ -83,10 +83,10 @@ class Session:
         size = max(map(self._chunk_size, names))
         starts = range(0, count, size)[ranks.rank() :: ranks.world_size()]
         mine = {}
-        with self._progress(names, run, sum(min(size, count - s) for s in starts)) as gauge:
+        with self._progress(names, run, sum(min(size, count - s) for s in starts)) as bar:
             for start in starts:
                 x, y = self.images.read(start, min(size, count - start))
-                mine[start] = self._attack_block(run, Chunk(start, x, y), gauge)
+                mine[start] = self._attack_block(run, Chunk(start, x, y), bar)
         done = {start: block for share in ranks.gather(mine) for start, block in share.items()}
         results = {
             name: self._result(run, name, _joined([done[start][name] for start in sorted(done)]))
@@ -156,16 +156,16 @@ class Session:
         drops_images = name == "square" or self.attacks[name].parts
         return self.target.batch_size * (FULL_BATCHES if drops_images else 1)
 
-    def _attack_block(self, run: _Run, block: Chunk, gauge: Gauge) -> dict[str, Tensors]:
+    def _attack_block(self, run: _Run, block: Chunk, bar: StagedBar) -> dict[str, Tensors]:
         """Every attack on one block. Only one block's attacked images are in memory at a time."""
         keep = self.keep_images or bool(run.worst_cases)
         done: dict[str, Tensors] = {}
         for name in run.singles:
-            gauge.begin(len(block.x) * self._expected_passes(run, name))
+            bar.begin(len(block.x) * self._expected_passes(run, name))
             chunks = block.split(self._chunk_size(name))
             done[name] = _joined([self._single(run, name, chunk, keep) for chunk in chunks])
         for name in run.worst_cases:
-            done[name] = self._worst_case(run, name, block, done, gauge)
+            done[name] = self._worst_case(run, name, block, done, bar)
         if not self.keep_images:
             for tensors in done.values():
                 tensors.pop("images", None)
@@ -232,13 +232,13 @@ class Session:
         return shares_draws(self.target, self.images.read(0, 1)[0])
 
     def _worst_case(
-        self, run: _Run, name: str, block: Chunk, done: dict[str, Tensors], gauge: Gauge
+        self, run: _Run, name: str, block: Chunk, done: dict[str, Tensors], bar: StagedBar
     ) -> Tensors:
         """Take the turns, each from where the last one ended. Each is stored by itself."""
         state, states = {key: done["clean"][key] for key in ("images", "correct")}, []
         for number, turn in enumerate(run.turns[name]):
             offered = None if turn.searches else done[turn.attack]["images"]
-            gauge.begin(len(block.x) * self._expected_in_turn(run, turn))
+            bar.begin(len(block.x) * self._expected_in_turn(run, turn))
             compute = partial(self._turn, run.ball, (name, number), turn, block, state, offered)
             if run.folders:
                 settings = [run.settings[turn.attack], len(turn.searches)]
@@ -345,15 +345,15 @@ class Session:
         return "".join(marks(*self.images.read(start, size)) for start in starts)
 
     @contextmanager
-    def _progress(self, names: Sequence[str], run: _Run, images: int) -> Iterator[Gauge]:
+    def _progress(self, names: Sequence[str], run: _Run, images: int) -> Iterator[StagedBar]:
         shown = [name for name in names if name in run.worst_cases] or names
         title = f"{self.progress}, " if isinstance(self.progress, str) else ""
         title += " and ".join(self.attacks[name].label for name in shown)
         passes = sum(self._expected_passes(run, name) for name in (*run.singles, *run.worst_cases))
-        with progress_bar(title, round(images * passes), "pass", show=bool(self.progress)) as bar:
-            gauge = Gauge(bar)
-            with self.target.register_forward_hook(lambda _, __, out: gauge.advance(len(out))):
-                yield gauge
+        with progress_bar(title, round(images * passes), "pass", show=bool(self.progress)) as whole:
+            bar = StagedBar(whole)
+            with self.target.register_forward_hook(lambda _, __, out: bar.advance(len(out))):
+                yield bar
 
     def _expected_passes(self, run: _Run, name: str) -> float:
         """For one image, with its scoring."""

@@ -1,12 +1,7 @@
 """Progress bars and notices, in a terminal, a log file, a notebook or under `reit reproduce`."""
 
-import math
 import os
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -14,8 +9,6 @@ from tqdm import tqdm
 
 # Set in the kernels of `reit reproduce`, which show progress in its terminal after this prefix.
 PREFIX_VARIABLE = "REIT_PREFIX"
-GAUGE_FORMAT = "{l_bar}{bar}| {elapsed}"
-_SHOWS_NOTICES = ContextVar("shows notices", default=True)
 
 
 def _first_rank() -> bool:
@@ -44,42 +37,24 @@ def progress_bar(title: str, total: int, unit: str, *, done: int = 0, show: bool
     )
 
 
-class Gauge:
-    """A bar over stages whose length is only estimated, such as attacks that may stop early.
-
-    It moves with every bit of work, ever more slowly once the estimate is nearly used up, and
-    reaches the end of a stage only when that stage is over. The time left follows the pace of the
-    work, since the bar crawls through a long stage and jumps over a stored one.
-    """
+class StagedBar:
+    """A bar over stages of estimated length. It corrects its total as each stage runs."""
 
     def __init__(self, bar: Any) -> None:
-        self.bar = bar
-        bar.bar_format = GAUGE_FORMAT
-        self.start = self.expected = self.done = self.done_in_all = 0.0
-        self.began = time.monotonic()
+        self.bar, self.later = bar, bar.total  # `later` is the work expected after this stage
 
     def begin(self, expected: float) -> None:
-        """End the present stage, and begin one that should take `expected` units of work."""
-        self.start, self.expected, self.done = self.start + self.expected, expected, 0
-        self.advance(0)
+        self.bar.total = round(self.bar.n + self.later)
+        self.later = max(self.later - expected, 0)
 
-    def advance(self, work: float) -> None:
-        self.done += work
-        self.done_in_all += work
-        share = self.done / self.expected
-        if share > 0.8:
-            share = 1 - 0.2 * math.exp(0.8 - share)
-        position = min(self.start + share * self.expected, self.bar.total)
-        if self.done_in_all:
-            pace = (time.monotonic() - self.began) / self.done_in_all
-            left = tqdm.format_interval(pace * (self.bar.total - position))
-            self.bar.bar_format = f"{GAUGE_FORMAT}, about {left} left"
-        self.bar.update(position - self.bar.n)
+    def advance(self, work: int) -> None:
+        self.bar.total = max(self.bar.total, round(self.bar.n + work + self.later))
+        self.bar.update(work)
 
 
 def notice(message: str) -> None:
     """Tell the user something about the run that is not a result."""
-    if not (_first_rank() and _SHOWS_NOTICES.get()):
+    if not _first_rank():
         return
     if (prefix := os.environ.get(PREFIX_VARIABLE)) is not None:
         _once_in_a_row(prefix + message)
@@ -102,10 +77,7 @@ def say(line: str, file: Any = None) -> None:
         print(f"{erase}{line}\n", end="", file=file, flush=True)
 
 
-@contextmanager
-def without_notices() -> Iterator[None]:
-    before = _SHOWS_NOTICES.set(False)
-    try:
-        yield
-    finally:
-        _SHOWS_NOTICES.reset(before)
+def duration_text(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -14,21 +14,24 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.table import ATTACKS
-from reit_audit.auditing.duration import announce, pace_of
 from reit_audit.auditing.queries import query_curve
 from reit_audit.auditing.report import BASELINE, DEFENDED, NOISE, AuditReport, radius
 from reit_audit.callables import as_module
 from reit_audit.checks import check_layout
 from reit_audit.combining import worst_case
 from reit_audit.defences import PixelNoise, disagreement, error_rate, match_strength
+from reit_audit.duration import Pace
 from reit_audit.evaluation import PROBE_IMAGES, EvaluationWarning, evaluate
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
+from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
 from reit_support.devices import ordinary_torch
 from reit_support.modes import frozen
+from reit_support.progress import duration_text, notice
 from reit_support.seeds import seeded
 from reit_support.settings import Count, Number, StrictSettings, unknown
 from reit_support.stopping import deadline_in
@@ -142,18 +145,17 @@ def audit(
     clean = {name: run(name, attacks="clean", progress=False)["clean"] for name in models}
     sample = source.read(0, batch_size)[0]
     check_layout(sample, [ATTACKS[name] for name in QUERY_ATTACKS])
-    paces = {name: pace_of(model, sample) for name, model in models.items()}
-    classes = paces[DEFENDED].classes
-    if baseline is not None and paces[BASELINE].classes != classes:
-        raise ValueError(
-            f"The defended model has {classes} classes, and the baseline {paces[BASELINE].classes}."
-        )
+    backward = {} if stand_in is None else {DEFENDED: as_module(stand_in, "stand-in")}
+    paces = {name: Pace(models[name], sample, stand_in=backward.get(name)) for name in models}
+    classes = paces[DEFENDED].target.classes
+    if baseline is not None and (others := paces[BASELINE].target.classes) != classes:
+        raise ValueError(f"The defended model has {classes} classes, and the baseline {others}.")
     if matching[0].shape[1:] != sample.shape[1:]:
         raise ValueError(
             f"Validation images must have the others' shape, {tuple(sample[0].shape)}."
         )
     if baseline is not None:
-        paces[NOISE] = paces[BASELINE]._replace(random=True, has_mean_field=False)
+        paces[NOISE] = Pace(PixelNoise(models[BASELINE], 8 / 255), sample)  # any noise is as quick
         # A defence may turn its gradient round, and whoever has the weights can take it off.
         if _can_transfer(models[BASELINE], models[DEFENDED], sample[:PROBE_IMAGES]):
             surrogates[DEFENDED] = [models[BASELINE]]
@@ -161,7 +163,18 @@ def audit(
     seems_idle = baseline is not None and _agree(models, [sample], batch_size)
     options["keep_images"] = keep_images or seems_idle
     if progress:
-        announce(paces.values(), stages.values(), source.count, batch_size, draws, out is not None)
+        expected = [
+            taken
+            for (name, pace), stage in product(paces.items(), stages.values())
+            for taken in pace.of_attacks(
+                stage["attacks"],
+                resolve_settings(stage["attacks"], stage["settings"]),
+                source.count,
+                draws,
+                surrogates=name in surrogates,
+            ).values()
+        ]
+        _announce(expected, source.count, batch_size, saves=out is not None)
 
     noise = None
     if baseline is not None:
@@ -194,6 +207,18 @@ def audit(
     is_active = not (seems_idle and _agree(models, attacked, batch_size))
     kept = source.read(0, source.count) if keep_images else None
     return AuditReport(results, curve, noise, classes, title, method, about, is_active, kept)
+
+
+def _announce(seconds: list[float], images: int, batch_size: int, saves: bool) -> None:
+    """Tell the user how long it should take. `seconds` has a value for each attack that runs."""
+    message = f"Auditing {images:,} images should take about {duration_text(sum(seconds))}."
+    if saves:
+        longest = max(seconds) * min(FULL_BATCHES * batch_size / images, 1)
+        message += (
+            " What is already saved is not done again. The longest stretch without saving should "
+            f"be about {duration_text(longest)}, and a smaller batch size shortens it."
+        )
+    notice(message)
 
 
 def _names(given: Mapping[str, str], images: Any, **models: Any) -> dict[str, str | float]:

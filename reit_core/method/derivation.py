@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_core.method.draws import Draw, TokenSettings, search_arguments, without_autocast
+from reit_core.method.draws import Draw, search_arguments, without_autocast
 from reit_core.method.entangle import entangled_layers, token_mode
 from reit_core.method.layer import Opposition, Weights, add_term, factors, opposition, s7, search
+from reit_core.method.settings import Optimizer, TokenSettings
 
 
 def literal_term(qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0) -> Tensor:
@@ -159,7 +160,7 @@ def search_partner(
     std: float = 0.1,
     steps: int = 10,
     step_size: float = 0.01,
-    optimizer: str = "sign",
+    optimizer: Optimizer = "sign",
     renormalize: bool = True,
 ) -> Tensor:
     """Move r2 (B, C) so that its input gradient opposes r1's. The result is a constant."""

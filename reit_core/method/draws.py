@@ -7,7 +7,6 @@ time of a pass's draws with it and without it, from benchmarks/draws.py on one Z
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,38 +17,12 @@ from torch.utils.module_tracker import ModuleTracker
 
 from reit_core.method.architectures import Projections
 from reit_core.method.layer import Factors, Weights, factors, inference_token, training_token
-from reit_support.settings import Number, Steps, read_value
+from reit_core.method.settings import TokenSettings
 
 SMALL_BATCH = 8  # on a CPU, up to this many rows take their tokens from a reserve
 RESERVE_SIZE = 128
 
 Group = list[tuple[Any, Projections]]  # entangled layers that share one search
-
-
-@dataclass(frozen=True)
-class TokenSettings:
-    """The arguments of `entangle`, for one layer."""
-
-    std: float = 0.1
-    steps: int = 10
-    step_size: float = 0.01
-    optimizer: str = "sign"
-    inference: str = "entangled"
-    renormalize: bool = True
-    bias: bool = True
-
-    def __post_init__(self) -> None:
-        for name, kind in (("std", Number), ("step_size", Number), ("steps", Steps)):
-            object.__setattr__(self, name, read_value(name, getattr(self, name), kind))
-        choices: dict[str, tuple[Any, ...]] = {
-            "optimizer": ("sign", "adam"),
-            "inference": ("entangled", "token"),
-            "renormalize": (True, False),
-            "bias": (True, False),
-        }
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}")
 
 
 class Draw(NamedTuple):

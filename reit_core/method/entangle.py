@@ -30,8 +30,9 @@ from reit_core.method.architectures import (
     read_projections,
     refuse_changes_by_hooks,
 )
-from reit_core.method.draws import Draw, TokenSettings, autocasts, is_concrete, is_exporting
+from reit_core.method.draws import Draw, autocasts, is_concrete, is_exporting
 from reit_core.method.mean_field import expected_draw, mean_term
+from reit_core.method.settings import TokenSettings
 from reit_support.seeds import Stream, derive_seed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -121,12 +122,12 @@ def entangle(
     model: Model,
     *,
     std: float | Sequence[float | None] | None = None,
-    steps: int | Sequence[int] = 10,
+    steps: int | Sequence[int] = TokenSettings.steps,
     step_size: float | Sequence[float] | None = None,
-    optimizer: str | Sequence[str] = "sign",
-    inference: str | Sequence[str] = "entangled",
+    optimizer: str | Sequence[str] = TokenSettings.optimizer,
+    inference: str | Sequence[str] = TokenSettings.inference,
     seed: int | None = None,
-    renormalize: bool | Sequence[bool] = True,
+    renormalize: bool | Sequence[bool] = TokenSettings.renormalize,
     bias: bool | Sequence[bool] | None = None,
 ) -> Model:
     """Add a random token to each attention layer of a vision transformer, in place.

@@ -8,15 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reit_core.method.draws import (
-    Draw,
-    TokenSettings,
-    new_stream,
-    normal,
-    search_arguments,
-    without_autocast,
-)
+from reit_core.method.draws import Draw, new_stream, normal, search_arguments, without_autocast
 from reit_core.method.layer import Weights, search
+from reit_core.method.settings import TokenSettings
 
 SAMPLES = 4096  # searches, because the expectation over r₂ has no closed form
 

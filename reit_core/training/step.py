@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass

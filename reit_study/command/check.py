@@ -137,13 +137,13 @@ def _repeated_step(rehearsal: Rehearsal) -> Outcome:
 
 
 def _attack_gradient(rehearsal: Rehearsal) -> Outcome:
-    _ = rehearsal.times.gradient
-    return _how_it_ran(rehearsal.times.exact)
+    _ = rehearsal.pace.gradient
+    return _how_it_ran(rehearsal.pace.search_pass)
 
 
 def _attack_query(rehearsal: Rehearsal) -> Outcome:
-    _ = rehearsal.times.logits
-    return _how_it_ran(rehearsal.times.exact)
+    _ = rehearsal.pace.query
+    return _how_it_ran(rehearsal.pace.search_pass)
 
 
 def _estimate(rehearsal: Rehearsal) -> Iterator[str]:

@@ -19,7 +19,7 @@ from reit_study.settings.profiles import profile_settings
 from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
 from reit_support.files import read_json
 from reit_support.outputs import Outputs
-from reit_support.progress import notice, say
+from reit_support.progress import duration_text, notice, say
 from reit_support.seeds import digest
 from reit_support.stopping import OutOfTime, stop_requests
 
@@ -100,7 +100,7 @@ def _run_notebook(path: Path, parameters: dict[str, Any], outputs: Outputs, laun
         outputs.clear(f"{copy}.html", request)
         outputs.clear(f"pages/{path.stem}.json", ANY_REQUEST)
     execute(path, parameters | {"out": str(outputs.folder)}, save if _writes() else None, launch)
-    say(f"  {path.stem} done in {_duration(time.monotonic() - start)}")
+    say(f"  {path.stem} done in {duration_text(time.monotonic() - start)}")
 
 
 def _writes() -> bool:
@@ -129,11 +129,11 @@ def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
                 if key not in seen:
                     stages[record["request"]["kind"]].append(record["seconds"])
                     seen[key] = record["seconds"]
-            cells = (f"{len(each)} in {_duration(sum(each))}" for each in stages.values())
+            cells = (f"{len(each)} in {duration_text(sum(each))}" for each in stages.values())
             lines.append(f"{path.stem:<12}{''.join(f'{cell:>20}' for cell in cells)}")
     print(*lines, sep="\n")
     print(
-        f"Expected total: {_duration(sum(seen.values()))} on {device}, if attacks that stop "
+        f"Expected total: {duration_text(sum(seen.values()))} on {device}, if attacks that stop "
         "early run on for half of the images."
     )
 
@@ -175,9 +175,3 @@ def _write_pages(executed: Path, outputs: Outputs, request: str, settings: str) 
             outputs.write(page, render(), asked)
         except Exception as error:  # nbconvert's failures have no common base
             notice(f"Warning: {page} was not written ({type(error).__name__}: {error}).")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from reit_audit.duration import Pace, now
 from reit_audit.results import Result
-from reit_audit.sanity import SANITY_IMAGES
 from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.entangle import weights_of
 from reit_core.training.batches import Batches
@@ -19,7 +19,6 @@ from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request
 from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
-from reit_study.experiments.timing import PassTimes, now
 from reit_study.settings.profiles import Settings
 from reit_support.progress import notice
 from reit_support.seeds import digest
@@ -45,8 +44,8 @@ class DryRun(Study):
 
         batches = Batches(self.data.train, settings, 0, self.device)
         epochs = math.ceil(batches.total / batches.per_epoch)
-        times = self._times(model, settings.micro_batch or settings.batch_size)
-        seconds = batches.total * step + epochs * len(self.data.validation) * times.validation
+        pace = self._pace(model, settings.micro_batch or settings.batch_size)
+        seconds = batches.total * step + epochs * len(self.data.validation) * pace.validation
         history = [run.history[-1] | {"clean": 0.0, "robust": 0.0}]
         result = vars(run) | {"history": history, "weights": digest(weights_of(model))}
         record = self._record(request, seconds, result)
@@ -58,22 +57,14 @@ class DryRun(Study):
         attack, count = self.catalog[request["attack"]], len(self.data.test.head(request["images"]))
         for name in request["own"]:
             notice(f"The estimate leaves out your attack {name}, whose cost is unknown.")
-        random = model.record["request"]["method"] != "vanilla" or "input_noise" in model.changes
-        seconds, names = 0.0, (request["attack"], *request["further"])
+        names = (request["attack"], *request["further"])
         with model.opened(self.device) as module:
-            times = self._times(module, attack.call_size or min(request["batch_size"], count))
-            for name, settings in request["settings"].items():
-                if name in attack.reserves:  # they run only where a model's gradient misleads
-                    continue
-                if name == "single_square" and attack.parts and not random:  # it is averaged_square
-                    continue
-                part, draws = self.catalog[name], request["draws"]
-                images = count * (1 if name in names else part.share)
-                if (request["attack"], name) == ("adaptive", "eot_apgd"):  # the checks rerun it
-                    images += min(count, SANITY_IMAGES)
-                seconds += images * times.attack(part, settings, self.classes, random, draws)
+            pace = self._pace(module, attack.call_size or min(request["batch_size"], count))
+            expected = pace.of_attacks(
+                names, request["settings"], count, request["draws"], bool(surrogates), self.catalog
+            )
         results = {n: Result(n, request["eps"], {}, 1, [0] * count).to_dict() for n in names}
-        return self._record(request, seconds, results), "estimated"
+        return self._record(request, sum(expected.values()), results), "estimated"
 
     def _measure(self, request: Request, *args: Any) -> tuple[Record, str]:
         rounds = request["arguments"].get("rounds")
@@ -85,7 +76,7 @@ class DryRun(Study):
         record = {"key": digest(request), "request": request, "seconds": seconds, "result": result}
         return record | {"inputs": {}, "hardware": self.store.hardware, "commit": None}
 
-    def _times(self, model: nn.Module, batch: int) -> PassTimes:
+    def _pace(self, model: nn.Module, batch: int) -> Pace:
         images = self.data.test[0][0].to(self.device).repeat(batch, 1, 1, 1)
         compiles = wants_compile(self.settings.compile, self.device) and batch > 1
-        return PassTimes(model, images, compiles)
+        return Pace(model, images, compile=compiles)

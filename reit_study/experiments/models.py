@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reit_audit.defences import PixelNoise
 from reit_core.method.entangle import (
     entangle,
     entangled_layers,
@@ -77,17 +78,6 @@ def first_images(split: Split, count: int) -> Tensor:
     return torch.stack([split[row][0] for row in range(min(count, len(split)))])
 
 
-class InputNoise(nn.Module):
-    """A control: Gaussian noise on the pixels of a fixed model."""
-
-    def __init__(self, model: nn.Module, std: float, device: torch.device) -> None:
-        super().__init__()
-        self.model, self.std, self.generator = model, std, torch.Generator(device)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x + torch.empty_like(x).normal_(0, self.std, generator=self.generator))
-
-
 @dataclass(frozen=True)
 class Trained:
     """A trained model of a study, as its record. The weights stay on disk until they are needed."""
@@ -138,7 +128,7 @@ class Trained:
                 stack.enter_context(token_mode(model, mode))
             if defence is not None:
                 model = defended(model, *defence)
-            yield model if noise is None else InputNoise(model, noise, device)
+            yield model if noise is None else PixelNoise(model, noise, torch.Generator(device))
 
     def _load(self) -> nn.Module:
         if self.path is None:

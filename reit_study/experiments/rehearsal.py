@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reit_audit.attacks.attack import UNBROKEN
 from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.table import ATTACKS
+from reit_audit.duration import Pace, settled_seconds
 from reit_core.method.entangle import entangle, token_mode
 from reit_core.training.loop import take_step
 from reit_core.training.state import build_optimizers
 from reit_core.training.step import Objective, uses_bf16
-from reit_study.experiments.timing import PassTimes, settled_seconds
 from reit_study.resources import reported
 from reit_study.settings.profiles import profile_settings
 from reit_support.backbones.classifier import build_classifier
@@ -47,7 +47,7 @@ class Rehearsal:
         self.x = torch.rand(images, 3, 32, 32).to(device)
         self.y = torch.randint(CLASSES, (images,)).to(device)
         self.objective = Objective(self.model, self.settings, self.bf16, compile=True)
-        self.times = PassTimes(self.model, self.x, compile=True)
+        self.pace = Pace(self.model, self.x, compile=True)
 
     def attention_kernel(self) -> str | None:
         """The fused kernel that training's attention gets, if it gets one."""
@@ -68,9 +68,9 @@ class Rehearsal:
         """The time of a full batch through all the blocks."""
         per_image = {
             "a training step": self._step_seconds,
-            "a gradient of EoT PGD": self.times.gradient,
-            "a query of Square or OnePixel": self.times.logits,
-            "a scoring draw": self.times.score,
+            "a gradient of EoT PGD": self.pace.gradient,
+            "a query of Square or OnePixel": self.pace.query,
+            "a scoring draw": self.pace.score,
         }
         factor = self.depth_factor * self.settings.batch_size
         return {name: factor * taken for name, taken in per_image.items()}
@@ -79,16 +79,19 @@ class Rehearsal:
         """For vanilla and ReiT together. A vanilla pass is priced as ReiT's, which is dearer."""
         s = self.settings
         epoch = (TRAIN_IMAGES - s.validation_images) * self._step_seconds
-        epoch += s.validation_images * self.times.validation
+        epoch += s.validation_images * self.pace.validation
         stages = {"training": 2 * s.epochs * epoch}
-        for name, given in resolve_settings(TABLE_S1, s.attack_settings()).items():
-            vanilla = self.times.attack(ATTACKS[name], given, CLASSES, False, s.draws)
-            reit = self.times.attack(ATTACKS[name], given, CLASSES, True, s.draws)
+        given = resolve_settings(TABLE_S1, s.attack_settings())
+        of_reit = self.pace.of_attacks(TABLE_S1, given, TEST_IMAGES, s.draws)
+        without_noise = copy.copy(self.pace)  # with the times that have just been taken
+        without_noise.random = False
+        for name, vanilla in without_noise.of_attacks(TABLE_S1, given, TEST_IMAGES, 1).items():
+            reit = of_reit[name]
             if name == "square":  # the paper says how many images last through all its queries
                 left = reported("table_s1")["accuracy"]["square"]
                 vanilla *= left["vanilla"] / 100 / UNBROKEN
                 reit *= left["reit"] / 100 / UNBROKEN
-            stages[ATTACKS[name].label] = TEST_IMAGES * (vanilla + reit)
+            stages[ATTACKS[name].label] = vanilla + reit
         return {name: self.depth_factor * taken for name, taken in stages.items()}
 
     @cached_property

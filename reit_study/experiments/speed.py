@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.table import ATTACKS
+from reit_audit.duration import Job, seconds
 from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
 from reit_core.method.entangle import entangle, token_mode
@@ -24,7 +25,6 @@ from reit_core.training.checkpoints import load_checkpoint
 from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
 from reit_core.training.step import Objective
-from reit_study.experiments.timing import Job, seconds
 from reit_study.resources import SHIPPED_CHECKPOINTS
 from reit_support.backbones.classifier import build_classifier
 from reit_support.modes import frozen

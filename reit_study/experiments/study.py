@@ -41,7 +41,7 @@ from reit_study.experiments.requests import (
 from reit_study.experiments.store import CHECKPOINT, WORK, Store
 from reit_study.report import wording
 from reit_study.report.report import Report
-from reit_study.settings.fields import METHOD_LABELS, Settings
+from reit_study.settings.fields import METHOD_LABELS, TOKEN_ARGUMENTS, Settings
 from reit_study.settings.profiles import changed_settings
 from reit_support import ranks
 from reit_support.devices import choose_device, describe, true_float32
@@ -54,17 +54,7 @@ METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those o
 # What `train` does with a change of each setting.
 _WHOLE_STUDY = {"profile", "device", "dataset", "data", "splits", "classes", "image_size"}
 _IN_THE_RECIPE = {*TrainSettings.model_fields, *STARTING_POINT, "seeds"}
-_READ_BY_TRAINING = _IN_THE_RECIPE | {
-    "std",
-    "bias",
-    "search_steps",
-    "search_step_size",
-    "search_optimizer",
-    "inference",
-    "renormalize",
-    "calibration_ratio",
-    "calibration_images",
-}
+_READ_BY_TRAINING = {*_IN_THE_RECIPE, *TOKEN_ARGUMENTS, "calibration_ratio", "calibration_images"}
 
 
 class Study:

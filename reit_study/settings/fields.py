@@ -4,11 +4,13 @@
 """
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from reit_core.method.settings import Inference, Optimizer, TokenSettings
 from reit_core.training.settings import Trainer, TrainSettings
 from reit_study.settings.types import (
     Classes,
@@ -36,6 +38,11 @@ _BACKBONES = ("vit_t", "vit_s", "deit_t", "deit_s", "swin_t", "swin_s")
 _TRAINERS: tuple[Trainer, ...] = ("natural", "fgsm", "pgd", "trades")
 _STOCK_ATTACKS = ("fgsm", "mifgsm", "pgd", "deepfool", "cw", "short_autoattack")
 METHOD_LABELS = {"vanilla": "vanilla", "reit": "ReiT", "reit_calibrated": "ReiT calibrated"}
+# For each of the token's settings, its argument of `entangle`. Those of the search have a prefix.
+TOKEN_ARGUMENTS = {
+    f"search_{name}" if name in ("steps", "step_size", "optimizer") else name: name
+    for name in asdict(TokenSettings())
+}
 # A built-in method, or FILE.py:FUNCTION with any spaces in its path, or a mistake.
 _ONE_METHOD = r"(?i)(?:vanilla|reit calibrated|reit_calibrated|reit|\S.*?:\w+|\S+)(?=\s|$)"
 
@@ -110,19 +117,19 @@ class Settings(TrainSettings):
     methods: Annotated[Methods, Distinct, Filled] = ("vanilla", "reit")
     """Table S1's rows: `vanilla`, `reit`, `reit_calibrated`, or your own as `FILE.py:FUNCTION`."""
 
-    std: Std = 0.1
+    std: Std = TokenSettings.std
     """σ, the token's standard deviation. A list has one for each layer."""
-    bias: bool = True
+    bias: bool = TokenSettings.bias
     """Whether the layer's biases enter the token's k and v."""
-    search_steps: Steps = 10
+    search_steps: Steps = TokenSettings.steps
     """Steps of the search for r₂."""
-    search_step_size: Number = 0.01
+    search_step_size: Number = TokenSettings.step_size
     """The size of each step of that search."""
-    search_optimizer: Literal["sign", "adam"] = "sign"
+    search_optimizer: Optimizer = TokenSettings.optimizer
     """Whether the search takes `sign` steps or uses `adam`."""
-    inference: Literal["entangled", "token"] = "entangled"
+    inference: Inference = TokenSettings.inference
     """`entangled` adds R. `token` adds the token itself, as the authors' code does."""
-    renormalize: bool = True
+    renormalize: bool = TokenSettings.renormalize
     """Whether r₂ is centred and rescaled to σ after each step."""
     calibration_ratio: Positive = 0.05
     """In `reit_calibrated`, the size of R over that of its layer's output."""
@@ -211,15 +218,8 @@ class Settings(TrainSettings):
 
     def tokens(self) -> dict[str, Any]:
         """The arguments of `entangle`."""
-        return {
-            "std": list(self.std) if isinstance(self.std, tuple) else self.std,
-            "steps": self.search_steps,
-            "step_size": self.search_step_size,
-            "optimizer": self.search_optimizer,
-            "inference": self.inference,
-            "renormalize": self.renormalize,
-            "bias": self.bias,
-        }
+        values = self.model_dump(mode="json", include=set(TOKEN_ARGUMENTS))
+        return {argument: values[setting] for setting, argument in TOKEN_ARGUMENTS.items()}
 
     def attack_settings(self) -> dict[str, dict[str, Any]]:
         """The budgets of the attacks whose cost a profile sets."""

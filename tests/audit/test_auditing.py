@@ -211,6 +211,6 @@ def test_it_stops_at_the_time_limit_and_resumes_to_the_same_results(tmp_path, ca
     ],
 )
 def test_mistakes_are_refused_before_any_attack(given, message, monkeypatch):
-    monkeypatch.setattr(run, "announce", lambda *_: pytest.fail("the long work has begun"))
+    monkeypatch.setattr(run, "_announce", lambda *_, **__: pytest.fail("the long work has begun"))
     with pytest.raises(ValueError, match=message):
         audit(PLAIN, IMAGES, LABELS, **TINY | {"progress": True} | given)
