@@ -4,8 +4,8 @@ from .auditing.report import AuditReport as AuditReport
 from .auditing.run import audit as audit
 from .combining import worst_case as worst_case
 from .comparison import compare as compare
-from .curves import accuracy_curve as accuracy_curve
 from .evaluation import EvaluationWarning as EvaluationWarning
+from .evaluation import accuracy_curve as accuracy_curve
 from .evaluation import evaluate as evaluate
 from .results import Result as Result
 from .results import paired_difference as paired_difference

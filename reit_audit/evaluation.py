@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from reit_audit.checks import (
     requiring_no_state,
     try_batch_sizes,
 )
+from reit_audit.comparison import percent
 from reit_audit.gradients import examine_gradient
 from reit_audit.images import Images
 from reit_audit.reit import require_tokens, search_pass, token_warnings
@@ -179,6 +181,49 @@ def evaluate(
     for message in dict.fromkeys(text for name in names for text in results[name].warnings):
         warnings.warn(message, EvaluationWarning, stacklevel=2)
     return {name: results[name] for name in (*names, *results)}
+
+
+def accuracy_curve(
+    model: Any,
+    images: Any,
+    labels: Any = None,
+    *,
+    eps: Iterable[float | str],
+    attacks: Any = ("adaptive",),
+    norm: str = "Linf",
+    sanity: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """A row for each attack and each ε, with the accuracy in percent and its 95% interval.
+
+    The arguments are `evaluate`'s, and the column `result` holds what it returned. Each ε is an
+    evaluation of its own, so noise can make the curve rise within its interval.
+    """
+    if isinstance(eps, str) or not isinstance(eps, Iterable):
+        raise ValueError(f"Give eps as a list, such as [0, 4/255, 8/255], not {eps!r}.")
+    radii = sorted({read_bound(radius, norm).eps for radius in eps})
+    if not radii:
+        raise ValueError("Give at least one eps.")
+    source, (names, _) = Images(images, labels), read_attacks(attacks)
+    rows = []
+    for radius in radii:
+        results = evaluate(
+            model, source, eps=radius, attacks=attacks, norm=norm, sanity=sanity, **options
+        )
+        for name in names:
+            accuracy = percent(results[name].estimate)
+            rows.append(
+                {
+                    "attack": name,
+                    "norm": results[name].norm,
+                    "eps": radius,
+                    "accuracy": accuracy.value,
+                    "accuracy_low": accuracy.low,
+                    "accuracy_high": accuracy.high,
+                    "result": results[name],
+                }
+            )
+    return pd.DataFrame(rows)
 
 
 def read_bound(eps: Any, norm: Any) -> Ball:

@@ -20,8 +20,7 @@ from reit_audit.images import Chunk, Images, check_bound, marks
 from reit_audit.reit import Pass
 from reit_audit.results import MARK, Result
 from reit_audit.resuming import Tensors, own_attack_folder, stored_chunk
-from reit_audit.scoring import score_one_by_one, shares_draws
-from reit_audit.target import Target
+from reit_audit.target import Target, score_one_by_one, shares_draws
 from reit_support import ranks
 from reit_support.identity import revisions
 from reit_support.progress import StagedBar, progress_bar

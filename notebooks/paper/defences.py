@@ -56,7 +56,7 @@ from reit_audit.auditing.sentences import ATTACKERS, NAMES, STANDINGS, Contest, 
 from reit_audit.defences import disagreement, match_strength
 from reit_audit.results import AHEAD, Estimate, bounded_mean
 from reit_study import plots, verdicts, wording
-from reit_study.experiments.defended import defended
+from reit_study.experiments.models import defended
 
 # %% [markdown]
 # ## The defences, at equal cost

@@ -18,8 +18,7 @@ from reit_audit.attacks.table import ATTACKS
 from reit_audit.auditing.queries import query_figure, rendered
 from reit_audit.auditing.sentences import Contest, alone, listed
 from reit_audit.comparison import accuracy
-from reit_audit.escaping import csv_text, latex_table
-from reit_audit.pages import render
+from reit_audit.rendering import csv_text, latex_table, render
 from reit_audit.results import Estimate, Result
 from reit_audit.verdicts import has_learned
 from reit_support.outputs import Outputs

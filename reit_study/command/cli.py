@@ -130,9 +130,16 @@ def _audit(args: Namespace) -> None:
 
 def _fetch(args: Namespace) -> None:
     settings = profile_settings(**_overrides(args))
-    from reit_study.command.fetch import fetch_command
+    from reit_study.experiments.models import data_of
+    from reit_support.backbones.classifier import timm_name
+    from reit_support.backbones.weights import find_weights
 
-    fetch_command(settings, args.all_backbones)
+    for backbone in settings.backbones if args.all_backbones else [settings.backbone]:
+        if settings.weights is not None:
+            print(f"{backbone}: {find_weights(timm_name(backbone), settings.weights)}")
+    data = data_of(settings)
+    sizes = f"{len(data.train):,} training, {len(data.validation):,} validation"
+    print(f"{data.name}: {sizes} and {len(data.test):,} test images. No network is needed now.")
 
 
 def _notebooks(args: Namespace) -> None:

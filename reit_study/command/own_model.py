@@ -14,8 +14,15 @@ from scipy.stats import binom
 from torch import Tensor, nn
 
 from reit_audit.callables import as_module
-from reit_study.command.attacking import HOW_TO_NAME_CLASSES, require_one_order, source_of
-from reit_study.command.shapes import SHAPE_ERRORS, logits_of, size_for, stored_shapes
+from reit_study.command.attacking import (
+    HOW_TO_NAME_CLASSES,
+    SHAPE_ERRORS,
+    logits_of,
+    require_one_order,
+    size_for,
+    source_of,
+    stored_shapes,
+)
 from reit_study.data.datasets import Data, find_test_images, only_test_split
 from reit_study.data.parts import counted, some
 from reit_study.data.sources import Found

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_audit.defences import PixelNoise
+from reit_audit.defences import AAA, FeatureNoise, LogitNoise, PixelNoise, ResizeAndPad
 from reit_core.method.entangle import (
     entangle,
     entangled_layers,
@@ -22,14 +22,13 @@ from reit_core.method.entangle import (
 from reit_core.training.checkpoints import load_checkpoint
 from reit_study.data.datasets import Data, load_data
 from reit_study.data.split import Split
-from reit_study.experiments.defended import defended
 from reit_study.experiments.methods import Method
 from reit_study.experiments.requests import plain_values
 from reit_study.experiments.store import checked_weights
 from reit_study.settings.profiles import Settings
 from reit_support.backbones.classifier import build_classifier
 from reit_support.seeds import seeded
-from reit_support.settings import Natural, number, read_value
+from reit_support.settings import Natural, number, read_value, unknown
 
 
 def data_of(settings: Settings) -> Data:
@@ -76,6 +75,28 @@ def initial_model(settings: Settings, data: Data, method: str | Method, seed: in
 
 def first_images(split: Split, count: int) -> Tensor:
     return torch.stack([split[row][0] for row in range(min(count, len(split)))])
+
+
+def _noise_after_each_block(model: nn.Module, std: float) -> nn.Module:
+    blocks = [module for module in model.modules() if hasattr(module, "attn")]
+    return FeatureNoise(model, std, blocks)
+
+
+# The published defences by name, so that a request can say which one goes round a model.
+DEFENCES: dict[str, Callable[[nn.Module, float], nn.Module]] = {
+    "pixel noise": PixelNoise,
+    "feature noise": _noise_after_each_block,
+    "resize and pad": ResizeAndPad,
+    "logit noise": LogitNoise,
+    "AAA": AAA,
+}
+
+
+def defended(model: nn.Module, name: str, strength: float) -> nn.Module:
+    """The model inside the named defence, in eval mode."""
+    if name not in DEFENCES:
+        raise ValueError(unknown("defence", name, DEFENCES))
+    return DEFENCES[name](model, strength).eval()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import nbformat
 from nbconvert import HTMLExporter
 
-from reit_audit.pages import render
+from reit_audit.rendering import render
 from reit_study.report.explanations import explained, with_mathml, without_skipped
 from reit_study.report.markup import SUMMARY_TAG, badge, summary_box
 from reit_support.files import read_json

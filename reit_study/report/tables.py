@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit.escaping import csv_text, latex_table, latex_text, markdown_text, one_line
+from reit_audit.rendering import csv_text, latex_table, latex_text, markdown_text, one_line
 from reit_audit.results import Estimate, number
 
 __all__ = ["Table", "latex_text", "markdown_text", "show"]

@@ -8,8 +8,7 @@ from torch import nn
 
 from reit_audit import Result, evaluate, paired_difference
 from reit_audit.results import Estimate, bounded_mean, number
-from reit_audit.scoring import shares_draws
-from reit_audit.target import Target
+from reit_audit.target import Target, shares_draws
 
 # Kinds of image: the share of each, and the chance that our model and the baseline get it right.
 POPULATIONS = {

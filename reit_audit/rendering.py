@@ -1,11 +1,14 @@
-"""A user's text stays text: in LaTeX, in Markdown and in a spreadsheet."""
+"""Write HTML, LaTeX, Markdown and CSV, so that a user's text stays text in each of them."""
 
 import html
 import re
 import unicodedata
+from html import escape
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from pylatexenc import latexencode
 
 # What LaTeX sets with no package and its default fonts: Latin, Greek and the common signs.
@@ -59,3 +62,22 @@ def csv_text(value: Any) -> Any:
 def one_line(text: str) -> str:
     visible = (" " if unicodedata.category(character) == "Cc" else character for character in text)
     return " ".join("".join(visible).split())
+
+
+def render(template: Path, **values: Any) -> str:
+    """A page from a template that extends page.html. Values are escaped unless marked safe."""
+    environment = Environment(
+        loader=FileSystemLoader([template.parent, Path(__file__).parent]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["sentence"] = _sentence
+    return environment.get_template(template.name).render(values)
+
+
+def _sentence(text: str) -> str:
+    """Escaped, with `code` set as code and each interval kept on one line."""
+    marked = re.sub(r"`(\w+)`", r"<code>\1</code>", escape(text))
+    return re.sub(r"(\[[+−]?[\d.]+,) ", r"\1&nbsp;", marked)
