@@ -7,12 +7,14 @@ counts by its name alone, and so does this project, whose edits identity.py adds
 import dis
 import hashlib
 import inspect
+import json
 import random
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from importlib import metadata
 from itertools import takewhile
 from numbers import Number
 from pathlib import Path
@@ -128,6 +130,8 @@ class Reach:
         package = module.partition(".")[0]
         if package in PACKAGES:
             self.packages.add(package)
+        elif package in _installed_from_source():
+            self.files[Path(package)] = _installed_from_source()[package]
         if _is_installed(package):
             return False
         if package != "__main__" and (file := variables.get("__file__")):
@@ -217,6 +221,23 @@ def _is_installed(package: str) -> bool:
     is_standard = place.is_relative_to(sysconfig.get_path("stdlib"))
     is_library = is_standard or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
     return is_library and package != "__main__"
+
+
+@cache
+def _installed_from_source() -> dict[str, str]:
+    """A digest of each package that pip copied from a folder or a repository.
+
+    No release stands behind it: a user may edit it and install it again under the same version.
+    """
+    found: dict[str, str] = {}
+    for package in metadata.distributions():
+        origin = json.loads(package.read_text("direct_url.json") or "{}")
+        is_condas = "conda" in str(package.read_text("INSTALLER"))  # it builds releases in a folder
+        if {"dir_info", "vcs_info"} & origin.keys() and not is_condas:
+            files = [file for file in package.files or () if file.suffix == ".py"]
+            content = digest([file.hash.value for file in files if file.hash])
+            found |= {file.parts[0].removesuffix(".py"): content for file in files}
+    return found
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

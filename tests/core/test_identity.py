@@ -19,7 +19,7 @@ from torch import nn
 from reit_core import entangle, token_mode
 from reit_core.method import layer
 from reit_core.training import loop, muon
-from reit_support import release
+from reit_support import reach, release
 from reit_support.files import (
     DamagedFileError,
     read_json,
@@ -147,6 +147,23 @@ def test_an_import_inside_a_function_is_followed(tmp_path, monkeypatch):
         found.append(identity_of(late))
         del sys.modules["imported_late"]
     assert found[0] == found[1] != found[2]
+
+
+@pytest.mark.parametrize(("origin", "changed"), [("dir_info", ["mine"]), ("archive_info", [])])
+def test_a_package_that_pip_copied_from_a_folder_counts(origin, changed, tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    (info := site / "mine-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: mine\nVersion: 1.0")
+    (info / "direct_url.json").write_text(json.dumps({origin: {}}))
+    (site / "mine.py").write_text("def idea(): pass")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(reach, "_installed_from_source", reach._installed_from_source.__wrapped__)
+    found = []
+    for content in ("first", "second"):
+        (info / "RECORD").write_text(f"mine.py,sha256={content},16")
+        found.append(identity_of(__import__("mine").idea))
+    del sys.modules["mine"]
+    assert differences(*found) == changed
 
 
 class Scaled(nn.Module):
