@@ -31,10 +31,10 @@ class Estimate(NamedTuple):
 
 
 def number(value: float, spec: str = ".1f") -> str:
-    """As `format`, with a true minus sign, and none before a zero."""
+    """As `format`, with a true minus sign, and with no sign before a value that rounds to zero."""
     is_tiny = abs(value) < 1e-4  # such as a relative error, whose digits `settled` would cut
-    without_negative_zero = re.sub(r"^[-+ ]?(?!z)", r"\g<0>z", spec, count=1)
-    return format(value if is_tiny else settled(value), without_negative_zero).replace("-", "−")
+    text = format(value if is_tiny else settled(value), spec)
+    return re.sub(r"^[-+](?=[0.]+%?$)", "", text).replace("-", "−")
 
 
 def points(gain: Estimate, spec: str = "+.1f") -> str:

@@ -128,4 +128,4 @@ else:
 #
 #     reit reproduce table_s1 --set methods=vanilla,reit,idea.py:loud_last_block
 #
-# `docs/extending.md` has the details, and a notebook of your own that runs the whole audit.
+# `docs/reproducing.md` has the details, and a notebook of your own that runs the whole audit.

@@ -146,19 +146,19 @@ ATTACKS = {
     ),
     # The adaptive attacks, for an attacker who has the weights, the logits or the labels.
     "adaptive": Attack(
-        "adaptive (worst case)",
+        "adaptive white-box attack",
         parts=("eot_apgd", "mean_field", "averaged_square"),
         reserves=("estimated_gradient", "transfer", "boundary_probes"),
     ),
     "query_adaptive": Attack(
-        "query-only (worst case)",
+        "adaptive black-box attack",
         {"n_queries": QUERIES, "in_ball": False},
         sees="logits",
         parts=("wide_probes", "averaged_square", "single_square"),
         reserves=("boundary_probes",),
     ),
     "label_adaptive": Attack(
-        "adaptive label-only",
+        "adaptive label-only attack",
         {"n_queries": 10_000},
         sees="labels",
         passes=_queries_unless_wrong,

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import accuracy, paired_gain
 from reit_audit.results import AHEAD, BEHIND, UNCLEAR, Estimate, Result, number, points
 from reit_audit.verdicts import is_mostly_lost, share_left, smallest_resolved
 
-NAMES = {
-    "square": "stock Square",
-    "label_adaptive": "the adaptive label-only attack",
-    "query_adaptive": "the adaptive black-box attack",
-    "adaptive": "the adaptive white-box attack",
+# As a sentence names them.
+NAMES = {"square": "stock Square"} | {
+    name: f"the {ATTACKS[name].label}" for name in ("label_adaptive", "query_adaptive", "adaptive")
 }
 ATTACKERS = ("square", "query_adaptive", "adaptive")  # of every audit, from the weakest up
 

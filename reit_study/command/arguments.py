@@ -74,7 +74,7 @@ def _reproduce(command: argparse.ArgumentParser) -> None:
         help="notebooks to run at once (1; on the digits, up to 3)",
     )
     command.add_argument(
-        "--records", metavar="DIR", help="draw a run's copied results/ folder; compute nothing"
+        "--records", metavar="DIR", help="plot a run's copied results/ folder; compute nothing"
     )
 
 

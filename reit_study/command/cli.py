@@ -71,7 +71,7 @@ def _reproduce(args: Namespace) -> None:
     computes = run.fresh or run.dry_run or run.recompute
     if not (draws or computes) and _is_the_shipped_deit_study(names, settings, out):
         draws = True
-        print("Drawing the shipped records. To compute them anew, add --fresh.", file=sys.stderr)
+        print("Plotting the shipped records. To compute them anew, add --fresh.", file=sys.stderr)
     parameters = overrides | {"recompute": not draws, "fresh": run.fresh}
     if run.keep is not None:
         parameters["keep"] = run.keep
@@ -84,7 +84,7 @@ def _reproduce(args: Namespace) -> None:
 
 
 def _is_the_shipped_deit_study(names: list[str], settings: Settings, out: Path) -> bool:
-    """Computing it takes days of a CPU, so it is drawn, unless `out` holds a run of the user's."""
+    """Computing it takes days of a CPU, so it is plotted, unless `out` holds a run of the user's."""
     shipped = {index.stem for index in shipped_results("deit").glob("*.json")}
     is_unchanged = settings == profile_settings("deit")
     return is_unchanged and shipped.issuperset(names) and not (out / "store").exists()

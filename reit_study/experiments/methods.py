@@ -62,7 +62,7 @@ class Method:
 
     @cached_property
     def change(self) -> Change:
-        """The file is run only when needed, so that records can be drawn without it."""
+        """The file is run only when needed, so that records can be plotted without it."""
         if not isinstance(self.source, str):
             return self.source
         name = self.source.rpartition(":")[2]

@@ -1,4 +1,4 @@
-"""`open_study`: from a user's parameters to a study that computes, or one drawn from records."""
+"""`open_study`: from a user's parameters to a study that computes, or one that reads records."""
 
 import os
 from pathlib import Path
@@ -105,7 +105,7 @@ def _from_copied_records(name: str, folder: str, given: dict[str, Any], out: Pat
         if getattr(asked, key) != getattr(recorded, key):
             raise ValueError(
                 f"The records were made with {key} = {getattr(recorded, key)}, and records can "
-                f"only be drawn as they are. Leave out `{key}`, or `records`."
+                f"only be plotted as they are. Leave out `{key}`, or `records`."
             )
     return study
 

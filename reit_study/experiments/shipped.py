@@ -1,4 +1,4 @@
-"""Drawing a notebook from records: those that ship with the project, or another machine's."""
+"""Running a notebook on stored records: those that ship with the project, or another machine's."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -138,7 +138,7 @@ class ShippedStudy(Study):
         return ValueError(f"No {self.origin} record answers for {label}. {advice}")
 
     def _plain_rows(self) -> list[dict[str, Any]]:
-        """For records that an older notebook made, and that today's cannot draw."""
+        """For records that an older notebook made, and that today's cannot plot."""
         return [
             {
                 "method": request["model"]["method"],

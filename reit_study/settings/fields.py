@@ -96,7 +96,7 @@ class Settings(TrainSettings):
     image_size: ImageSize = 32
     """Images are resized to this many pixels a side."""
     train_images: Count | None = None
-    """Trains on the first so many images. None is all."""
+    """How many of the training images to use. None uses all."""
     validation_images: Count = 1000
     """The most images that are held out, to choose the best epoch."""
     backbone: str = "deit_t"
@@ -106,9 +106,9 @@ class Settings(TrainSettings):
     weights: Text | None = "timm"
     """`timm`, a name on the hub, a file or a folder. None trains from scratch."""
     statistics: Literal["data", "weights", "auto"] = "data"
-    """The mean and deviation that normalise the input: the `data`'s, as in the paper, or those
-    that the `weights` were trained with. `auto` is the weights' where they record any, and
-    otherwise ImageNet's. It is chosen when you give weights to a profile that has none."""
+    """Whose mean and deviation normalise the input: `data` (as in the paper) or `weights`. `auto`
+    takes the weights' if they record any, and otherwise ImageNet's. It is the default if you give
+    weights to a profile that has none."""
     enlarge_to: ImageSize | None = None
     """The model enlarges each image to this size inside itself, so ε applies to the real pixels."""
     seeds: Annotated[tuple[Natural, ...], Listed, Distinct, Filled] = (0, 1, 2)
@@ -132,7 +132,7 @@ class Settings(TrainSettings):
     renormalize: bool = TokenSettings.renormalize
     """Whether r₂ is centred and rescaled to σ after each step."""
     calibration_ratio: Positive = 0.05
-    """In `reit_calibrated`, the size of R over that of its layer's output."""
+    """In `reit_calibrated`, the size of R as a share of its layer's output."""
     calibration_images: Count = 256
     """The number of training images on which that size is measured."""
 
@@ -141,30 +141,29 @@ class Settings(TrainSettings):
     query_images: Count | None = None
     """Images for Table S1's Square. None is all."""
     onepixel_images: Count | None = None
-    """Images for Table S1's OnePixel. None is `query_images`. If you change `query_images` it
-    follows, and if you lower `images` it is lowered too."""
+    """Images for Table S1's OnePixel. None means as many as `query_images`. Changing `query_images`
+    resets it to None, and lowering `images` lowers it too."""
     released_code_images: Count | None = 10_000
     """Images for Table S1's further rows: Square at 100 queries, and the released code's
     `inference=token`. None leaves out those rows and the curve over Square's budget. If you
     lower `images`, it is lowered too."""
     full_audit: bool = True
-    """False limits the `audit` notebook to Table S1's stock attacks and the two worst cases,
-    `query_adaptive` and `adaptive`."""
+    """False limits the `audit` notebook to the stock attacks and the two adaptive attacks."""
     audit_seeds: Count | None = None
     """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000
-    """Images for `adaptive`, transfer, the attackers who stay within ε, the audit's curves, and
-    the `defences` notebook."""
+    """Images for the adaptive white-box attack, the black-box attack within ε, the audit's curves
+    and the `defences` notebook."""
     query_audit_images: Count = 1000
     """Images for `query_adaptive` in `audit` and `pretrained`. If you change `audit_images`, it
     follows."""
     sweep_images: Count = 1000
-    """Images for the controls, the ablations and the backbones."""
+    """Images for the pixel noise controls, the ablations and the backbones."""
     query_sweep_images: Count | None = 1000
     """Images for `query_adaptive` on the controls and the ablations. None leaves that out. If you
     lower `sweep_images`, it is lowered too."""
     queries: Count = 5000
-    """Each query attacker's budget for one image."""
+    """Each black-box attack's queries for one image."""
     audit_steps: Count = 100
     """The steps of APGD in the adaptive white-box attack and in `transfer`."""
     audit_draws: Count = 20

@@ -43,7 +43,7 @@ class Run(StrictSettings):
     out: Text | None = None
     """The folder to write into. A run that computes defaults to `runs/PROFILE`."""
     records: Text | None = None
-    """A copy of a run's `results/` folder, to draw without computing anything."""
+    """A copy of a run's `results/` folder, to plot without computing anything."""
     recompute: bool = False
     """Computes even where the shipped records match."""
     fresh: bool = False
@@ -53,7 +53,7 @@ class Run(StrictSettings):
     time_limit: Annotated[float, BeforeValidator(_seconds)] | None = None
     """Saves and stops after this time, such as `90s`, `25m`, `1h30m` or `1:30:00`."""
     deadline: float | None = None
-    """The same as a moment, in seconds since 1970. `reit reproduce` gives it to its notebooks."""
+    """The time to stop, as `time.time()`. `reit reproduce` sets it from `time_limit`."""
     dry_run: bool = False
     """Times a few steps of each stage, and estimates the whole run."""
 

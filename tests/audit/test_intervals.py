@@ -72,7 +72,7 @@ def test_pairing_uses_each_image():
 
 
 def test_nothing_prints_a_negative_zero():
-    assert f"{Estimate(-0.04, -1.26, -1e-9):+.1f}" == "+0.0 [−1.3, +0.0]"
+    assert f"{Estimate(-0.04, -1.26, -1e-9):+.1f}" == "0.0 [−1.3, 0.0]"
     assert [number(-0.001, spec) for spec in (".1f", ",.0f", ".0%")] == ["0.0", "0", "0%"]
 
 

@@ -89,7 +89,7 @@ def test_a_summary_follows_the_results():
         return Gains(results, {"vanilla": "vanilla", "reit": "ReiT"}, 10).summary("reit")
 
     assert summary(600, 100).startswith(
-        "ReiT shows no statistically significant difference from vanilla under PGD-10 (+0.0), but "
+        "ReiT shows no statistically significant difference from vanilla under PGD-10 (0.0), but "
         "is behind vanilla under stock Square (−20.0). On clean images, ReiT changes accuracy "
         "by −5.0 points"
     )

@@ -43,7 +43,7 @@ def test_latex_tables_compile(table, tmp_path):
     assert done.returncode == 0, done.stdout[-1000:]
 
 
-@pytest.mark.parametrize(("tie", "shown"), [(-0.05, "−0.1"), (0.25, "+0.2"), (0.0, "+0.0")])
+@pytest.mark.parametrize(("tie", "shown"), [(-0.05, "−0.1"), (0.25, "+0.2"), (0.0, "0.0")])
 def test_the_last_bits_of_a_sum_do_not_show(tie, shown):
     assert {show(tie + error, "+.1f") for error in (-1e-14, 0.0, 1e-14)} == {shown}
     assert show(3.2e-16, ".1e") == "3.2e−16"
