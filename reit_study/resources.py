@@ -29,6 +29,30 @@ def shipped_checkpoints(profile: str) -> Path:
     return SHIPPED_CHECKPOINTS.parent / profile
 
 
+def shipped_weights(name: str) -> Path:
+    """The checkpoint that ships under a name such as "cpu/reit"."""
+    known = shipped_names()
+    if name not in known:
+        raise ValueError(unknown("shipped model", name, known))
+    path = SHIPPED_CHECKPOINTS.parent / f"{name}.safetensors"
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"The weights {name} are too large to be installed with the package. Clone the "
+            f"repository, and load its file data/checkpoints/{name}.safetensors with "
+            "reit_core.load_checkpoint, or give that path to the command."
+        )
+    return path
+
+
+def shipped_names() -> list[str]:
+    """They come from the lists of checksums, which a wheel has even where it lacks the weights."""
+    return [
+        f"{sums.parent.name}/{Path(file).stem}"
+        for sums in sorted(SHIPPED_CHECKPOINTS.parent.glob("*/SHA256SUMS"))
+        for file in sums.read_text(encoding="utf-8").split()[1::2]
+    ]
+
+
 def notebook_file(name: str) -> Path:
     """One of the paper's notebooks by its name, or the user's own by its path."""
     if name in ALL_NOTEBOOKS:

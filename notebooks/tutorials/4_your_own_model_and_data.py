@@ -109,6 +109,11 @@ except ValueError as error:
 # ## Training
 #
 # `train` takes any `Dataset` of (image, label). Add `out="runs/mine"` to make a long run resumable.
+#
+# A small folder leaves very few validation images: with ten images in each of three classes, only
+# three. That is too few to trust, since each image then moves the curves below by 33 points. Even
+# the example's 30 give only a rough picture, so judge a model by the test result at the end, which
+# comes with its interval.
 
 # %%
 run = reit_core.train(

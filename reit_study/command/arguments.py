@@ -88,7 +88,7 @@ def _train(command: argparse.ArgumentParser) -> None:
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("checkpoint", help="a model.safetensors")
+    add("checkpoint", help="a model.safetensors, or a shipped model such as cpu/reit")
     add("--attack", metavar="NAME", help="such as pgd, square or adaptive (clean eot_pgd)", **_MANY)
     add("--images", metavar="N", help="use the first N test images")
     add("--eps", metavar="E", help="the radius, such as 8/255")

@@ -17,6 +17,7 @@ from reit_study.data.datasets import HUB, Data, find_test_images, only_test_spli
 from reit_study.data.images import Size, stored_shape
 from reit_study.data.parts import some, split_named
 from reit_study.data.sources import Found
+from reit_study.resources import shipped_names, shipped_weights
 from reit_study.settings.profiles import Settings
 from reit_support.backbones.classifier import Classifier
 from reit_support.modes import frozen
@@ -33,6 +34,12 @@ HOW_TO_NAME_CLASSES = (
     "With --classes, give the data's name for each of the model's outputs, in order, even for a "
     "class that has no images here."
 )
+
+
+def checkpoint_file(typed: str) -> str | Path:
+    """A path, or if there is no such file, the name of a shipped model."""
+    is_shipped = typed in shipped_names() and not Path(typed).is_file()
+    return shipped_weights(typed) if is_shipped else typed
 
 
 def output_folder(args: Namespace) -> Path:

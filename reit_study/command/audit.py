@@ -12,6 +12,7 @@ from reit_audit.auditing.sentences import listed
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
 from reit_study.command.attacking import (
     bound_of,
+    checkpoint_file,
     data_for_classifier,
     output_folder,
     settings_of,
@@ -33,16 +34,17 @@ def audit_command(args: Namespace) -> None:
     outputs.check(*files)
     roles = {"defended": args.model, "baseline": args.baseline, "stand_in": args.stand_in}
     typed = {role: name for role, name in roles.items() if name}
-    checkpoints = [name for name in typed.values() if not is_python(name)]
-    saved = checkpoint_settings(checkpoints[0]) if checkpoints else {}
+    paths = {name: checkpoint_file(name) for name in typed.values() if not is_python(name)}
+    saved = checkpoint_settings(next(iter(paths.values()))) if paths else {}
     settings = settings_of(args, saved)
     eps, norm = bound_of(args, settings)
     device = choose_device(settings.device)
     scripts: dict[Path, dict[str, Any]] = {}
     models = {
-        role: (own_model(name, scripts) if is_python(name) else load_checkpoint(name)).to(device)
+        role: load_checkpoint(paths[name]) if name in paths else own_model(name, scripts)
         for role, name in typed.items()
     }
+    models = {role: model.to(device) for role, model in models.items()}
     stand_in = models.pop("stand_in", None)
     data = _data(args, list(models.values()), saved)
     images = data.test.head(settings.images)

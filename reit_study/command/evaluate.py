@@ -11,7 +11,13 @@ from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
 from reit_core.method.entangle import weights_of
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
-from reit_study.command.attacking import bound_of, data_for_classifier, output_folder, settings_of
+from reit_study.command.attacking import (
+    bound_of,
+    checkpoint_file,
+    data_for_classifier,
+    output_folder,
+    settings_of,
+)
 from reit_support import ranks
 from reit_support.devices import choose_device
 from reit_support.seeds import digest
@@ -19,8 +25,8 @@ from reit_support.seeds import digest
 
 def evaluate_command(args: Namespace) -> None:
     out = output_folder(args)
-    model = load_checkpoint(args.checkpoint)
-    saved = checkpoint_settings(args.checkpoint)
+    file = checkpoint_file(args.checkpoint)
+    model, saved = load_checkpoint(file), checkpoint_settings(file)
     settings = settings_of(args, saved)
     eps, norm = bound_of(args, settings)
     device = choose_device(settings.device)

@@ -25,6 +25,7 @@ from reit_study.data.split import Split
 from reit_study.experiments.methods import Method
 from reit_study.experiments.requests import plain_values
 from reit_study.experiments.store import checked_weights
+from reit_study.resources import shipped_weights
 from reit_study.settings.profiles import Settings
 from reit_support.backbones.classifier import build_classifier
 from reit_support.seeds import seeded
@@ -71,6 +72,14 @@ def initial_model(settings: Settings, data: Data, method: str | Method, seed: in
         )
     seed_tokens(model, seed)
     return model
+
+
+def load_shipped(name: str, *, seed: int | None = None) -> Any:
+    """A trained model that ships with the project, such as "cpu/reit" or "deit/vanilla".
+
+    The name is that of its profile and its file. `seed` is for the tokens, as in `load_checkpoint`.
+    """
+    return load_checkpoint(shipped_weights(name), seed=seed)
 
 
 def first_images(split: Split, count: int) -> Tensor:

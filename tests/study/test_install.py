@@ -1,13 +1,17 @@
 """What a user gets from an install: the dependencies, and the notebooks."""
 
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from reit_study import load_shipped, resources
+from reit_study.command.cli import main
 from reit_study.command.notebooks import copy_notebooks
 from reit_study.install import pip_commands
 
@@ -52,3 +56,17 @@ def test_notebooks_are_copied_out_and_an_edited_one_is_kept(tmp_path, capsys):
     copy_notebooks(tmp_path)
     assert edited.read_text() == "mine"
     assert "Kept your own version of table_s1.ipynb" in capsys.readouterr().out
+
+
+def test_shipped_weights_load_by_name_or_say_where_they_are(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert load_shipped("quick/reit").classes == list("0123456789")
+    assert main(["evaluate", "quick/vanilla", "--attack", "clean", "--images", "8"]) == 0
+    assert "digits, 8 test images" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="Did you mean 'cpu/reit'"):
+        load_shipped("cpu/riet")
+    (tmp_path / "deit").mkdir()  # as a wheel has it
+    shutil.copy(ROOT / "data/checkpoints/deit/SHA256SUMS", tmp_path / "deit")
+    monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path / "cpu")
+    with pytest.raises(FileNotFoundError, match=r"Clone the .* data/checkpoints/deit/reit\.s"):
+        load_shipped("deit/reit")
