@@ -1,8 +1,16 @@
 """When a stored result may be reused: only if its identity agrees with the present one.
 
-Beside the request, an identity holds the data, the weights and the content of the user's code
-and of any edit of ours. It makes no attempt to tell a harmless edit from a harmful one. Our
-released code counts by its revision numbers, and a seeded probe of the model can only refuse.
+An identity is a dict that describes what a result depends on, apart from its settings:
+
+- the data and the weights;
+- the user's own code (reach.py), and any of our files that a clone has edited (release.py). Every
+  edit counts, since we do not try to tell a harmless one from a harmful one;
+- the revision numbers below, which stand for our released code;
+- a seeded probe of the model's logits and gradient, which catches changes that the rest misses.
+
+Three places store results, and each asks `differences` before it reuses one:
+reit_core/training/state.py for `train(out=)`, reit_audit/resuming.py for `evaluate(out=)`, and
+reit_study/experiments/store.py for a study.
 """
 
 import math

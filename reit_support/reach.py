@@ -1,7 +1,8 @@
 """A digest of a user's functions and objects, with all the code and values that they reach.
 
-Functions are read as they are loaded, because their file may have been edited since. A library
-counts by its name alone, and so does this project, whose edits identity.py adds.
+A function is read from memory, because its file may have been edited since it was loaded. Only the
+names of a library's functions enter the digest. The same holds for our own functions, since
+identity.py looks for edits of those separately.
 """
 
 import dis

@@ -1,8 +1,9 @@
 """Which of this project's own files differ from the ones that were released.
 
-release.json lists the released files, for which the revision numbers vouch. It travels with the
-code, so a wheel, a clean clone and a `git pull` show no edit, and an edit shows whether or not it
-is committed. `python tools/vouch.py` writes it.
+release.json holds a digest of each file as it was released, and `python tools/vouch.py` writes it.
+A file that matches is not part of a result's identity, because the revision numbers in identity.py
+stand for it. So an upgrade or a `git pull` keeps stored results, and a local edit does not, whether
+or not it is committed.
 """
 
 import ast

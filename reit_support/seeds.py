@@ -1,4 +1,8 @@
-"""Digests, and seeds derived from names, so that no generator's state needs saving."""
+"""Hashes, and repeatable randomness.
+
+Each piece of work takes its seed from a hash of its name, such as ("validation", 256). A resumed
+run therefore draws the same numbers as an unbroken one, and no generator's state has to be saved.
+"""
 
 import hashlib
 import json

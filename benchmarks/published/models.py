@@ -1,6 +1,6 @@
 """Four published robust models, and two random defences that are built from them.
 
-docs/evaluation.md names the source of each file.
+CONTRIBUTING.md names the source of each file.
 """
 
 import gzip

@@ -18,7 +18,7 @@ from reit_study.data.images import Size, stored_shape
 from reit_study.data.parts import some, split_named
 from reit_study.data.sources import Found
 from reit_study.resources import shipped_names, shipped_weights
-from reit_study.settings.profiles import Settings
+from reit_study.settings.fields import Settings
 from reit_support.backbones.classifier import Classifier
 from reit_support.modes import frozen
 from reit_support.seeds import seeded

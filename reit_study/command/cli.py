@@ -84,7 +84,7 @@ def _reproduce(args: Namespace) -> None:
 
 
 def _is_the_shipped_deit_study(names: list[str], settings: Settings, out: Path) -> bool:
-    """Computing it takes days of a CPU, so it is plotted, unless `out` holds a run of the user's."""
+    """It takes days of a CPU, so its records are plotted, unless `out` holds a user's run."""
     shipped = {index.stem for index in shipped_results("deit").glob("*.json")}
     is_unchanged = settings == profile_settings("deit")
     return is_unchanged and shipped.issuperset(names) and not (out / "store").exists()

@@ -6,7 +6,8 @@ from pathlib import Path
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
-from reit_study.settings.profiles import Settings, changed_settings
+from reit_study.settings.fields import Settings
+from reit_study.settings.profiles import changed_settings
 from reit_study.settings.run import Run
 from reit_support import ranks
 from reit_support.outputs import Outputs

@@ -19,7 +19,7 @@ from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request
 from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
-from reit_study.settings.profiles import Settings
+from reit_study.settings.fields import Settings
 from reit_support.progress import notice
 from reit_support.seeds import digest
 

@@ -15,7 +15,8 @@ from reit_core.method.entangle import weights_of
 from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study.data.datasets import Data
 from reit_study.experiments.requests import STARTING_POINT, Record, Request, request_id, stages_of
-from reit_study.settings.profiles import Settings, profile_settings
+from reit_study.settings.fields import Settings
+from reit_study.settings.profiles import profile_settings
 from reit_support.files import read_json, read_tensors
 from reit_support.identity import Identity, revisions
 from reit_support.progress import notice

@@ -26,7 +26,7 @@ from reit_study.experiments.methods import Method
 from reit_study.experiments.requests import plain_values
 from reit_study.experiments.store import checked_weights
 from reit_study.resources import shipped_weights
-from reit_study.settings.profiles import Settings
+from reit_study.settings.fields import Settings
 from reit_support.backbones.classifier import build_classifier
 from reit_support.seeds import seeded
 from reit_support.settings import Natural, number, read_value, unknown

@@ -10,7 +10,8 @@ from reit_study.experiments.fresh import begin_fresh_run
 from reit_study.experiments.shipped import ShippedStudy
 from reit_study.experiments.study import Study
 from reit_study.report.errors import show_refusals_in_one_line
-from reit_study.settings.profiles import Settings, changed_settings, departures, profile_settings
+from reit_study.settings.fields import Settings
+from reit_study.settings.profiles import changed_settings, departures, profile_settings
 from reit_study.settings.run import NOTEBOOK_VARIABLE, STARTED_VARIABLE, Run, results_folder
 from reit_study.settings.variables import PARAMETERS, read_variables, with_command_line
 from reit_support.backbones.classifier import timm_name

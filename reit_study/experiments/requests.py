@@ -13,7 +13,7 @@ from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.evaluation import read_bound
-from reit_study.settings.profiles import Settings
+from reit_study.settings.fields import Settings
 from reit_support.seeds import digest
 
 Request = dict[str, Any]

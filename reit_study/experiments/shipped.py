@@ -12,7 +12,7 @@ from reit_study.experiments.requests import Record, Request, request_id, stages_
 from reit_study.experiments.study import Study
 from reit_study.report import verdicts
 from reit_study.resources import SHIPPED_RESULTS, shipped_results
-from reit_study.settings.profiles import Settings
+from reit_study.settings.fields import Settings
 from reit_support.files import read_json
 from reit_support.identity import differences, revisions
 from reit_support.reach import is_users

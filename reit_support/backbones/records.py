@@ -1,4 +1,7 @@
-"""What is recorded beside a file of weights: the model's arguments and its normalisation."""
+"""Read how a file of weights was trained: the model's arguments, and its input normalisation.
+
+timm and transformers keep these in JSON files beside the weights, and our checkpoints inside.
+"""
 
 import json
 from collections.abc import Sequence

@@ -20,7 +20,8 @@ from reit_study.command import runner
 from reit_study.command.cli import main
 from reit_study.report import pages
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
-from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, Settings, profile_settings
+from reit_study.settings.fields import Settings
+from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings
 from reit_study.settings.run import Run
 from reit_support.files import read_json
 from reit_support.stopping import OutOfTime

@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
+from reit_audit.rendering import latex_text
 from reit_audit.results import Estimate
 from reit_study import resources
-from reit_study.report.tables import Table, latex_text, show
+from reit_study.report.tables import Table, show
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", r"a_b & 50% \input{x} #1 $ ~ ^ [é] 猫", "a|b\n*c*"]
 
