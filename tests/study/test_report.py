@@ -117,7 +117,7 @@ def test_a_legend_lies_outside_every_panel_and_names_each_series_once():
 def test_the_story_gives_each_model_its_own_gains_and_marks_the_reported_one_once():
     small = story.shipped("cpu")
     verdicts = pd.read_csv(SHIPPED_RESULTS / "tables" / "audit_verdicts.csv", index_col=1)
-    expected = verdicts.loc[["queries", "weights"]]
+    expected = verdicts.loc[["adaptive black-box attack", "adaptive white-box attack"]]
     assert [gain.value for gain in small.gains["ReiT"][1:]] == list(expected["gain"])
     assert small.images[1:] == list(expected["images"])
 
