@@ -35,7 +35,7 @@ def _markdown(header: Row, rows: Iterable[Row]) -> str:
 
 def _claims(profile: str, spec: str) -> dict[str, Row]:
     """By attack: the number of images, the reported gain, ours, and the verdict."""
-    rows = {}
+    rows: dict[str, Row] = {}
     for attack, row in _table(profile, "table_s1_gains", "attack").iterrows():
         is_claimed = attack != "clean"
         reported, verdict = (f"{row.reported:+.2f}", row.verdict) if is_claimed else ("", "")

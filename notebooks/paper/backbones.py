@@ -29,7 +29,7 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# As it stands, this redraws our records in seconds. Under "cpu", changing any setting
+# With unchanged settings, this plots the shipped results and computes nothing. Any change
 # downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set

@@ -205,7 +205,8 @@ report.table(
 # %% [markdown] tags=["optional"]
 # ReiT and vanilla are two trainings. If ReiT happens to be more accurate on these clean images,
 # that lead can carry over into an attack, and is no merit of the tokens. So we count a lead only if
-# it is still statistically significant after we subtract the lead on clean images.
+# it is still statistically significant after we subtract the lead on clean images. We added this
+# rule after seeing the shipped results, so the table has each lead with and without it.
 
 
 # %%

@@ -112,7 +112,7 @@ def _from_copied_records(name: str, folder: str, given: dict[str, Any], out: Pat
 
 
 def _origin(study: ShippedStudy) -> str:
-    text = f"Redrawn from the {study.origin} records: nothing was trained or attacked here."
+    text = f"Plotted from the {study.origin} records: nothing was trained or attacked here."
     if study.origin == "shipped":
         text += " To compute, set recompute = True or change any setting."
         if study.data_name is not None:

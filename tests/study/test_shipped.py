@@ -63,7 +63,7 @@ def test_run_all_redraws_what_is_committed(name, tmp_path):
     assert committed.pop(2) == summary_box(study.report.summary)
     assert committed.pop(-2) == summary_box({"Answer": study.report.summary["Answer"]})
     assert "data" not in vars(study)
-    assert "Redrawn from the shipped records" in redrawn[0]
+    assert "Plotted from the shipped records" in redrawn[0]
     assert not (tmp_path / "store").exists()
     for caption in (b for b in study.report.lead if not b.startswith(ONLY_IN_THE_INDEX)):
         assert committed.pop(2) == caption
@@ -85,7 +85,7 @@ def test_the_command_plots_the_papers_model(tmp_path):
     printed = run([sys.executable, "-m", "reit_study", *command], cwd=tmp_path)
     out = tmp_path / "runs" / "deit"
     page = (out / "index.html").read_text("utf-8")
-    assert "Redrawn from the shipped records" in page
+    assert "Plotted from the shipped records" in page
     assert "digits" not in printed.stdout + printed.stderr
     assert not (out / "store").exists()
     assert_shipped(out, "deit")
