@@ -294,6 +294,9 @@ def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         layer.draw = draws.draw(layer, x)
     else:  # Module.__setattr__ is slow enough to show at batch 1
         vars(layer)["draw"] = draws.draw_once(layer, x)
+        if sampler.guard is not None:  # it has done its job, and would slow every pass
+            sampler.guard.remove()
+            sampler.guard = None
         if layer.draw.kind != "off":
             _watch_other_hooks(layer, x)
 
@@ -301,9 +304,6 @@ def _before_attention(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _watch_other_hooks(layer: Any, x: Tensor) -> None:
     """R reads a projection's weights, so it would miss what a user's hook adds to them."""
     sampler = layer.sampler
-    if sampler.guard is not None:  # it has done its job, and would slow every pass
-        sampler.guard.remove()
-        sampler.guard = None
     for name in (*sampler.layout.qkv, sampler.layout.out):
         linear = attribute(layer, name)
         # torch has no public way to ask whether a module has hooks.
