@@ -30,7 +30,7 @@ from reit_study.settings.profiles import ALL_NOTEBOOKS
 from reit_support.files import read_json
 from reit_support.seeds import digest
 
-ONLY_IN_THE_INDEX = ("<img", '<p class="files">')
+ONLY_IN_THE_INDEX = ('<a href="figures/', '<p class="files">')
 
 
 def papermill(name, *parameters):
