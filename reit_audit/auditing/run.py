@@ -211,14 +211,18 @@ def audit(
 
 def _announce(seconds: list[float], images: int, batch_size: int, saves: bool) -> None:
     """Tell the user how long it should take. `seconds` has a value for each attack that runs."""
-    message = f"Auditing {images:,} images should take about {duration_text(sum(seconds))}."
+    message = f"Auditing {images:,} images should take {_about(sum(seconds))}."
     if saves:
         longest = max(seconds) * min(FULL_BATCHES * batch_size / images, 1)
         message += (
             " What is already saved is not done again. The longest stretch without saving should "
-            f"be about {duration_text(longest)}, and a smaller batch size shortens it."
+            f"be {_about(longest)}, and a smaller batch size shortens it."
         )
     notice(message)
+
+
+def _about(seconds: float) -> str:
+    return "under a minute" if seconds < 60 else f"about {duration_text(seconds)}"
 
 
 def _names(given: Mapping[str, str], images: Any, **models: Any) -> dict[str, str | float]:

@@ -151,4 +151,6 @@ def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, mo
     }
     table = pd.read_csv("runs/quick/tables/audit.csv")
     assert table["untouched"].equals(table["vanilla"])
-    assert "untouched shows no statistically significant difference" in study.report.summary["Answer"]
+    assert (
+        "untouched shows no statistically significant difference" in study.report.summary["Answer"]
+    )
