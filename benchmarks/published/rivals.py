@@ -28,15 +28,15 @@ def bandits(
     tile: int = 2,
     probe: float = 9.0,
     exploration: float = 3.0,
-    prior_rate: float = 0.1,
-    step: float = 0.01,
+    prior_rate: float = 0.01,
+    step: float = 0.003,
 ) -> Tensor:
     """Bandits with time and data priors (Ilyas, Engstrom and Madry, ICLR 2019), under L∞.
 
     A prior on the gradient, with one value for each tile, is updated from two queries a step.
     `probe` is their L2 distance from the point, and `step` is a share of ε. No lucky miss stops it.
-    The budget is the most that `query_adaptive` may spend. The other defaults were each the best of
-    three values, on 12 validation images at 2,000 queries.
+    The budget is the most that `query_adaptive` may spend. The other defaults come from a
+    coarse search on 12 to 24 validation images, so a finer one may do better.
     """
 
     def enlarged(tiles: Tensor) -> Tensor:
