@@ -141,7 +141,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     root, site = Path(__file__).parents[2], tmp_path / "site"
     run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=root)
     wheel = next(tmp_path.glob("*.whl"))
-    assert not [name for name in ZipFile(wheel).namelist() if "checkpoints/deit" in name]
+    of_deit = [name for name in ZipFile(wheel).namelist() if "checkpoints/deit" in name]
+    assert [name.rpartition("/")[2] for name in of_deit] == ["SHA256SUMS"]
     run(
         [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel]
     )
