@@ -147,7 +147,7 @@ for panel, attack in zip(axes[0], counts, strict=True):
         for method, label in METHODS.items()
     }
     plots.dots(panel, [", ".join(cell) for cell in cells], series)
-    panel.set_title(ATTACKS[attack].label.split()[0], fontsize=8)
+    panel.set_title(ATTACKS[attack].label.replace(" (", "\n("), fontsize=8)
 axes[0, len(counts) // 2].set(xlabel="accuracy (%)")
 plots.legend(figure)
 caption = f"Each backbone and trainer under each stock attack, {length}, with 95% intervals."
