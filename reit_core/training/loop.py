@@ -243,13 +243,22 @@ class _Run:
         self._warn(self._doubts())
 
     def _schedule(self, step: int) -> dict[str, float]:
-        epoch, share = step // self.batches.per_epoch + 1, (step + 0.5) / self.batches.total
-        lr = self.config.lr_at(epoch, share)
-        return {"epoch": epoch, "lr": lr, "eps": self.config.eps_at(share)}
+        epoch, cycle = step // self.batches.per_epoch + 1, self._cycle(step)
+        share = (step - cycle.start + 0.5) / len(cycle)
+        eps = self.config.eps if cycle.start else self.config.eps_at(share)
+        return {"epoch": epoch, "lr": self.config.lr_at(epoch, share), "eps": eps}
+
+    def _cycle(self, step: int) -> range:
+        """The steps from the last restart to the next."""
+        restarts = (epoch * self.batches.per_epoch for epoch in self.config.restarts)
+        edges = [0, *(edge for edge in restarts if edge < self.batches.total), self.batches.total]
+        return range(max(e for e in edges if e <= step), min(e for e in edges if e > step))
 
     def _step(self, objective: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         state, now = self.state, self._schedule(self.state.step)
         for optimizer in state.optimizers:
+            if state.step == self._cycle(state.step).start:
+                optimizer.state.clear()
             optimizer.param_groups[0]["lr"] = now["lr"]
         size = self.config.micro_batch or len(x)
         pieces = list(zip(x.split(size), y.split(size), strict=True))

@@ -51,6 +51,9 @@ class TrainSettings(StrictSettings):
     lowers it to 0."""
     milestones: Annotated[tuple[Count, ...], Listed] = (20, 30)
     """Epochs, counted from 1. In a study they scale with `epochs` unless they are given."""
+    restarts: Annotated[tuple[Count, ...], Listed] = ()
+    """Splits a `linear` run into cycles: after each of these epochs, the schedule and the optimiser
+    start again. Cycle k rises to `lr` / √k, and `eps_ramp` applies to the first cycle."""
     momentum: Annotated[Number, Field(lt=1)] = 0.9
     """SGD's momentum."""
     weight_decay: Number = 1e-4
@@ -80,15 +83,22 @@ class TrainSettings(StrictSettings):
             raise ValueError("eps_ramp must be two rising fractions of the run, such as [0.1,0.4]")
         return self
 
+    @model_validator(mode="after")
+    def _restarts_need_the_linear_schedule(self) -> Self:
+        if self.restarts and self.schedule != "linear":
+            raise ValueError("restarts needs schedule=linear. Set that, or restarts=[]")
+        return self
+
     def recipe(self) -> dict[str, Any]:
         """The training settings that decide the result."""
         return self.model_dump(mode="json", include=set(TrainSettings.model_fields) - EXECUTION)
 
     def lr_at(self, epoch: int, share: float) -> float:
-        """The learning rate in `epoch` (from 1), when the fraction `share` of the run is done."""
+        """The learning rate in `epoch` (from 1), when the fraction `share` of its cycle is done."""
         if self.schedule == "step":
             return self.lr * 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
-        return self.lr * min(share / 0.05, (1 - share) / 0.95)
+        cycle = 1 + sum(epoch > restart for restart in set(self.restarts))
+        return self.lr / cycle**0.5 * min(share / 0.05, (1 - share) / 0.95)
 
     def eps_at(self, share: float) -> float:
         """The training ε, when the fraction `share` of the run is done."""

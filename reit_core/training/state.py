@@ -95,7 +95,8 @@ class RunState:
             self.witness = take_witness()
             return
         tensors, content = saved
-        if changed := [k for k, v in self.identity.items() if content["identity"].get(k) != v]:
+        began = TrainSettings().recipe() | content["identity"]  # a newer setting had its default
+        if changed := [k for k, v in self.identity.items() if began.get(k) != v]:
             raise ValueError(
                 f"{folder} holds a run that differs in {', '.join(changed)}. "
                 "Choose another folder, or delete that one."

@@ -94,6 +94,37 @@ def test_the_papers_schedule():
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
 
 
+def test_each_cycle_is_a_short_run_of_its_own_at_a_lower_rate(digits):
+    steps = []
+
+    def note(optimizer, *_):
+        counts = {int(slots["step"]) for slots in optimizer.state.values()}
+        steps.append((optimizer.param_groups[0]["lr"], *counts))
+
+    recipe = {"optimizer": "adamw", "schedule": "linear", "lr": 0.01, "eps_ramp": (0, 1)}
+    recipe |= {"trainer": "fgsm", "batch_size": 4, "eps": 0.1, "device": "cpu"}
+    with register_optimizer_step_post_hook(note):
+        run = train(digits_model(), digits.train.head(8), epochs=4, restarts=[1, 3], **recipe)
+    shares = [3 / 4, 1 / 4, 7 / 8, 5 / 8, 3 / 8, 1 / 8, 3 / 4, 1 / 4]  # of each cycle, still to go
+    cycles = [1, 1, 2, 2, 2, 2, 3, 3]
+    rates = [0.01 * left / 0.95 / k**0.5 for left, k in zip(shares, cycles, strict=True)]
+    assert [rate for rate, _ in steps] == pytest.approx(rates)
+    assert [count for _, count in steps] == [1, 2, 1, 2, 3, 4, 1, 2]
+    assert [epoch["eps"] for epoch in run.history] == pytest.approx([0.075, 0.1, 0.1, 0.1])
+
+
+def test_later_cycles_leave_the_first_as_it_was(digits):
+    recipe, images = SHORT | {"schedule": "linear"}, digits.train.head(64)
+    short = train(digits_model(), images, **recipe)
+    long = train(digits_model(), images, **recipe | {"epochs": 3, "restarts": [2]})
+    assert long.history[:2] == short.history
+
+
+def test_restarts_are_refused_under_the_step_schedule():
+    with pytest.raises(ValueError, match="restarts needs schedule=linear"):
+        TrainSettings.read({"restarts": [2]})
+
+
 def test_augmentation_gives_every_crop_and_flip_and_nothing_else():
     image = torch.rand(1, 2, 4, 5)
     padded = F.pad(image, [1] * 4)
