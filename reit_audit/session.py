@@ -224,7 +224,7 @@ class Session:
         with seeded(self.seed, "scoring", *names, model=self.target.model):
             if self._shares_draws:
                 return score_one_by_one(self.target, x, y, self.draws)
-            return self.target.score(x, y, self.draws)[0]
+            return self.target.score(x, y, self.draws)
 
     @cached_property
     def _shares_draws(self) -> bool:

@@ -211,28 +211,29 @@ class Target(nn.Module):
         logits = [self.logits(x if copies == 1 else x.repeat(copies, 1, 1, 1)) for copies in calls]
         return torch.cat(logits).view(draws, len(x), -1)
 
-    def score(self, x: Tensor, y: Tensor, draws: int) -> tuple[Tensor, Tensor]:
-        """For each image, how many of `draws` exact passes are right, and their mean margin."""
+    def score(self, x: Tensor, y: Tensor, draws: int) -> Tensor:
+        """For each image, how many of `draws` exact passes are right."""
         restore_modes(self.modes)  # a user's attack may have called eval() on a part
-        correct, margins = torch.zeros_like(y), x.new_zeros(len(x))
+        correct = torch.zeros_like(y)
         with self.through(None):
             for copies in self.copies_per_call(len(x), draws):
-                logits = self.draw_logits(x, copies)
-                correct += (logits.argmax(2) == y).sum(0)
-                margins += margin(logits, y).sum(0) / draws
+                correct += (self.draw_logits(x, copies).argmax(2) == y).sum(0)
         self.require_finite()
-        return correct, margins
+        return correct
 
-    def worst_of(self, candidates: Sequence[Tensor], y: Tensor, draws: int) -> Tensor:
-        """For each image, the candidate that is right least often. Ties go to the least margin."""
-        seed, scores = int(torch.randint(2**62, (), device="cpu")), []
-        for candidate in candidates:
-            # The same draws for each candidate, so that luck does not choose between them.
-            with seeded(seed, model=self.model):
-                scores.append(self.score(candidate, y, draws if self.random else 1))
-        correct, margins = map(torch.stack, zip(*scores, strict=True))
-        choice = margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
-        return torch.stack(list(candidates))[choice, torch.arange(len(y), device=y.device)]
+    def on_the_same_draws(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
+        """Exact logits (candidates, draws, N, classes), so that luck favours no candidate."""
+        seed, logits = int(torch.randint(2**62, (), device="cpu")), []
+        for images in candidates:
+            with seeded(seed, model=self.model), self.through(None):
+                logits.append(self.draw_logits(images, draws if self.random else 1))
+        return torch.stack(logits)
+
+
+def worst_choice(logits: Tensor, y: Tensor) -> Tensor:
+    """For each image, the candidate that is right least often. Ties go to the least margin."""
+    correct, margins = (logits.argmax(3) == y).sum(1), margin(logits, y).mean(1)
+    return margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
@@ -260,4 +261,4 @@ def shares_draws(target: Target, images: Tensor) -> bool:
 def score_one_by_one(target: Target, x: Tensor, y: Tensor, draws: int) -> Tensor:
     """For each image, how many of `draws` passes are right, with a call for every pass."""
     pairs = zip(x.split(1), y.split(1), strict=True)
-    return torch.cat([target.score(image, label, draws)[0] for image, label in pairs])
+    return torch.cat([target.score(image, label, draws) for image, label in pairs])

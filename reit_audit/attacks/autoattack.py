@@ -41,13 +41,14 @@ def autoattack(
 def short_autoattack(
     target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int, **arguments: Any
 ) -> Tensor:
-    """torchattacks' class, with our faster Square as its last stage."""
+    """The stages of torchattacks' class, with our faster Square as the last."""
     arguments |= {"norm": ball.norm, "seed": drawn_seed()}
-    attack = torchattacks.AutoAttack(target, n_classes=target.classes, **arguments)
-    stages = attack._autoattack.attacks  # APGD, targeted APGD, FAB, Square
-    in_float32 = stages[2].perturb
-    stages[2].perturb = lambda images, labels: in_float32(images.float(), labels).to(images)
-    stages[-1] = Square(target, n_queries=n_queries, **arguments)
-    if target.classes < TARGETED_DLR_CLASSES:
-        del stages[1]
-    return call_quietly(attack, x, y)
+    targeted = arguments | {"n_classes": target.classes}
+    fab = torchattacks.FAB(target, multi_targeted=True, **targeted)
+    in_float32 = fab.perturb
+    fab.perturb = lambda images, labels: in_float32(images.float(), labels).to(images)
+    stages = [torchattacks.APGD(target, loss="ce", **arguments)]
+    if target.classes >= TARGETED_DLR_CLASSES:
+        stages.append(torchattacks.APGDT(target, **targeted))
+    stages += [fab, Square(target, n_queries=n_queries, **arguments)]
+    return call_quietly(torchattacks.MultiAttack(stages), x, y)

@@ -19,7 +19,7 @@ from torch import Tensor
 from reit_audit.attacks import probes
 from reit_audit.attacks.ball import Ball, per_image
 from reit_audit.attacks.turns import Search
-from reit_audit.target import Target
+from reit_audit.target import Target, worst_choice
 
 Ask = Callable[[Tensor], Tensor]  # from points (P, N, C, H, W) to logits (P, N, classes)
 
@@ -33,8 +33,8 @@ BISECTIONS = 14
 NOISY_BISECTIONS, NOISY_DRAWS = 8, 5
 
 
-class Contest(NamedTuple):
-    """The true class of each image against one rival class."""
+class Boundary(NamedTuple):
+    """The decision boundary between each image's true class and one rival class."""
 
     ask: Ask
     x: Tensor
@@ -188,41 +188,42 @@ class _Attacker:
         if queries < fewest_probes(x):
             return x
         for rival in self._rivals(count):
-            ray = downhill([self._contest(rival).sweep(x, ball.per_pixel(x), queries)], x, ball)
+            ray = downhill([self._boundary(rival).sweep(x, ball.per_pixel(x), queries)], x, ball)
             candidates += [ball.farthest(x, ray), ball.farthest(x, -ray)]
-        return self.target.worst_of(candidates, self.y, self.draws)
+        choice = worst_choice(self.target.on_the_same_draws(candidates, self.draws), self.y)
+        return torch.stack(candidates)[choice, torch.arange(len(x), device=x.device)]
 
     def _rivals(self, count: int) -> Tensor:
         logits = self.target.draw_logits(self.x, self.draws).mean(0)
         return logits.scatter(1, self.y[:, None], -torch.inf).topk(count).indices.T
 
-    def _contest(self, rival: Tensor) -> Contest:
+    def _boundary(self, rival: Tensor) -> Boundary:
         def ask(points: Tensor) -> Tensor:
             return self.target.logits(points.flatten(0, 1)).unflatten(0, points.shape[:2])
 
-        return Contest(ask, self.x, self.y, rival)
+        return Boundary(ask, self.x, self.y, rival)
 
     def _start(self, rival: Tensor) -> _Attempt:
         """The first of a few random rays, ever longer, that crosses the boundary."""
-        x, contest = self.x, self._contest(rival)
+        x, boundary = self.x, self._boundary(rival)
         ray, found = torch.zeros_like(x), torch.zeros_like(rival, dtype=torch.bool)
         for number in range(STARTS):
             cells = max(max(x.shape[2:]) >> number % 4, 1)
             tried = F.interpolate(_signs(x, *x.shape[:2], cells, cells), x.shape[2:])
             ray = torch.where(per_image(found), ray, tried)
-            found |= contest.outcome(x + FARTHEST * (number + 1) / STARTS * tried[None])[0][0]
-        return _Attempt(rival, ray, contest.crossing(ray, self.steps, self.draws)[1])
+            found |= boundary.outcome(x + FARTHEST * (number + 1) / STARTS * tried[None])[0][0]
+        return _Attempt(rival, ray, boundary.crossing(ray, self.steps, self.draws)[1])
 
     def _improved(self, attempt: _Attempt, queries: int, sweeps: int = 1) -> _Attempt:
         """Turn the ray towards the boundary's normal. Each sweep costs at most `queries`."""
         if (rows := queries - self.bisection_cost) < fewest_probes(self.x):
             return attempt
         (rival, ray, distance), slopes = attempt, []
-        contest = self._contest(rival)
+        boundary = self._boundary(rival)
         for _ in range(sweeps):
-            slopes.append(contest.sweep(contest.along(ray, distance), self.width, rows))
+            slopes.append(boundary.sweep(boundary.along(ray, distance), self.width, rows))
             turned = downhill(slopes, self.x, self.ball)
-            reached = contest.crossing(turned, self.steps, self.draws)[1]
+            reached = boundary.crossing(turned, self.steps, self.draws)[1]
             # On a random model, the pooled sweeps are more reliable than one bisection.
             better = reached < FARTHEST if self.target.random else reached <= distance
             ray = torch.where(per_image(better), turned, ray)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.boundary_probes import BISECTIONS, Contest, downhill, fewest_probes
+from reit_audit.attacks.boundary_probes import BISECTIONS, Boundary, downhill, fewest_probes
 from reit_audit.target import Target
 from reit_support.seeds import seeded
 
@@ -34,30 +34,30 @@ def has_reshaped_scores(target: Target, x: Tensor, ball: Ball) -> bool:
     """Follow the scores from each of the first images to the boundary, on one draw of the model."""
     x = x[:EXAMINED_IMAGES]
     ask = partial(_on_one_draw, target, 0)
-    contest = Contest(ask, x, *ask(x[None])[0].topk(2).indices.T)
+    boundary = Boundary(ask, x, *ask(x[None])[0].topk(2).indices.T)
     with seeded("scores"):
-        ray = downhill([contest.sweep(x, WIDTH, max(PROBES, fewest_probes(x)))], x, Ball(0))
-    before, past = contest.crossing(ray, BISECTIONS)
-    bend = _bend(contest, ray, before)
+        ray = downhill([boundary.sweep(x, WIDTH, max(PROBES, fewest_probes(x)))], x, Ball(0))
+    before, past = boundary.crossing(ray, BISECTIONS)
+    bend = _bend(boundary, ray, before)
     if bend.median() > TYPICAL_BEND or 3 * (bend > LARGE_BEND).sum() > len(x):
         return True
     # On an ordinary model, going against the scores never reaches a nearby boundary first.
-    opposite = contest.crossing(-ray, BISECTIONS)[1]
+    opposite = boundary.crossing(-ray, BISECTIONS)[1]
     if (opposite < (past / 2).clamp(max=min(NEARBY * ball.per_pixel(x), FAR))).any():
         return True
     if not target.random:
         return False
 
     # Noise that moves the scores and leaves the boundary where it is, such as a random scale.
-    points = torch.stack([x, contest.along(ray, before), contest.along(ray, past)])
-    crossed, lead = contest.outcome(points)
-    other_draw = contest._replace(ask=partial(_on_one_draw, target, 1))
+    points = torch.stack([x, boundary.along(ray, before), boundary.along(ray, past)])
+    crossed, lead = boundary.outcome(points)
+    other_draw = boundary._replace(ask=partial(_on_one_draw, target, 1))
     crossed_again, lead_again = other_draw.outcome(points)
     moved = (lead_again[0] / lead[0] - 1).abs().median() > 0.01
     return bool(moved and crossed[2].any()) and crossed.equal(crossed_again)
 
 
-def _bend(contest: Contest, ray: Tensor, distance: Tensor) -> Tensor:
+def _bend(boundary: Boundary, ray: Tensor, distance: Tensor) -> Tensor:
     """How far each image's lead is from sinking to 0 in a straight line, from 0 to about 1.
 
     It is the largest gap to that line, or the share of short steps on which the lead rises.
@@ -65,7 +65,7 @@ def _bend(contest: Contest, ray: Tensor, distance: Tensor) -> Tensor:
     """
     shares = torch.linspace(0, 1, STATIONS).to(ray)[:, None]
     lead, earlier = (
-        contest.outcome(torch.stack([contest.along(ray, d) for d in distance * stations]))[1]
+        boundary.outcome(torch.stack([boundary.along(ray, d) for d in distance * stations]))[1]
         for stations in (shares, shares - SHORT_STEP)
     )
     gap = (lead / lead.abs().amax(0) - (1 - shares)).abs().amax(0).nan_to_num(1)

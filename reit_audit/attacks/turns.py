@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from reit_audit.attacks.ball import Ball
-from reit_audit.target import Target, margin
-from reit_support.seeds import seeded
+from reit_audit.target import Target, margin, worst_choice
 
 # From images, labels and the worst points so far, to candidates within ε of the images.
 Find = Callable[[Tensor, Tensor, Tensor], list[Tensor]]
@@ -94,17 +93,13 @@ class Standing:
         return covered.masked_fill(reached <= goal, 1).amax(1)
 
     def _choose(self, rows: Tensor, found: list[Tensor]) -> Tensor:
-        """Keep the point that is right least often, or else has the least margin.
-
-        Returns the logits of the former worst points and of those `found`.
-        """
+        """Keep each image's worst point. Returns the logits of the former ones and those found."""
         y, candidates = self.y[rows], [self.worst[rows], *found]
         logits = self._logits(candidates, SELECTION_DRAWS)
-        correct, margins = (logits.argmax(3) == y).sum(1), margin(logits, y).mean(1)
-        fewest = correct.amin(0)
-        choice = margins.masked_fill(correct > fewest, torch.inf).argmin(0)
-        self.worst[rows] = torch.stack(candidates)[choice, torch.arange(len(y), device=y.device)]
-        self._confirm_broken(rows[(fewest == 0) & (choice > 0)])
+        choice, images = worst_choice(logits, y), torch.arange(len(y), device=y.device)
+        self.worst[rows] = torch.stack(candidates)[choice, images]
+        is_always_wrong = (logits.argmax(3) != y).all(1)[choice, images]
+        self._confirm_broken(rows[is_always_wrong & (choice > 0)])
         return logits
 
     def _confirm_broken(self, rows: Tensor) -> None:
@@ -115,14 +110,9 @@ class Standing:
         self.unbroken[rows] = False
 
     def _logits(self, candidates: list[Tensor], draws: int) -> Tensor:
-        """(candidates, draws, N, classes). All get the same draws, so that luck does not choose."""
-        target, seed, logits = self.target, int(torch.randint(2**62, (), device="cpu")), []
-        draws = draws if target.random else 1
-        for images in candidates:
-            with seeded(seed, model=target.model), target.through(None):
-                logits.append(target.draw_logits(images, draws))
-            self.selection += draws * len(images)
-        return torch.stack(logits)
+        logits = self.target.on_the_same_draws(candidates, draws)
+        self.selection += logits[..., 0].numel()
+        return logits
 
 
 def _leads(logits: Tensor, y: Tensor) -> Tensor:

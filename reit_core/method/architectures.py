@@ -109,7 +109,7 @@ def find_attention(model: nn.Module) -> list[Attention]:
         if "sampler" in vars(module):  # entangled already, perhaps before an adapter or a pickle
             layout = getattr(module.sampler, "layout", layout)
         expected = any(each.block is None for each in layouts)
-        if layout is not None or expected or "qkv" in module._modules:
+        if layout is not None or expected or "qkv" in dict(module.named_children()):
             found.append(Attention(name, module, block, layout))
     return found
 

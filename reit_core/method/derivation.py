@@ -45,7 +45,7 @@ def s2_input_gradient(
     qkv: nn.Linear, heads: int, x: Tensor, r: Tensor, *, scale: float = 1.0
 ) -> Tensor:
     """S2 for r₁, and S3 for r₂: G(r) = ∂ mean(R) / ∂X. Shape (B, N, C)."""
-    x = x.detach().requires_grad_()
+    x = x.detach().requires_grad_().clone()  # torch's counter of operations fails on a leaf
     mean_term = literal_term(qkv, heads, x, r, scale=scale).mean((1, 2))
     return torch.autograd.grad(mean_term.sum(), x, create_graph=r.requires_grad)[0]
 

@@ -45,13 +45,12 @@ def find_edits(built: nn.Module, live: nn.Module, path: str = "") -> Iterator[Ed
         return
     if changed := _changed_attributes(built, live):
         yield {"at": path, "set": changed}
-    left = [name for name in built._modules if name in live._modules]
-    if len(left) < len(built._modules):
+    old, new = _children(built), _children(live)
+    left = [name for name in old if hasattr(live, name)]
+    if len(left) < len(old):
         yield {"at": path, "keep": left}
-    for name in left:
-        old, new = built._modules[name], live._modules[name]
-        if old is not None and new is not None:
-            yield from find_edits(old, new, f"{path}.{name}".lstrip("."))
+    for name in (name for name in left if name in new):
+        yield from find_edits(old[name], new[name], f"{path}.{name}".lstrip("."))
 
 
 def apply_edits(model: nn.Module, edits: list[Edit]) -> list[nn.Module]:
@@ -64,7 +63,7 @@ def apply_edits(model: nn.Module, edits: list[Edit]) -> list[nn.Module]:
                 layers.append(_build(edit["layer"]))
             model.set_submodule(edit["at"], layers[-1])
         elif "keep" in edit:
-            for name in set(module._modules) - set(edit["keep"]):
+            for name in _children(module).keys() - edit["keep"]:
                 delattr(module, name)
         else:
             if strays := edit["set"].keys() - _attributes(module).keys():
@@ -91,6 +90,12 @@ def merged_weights(built: nn.Module, live: nn.Module, stored: set[str]) -> dict[
     return merged
 
 
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this has a shared layer under each of its names."""
+    parts = module.named_modules(remove_duplicate=False)
+    return {name: part for name, part in parts if name and "." not in name}
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
@@ -108,7 +113,7 @@ def _changed_attributes(built: nn.Module, live: nn.Module) -> dict[str, Any]:
 
 def _describe(layer: Any) -> dict[str, Any] | None:
     if type(layer) is nn.Sequential:
-        children = {name: _describe(child) for name, child in layer._modules.items()}
+        children = {name: _describe(child) for name, child in _children(layer).items()}
         return {"kind": "Sequential", "children": children} if all(children.values()) else None
     for kind, names in LAYERS.items():
         standard = getattr(nn, kind)
@@ -155,11 +160,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def plain_key(model: nn.Module, key: str) -> str:
     """A key of `model`'s state_dict, as it would be with no wrapper at any depth."""
     kept = []
-    module: nn.Module | None = model
+    part: Any = model
     for name in key.split("."):
-        if module is None or name != _inner_name(module):
+        if name != _inner_name(part):
             kept.append(name)
-        module = None if module is None else module._modules.get(name)
+        part = getattr(part, name, None)
     return ".".join(kept)
 
 

@@ -9,18 +9,11 @@ import torch
 from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.entangle import entangled_layers, token_mode
 from reit_support.seeds import seeded
-
-# torch has no formula for a product that is added in place, as R is.
-_OUT_OF_PLACE = {
-    torch.ops.aten.baddbmm_: torch.ops.aten.baddbmm,
-    torch.ops.aten.addmm_: torch.ops.aten.addmm,
-}
 
 
 def paper_count(model: nn.Module, image: Tensor) -> int:
@@ -48,25 +41,12 @@ def paper_count(model: nn.Module, image: Tensor) -> int:
     return total
 
 
-class _Counter(TorchDispatchMode):
-    """torch's FlopCounterMode without its hooks on modules, which fail under autograd.grad."""
-
-    total = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        operation = _OUT_OF_PLACE.get(func.overloadpacket, func.overloadpacket)
-        if formula := flop_registry.get(operation):
-            self.total += formula(*args, **kwargs or {}, out_val=result) // 2
-        return result
-
-
 def matrix_count(model: Callable[[Tensor], Any], image: Tensor) -> int:
     """The multiply-adds of every matrix product and convolution that one pass really runs."""
     # Fused attention would count as nothing.
-    with sdpa_kernel(SDPBackend.MATH), _Counter() as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(image[None])
-    return counter.total
+    return counter.get_total_flops() // 2
 
 
 def full_count(model: nn.Module, image: Tensor) -> int:

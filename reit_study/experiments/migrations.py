@@ -161,6 +161,7 @@ def is_unfinished_run_of(work: Path, request: Request, inputs: dict[str, Any]) -
 def recorded_settings(recorded: dict[str, Any]) -> Settings:
     """The settings in a study's index. One that it lacks gets the value that describes that run."""
     lacking: dict[str, Any] = {
+        "restarts": (),
         "query_sweep_images": None,
         "released_code_images": None,
         "query_audit_images": recorded["audit_images"],

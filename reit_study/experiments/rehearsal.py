@@ -2,11 +2,9 @@
 
 import copy
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from reit_audit.attacks.attack import UNBROKEN
 from reit_audit.attacks.catalog import resolve_settings
@@ -52,9 +50,14 @@ class Rehearsal:
     def attention_kernel(self) -> str | None:
         """The fused kernel that training's attention gets, if it gets one."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
-        with repeatable(self.model, self.x[:2]), autocast, _Operations() as seen:
-            self.model(self.x)
-        return next((name.strip("_") for name in seen.names if "scaled_dot_product" in name), None)
+        with repeatable(self.model, self.x[:2]), autocast:
+            nodes = {self.model(self.x).grad_fn}
+        while nodes:  # back through the gradient's graph, which names each kernel
+            for node in nodes:
+                if node.name().startswith("ScaledDot"):
+                    return node.name().partition("Backward")[0]
+            nodes = {earlier for node in nodes for earlier, _ in node.next_functions if earlier}
+        return None
 
     def step_from_start(self) -> Tensor:
         """How one seeded step changes the starting weights."""
@@ -105,13 +108,3 @@ class Rehearsal:
         s, pieces = self.settings, [(self.x, self.y)]
         with token_mode(self.model, "single"):
             take_step(self.objective, optimizers, pieces, s.eps, 1 / len(self.x), s.clip_norm)
-
-
-class _Operations(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.append(func.overloadpacket.__name__)
-        return func(*args, **kwargs or {})

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 import torchattacks
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.table import ATTACKS
@@ -196,16 +195,17 @@ def _against_bare_passes(
         yield taken / (batches * seconds(device, bare_pass, max(round(batches), 1)))
 
 
-class _LiveBytes(TorchDispatchMode):
+class _LiveBytes(TorchFunctionMode):
     """The most bytes that new tensors held at once, on any device."""
 
     def __init__(self, old: set[int]) -> None:
         super().__init__()
         self.sizes, self.peak = dict.fromkeys(old, 0), 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)):
+        parts = result if isinstance(result, tuple) else [result]
+        for storage in (part.untyped_storage() for part in parts if isinstance(part, Tensor)):
             if storage.data_ptr() not in self.sizes:
                 self.sizes[storage.data_ptr()] = storage.nbytes()
                 weakref.finalize(storage, self.sizes.pop, storage.data_ptr(), None)

@@ -1,15 +1,15 @@
 """The parameters that say where and whether to compute. None of them changes a result."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import psutil
+import pytimeparse
 from pydantic import BeforeValidator, ConfigDict
 
 from reit_study.settings.fields import Settings
 from reit_study.settings.types import Text
-from reit_support.settings import StrictSettings
+from reit_support.settings import Number, StrictSettings
 from reit_support.stopping import deadline_in
 
 # What `reit reproduce` tells a notebook's kernel, through its environment.
@@ -17,20 +17,12 @@ STARTED_VARIABLE = "REIT_STARTED"  # when a fresh run began
 NOTEBOOK_VARIABLE = "REIT_NOTEBOOK"  # the notebook's name
 PARAMETERS_VARIABLE = "REIT_PARAMETERS"  # the command line's values, as JSON
 
-_NUMBER = r"(\d+(?:\.\d+)?)"
-_DURATIONS = (
-    rf"(?:{_NUMBER}h(?:ours?|rs?)?)?(?:{_NUMBER}m(?:in(?:ute)?s?)?)?(?:{_NUMBER}s(?:ec(?:ond)?s?)?)?",
-    r"(\d+):(\d\d):(\d\d)",
-)
-
 
 def _seconds(typed: Any) -> float:
-    text = str(typed).lower().replace(" ", "")
-    for pattern in _DURATIONS:
-        if text and (match := re.fullmatch(pattern, text)):
-            hours, minutes, seconds = map(float, match.groups("0"))
-            return 3600 * hours + 60 * minutes + seconds
-    raise ValueError("give a time with its unit, such as 90s, 25m, 1h30m or 1:30:00")
+    seconds = pytimeparse.parse(str(typed))
+    if seconds is None or str(typed).count(":") == 1:  # 1:30 could be hours or minutes
+        raise ValueError("give a time with its unit, such as 90s, 25m, 1h30m or 1:30:00")
+    return seconds
 
 
 def _kept(typed: Any) -> Any:
@@ -50,7 +42,7 @@ class Run(StrictSettings):
     """Ignores stored results too."""
     keep: Annotated[Literal["training", "all"] | None, BeforeValidator(_kept)] = None
     """Uses stored `training`, or `all` results, although their code has changed."""
-    time_limit: Annotated[float, BeforeValidator(_seconds)] | None = None
+    time_limit: Annotated[Number, BeforeValidator(_seconds)] | None = None
     """Saves and stops after this time, such as `90s`, `25m`, `1h30m` or `1:30:00`."""
     deadline: float | None = None
     """The time to stop, as `time.time()`. `reit reproduce` sets it from `time_limit`."""
