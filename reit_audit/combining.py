@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import hypergeom
 
 from reit_audit.attacks.table import ATTACKS
-from reit_audit.results import Result, same_images
+from reit_audit.results import Result, require_same_images
 
 FALSE_SWITCHES = 0.01  # at most this share of images goes to an attack that was only lucky
 
@@ -54,11 +54,7 @@ def _attacks(results: Sequence[Result]) -> Sequence[Result]:
 def _require_one_task(results: Sequence[Result]) -> None:
     if not results:
         raise ValueError("A worst case needs at least one result.")
-    if not same_images(*results):
-        raise ValueError(
-            "A worst case needs the same images in the same order. Result.head(n) cuts a longer "
-            "result."
-        )
+    require_same_images(*results)
     if len(draws := sorted({result.draws for result in results})) > 1:
         raise ValueError(f"A worst case needs one number of draws, and these have {draws}.")
     if len(bounds := sorted({f"{r.eps:.6g} in {r.norm}" for r in _attacks(results)})) > 1:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from reit_audit.results import Estimate, Result, bounded_mean, same_images, settled
+from reit_audit.results import Estimate, Result, bounded_mean, require_same_images, settled
 from reit_support.settings import unknown
 
 # What `evaluate` returns, or a part of it. A sequence has one entry for each training seed.
@@ -24,7 +24,7 @@ def percent(estimate: Estimate) -> Estimate:
 
 def accuracy(*seeds: Result) -> Estimate:
     """Percent, averaged over training seeds. The interval is over images alone."""
-    _require_same_images(seeds)
+    require_same_images(*seeds)
     return percent(bounded_mean(_mean_outcomes(seeds)))
 
 
@@ -34,7 +34,7 @@ def paired_gain(ours: Sequence[Result], baseline: Sequence[Result]) -> Estimate:
     The interval joins, in quadrature, that over images and Student's t over seeds. With one seed on
     each side it is about those two trained models, and says nothing of another training.
     """
-    _require_same_images([*ours, *baseline])
+    require_same_images(*ours, *baseline)
     differences = _mean_outcomes(ours) - _mean_outcomes(baseline)
     value, low, high = percent(bounded_mean(differences, lowest=-1))
     below, above = np.hypot([value - low, high - value], _seed_half_width(ours, baseline)).tolist()
@@ -78,7 +78,7 @@ def compare(models: Mapping[str, Evaluations], *, baseline: str | None = None) -
         for name, seeds in attacked.items():
             row = {"attack": attack, "model": name, **_accuracy_columns(seeds)}
             if name != baseline and reference:
-                row |= _interval_columns("gain", paired_gain(seeds, reference))
+                row |= paired_gain(seeds, reference).columns("gain")
                 row["gain_over"] = interval_over(seeds, reference)
             elif name != baseline:
                 row["gain_over"] = f"no gain, as {baseline} has not met this attack"
@@ -135,16 +135,12 @@ def _seed_half_width(ours: Sequence[Result], baseline: Sequence[Result]) -> floa
     return float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
 
 
-def _interval_columns(name: str, estimate: Estimate) -> dict[str, float]:
-    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-
-
 def _accuracy_columns(seeds: list[Result]) -> dict[str, Any]:
     by_seed = pd.Series([100 * result.accuracy for result in seeds])
     return {
         "images": len(seeds[0].correct),
         "seeds": len(seeds),
-        **_interval_columns("accuracy", accuracy(*seeds)),
+        **accuracy(*seeds).columns("accuracy"),
         "seed_sd": settled(by_seed.std()),
     }
 
@@ -178,19 +174,9 @@ def _not_results(name: str, value: Any) -> TypeError:
     )
 
 
-def _require_same_images(results: Sequence[Result]) -> None:
-    if not same_images(*results):
-        raise ValueError("These results must be of the same images in the same order.")
-
-
 def _require_same_task(attack: Any, attacked: Mapping[str, list[Result]]) -> None:
     results = [result for seeds in attacked.values() for result in seeds]
-    if not same_images(*results):
-        counts = ", ".join(f"{name} {len(seeds[0].correct):,}" for name, seeds in attacked.items())
-        raise ValueError(
-            f"Under {attack}, the results are not of the same images in the same order (images: "
-            f"{counts}). Result.head(n) cuts a longer one."
-        )
+    require_same_images(*results)
     bounds = sorted({f"{result.eps:.4g} in {result.norm}" for result in results})
     if results[0].attack != "clean" and len(bounds) > 1:
         raise ValueError(f"Under {attack}, the results have different ε: {', '.join(bounds)}.")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.table import ATTACKS
+from reit_audit.gradients import has_gradient
 from reit_audit.reit import Pass, search_pass
 from reit_audit.sanity import SANITY_IMAGES
 from reit_audit.target import Target
@@ -120,12 +121,7 @@ class Pace:
     @cached_property
     def _has_gradient(self) -> bool:
         with frozen(self.models), seeded("pace", model=self.models), torch.enable_grad():
-            x = self.batch[:2].clone().requires_grad_()
-            try:
-                torch.autograd.grad(self.target(x).sum(), x)
-            except (RuntimeError, TypeError):  # `evaluate` tells the user why
-                return False
-        return True
+            return has_gradient(self.target, self.batch[:2])
 
     def _time(self, faster_pass: Pass | None, gradient: bool) -> float:
         target, x = self.target, self.batch.detach().requires_grad_(gradient)

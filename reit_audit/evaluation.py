@@ -24,8 +24,8 @@ from reit_audit.checks import (
     requiring_no_state,
     try_batch_sizes,
 )
-from reit_audit.comparison import percent
-from reit_audit.gradients import examine_gradient
+from reit_audit.comparison import accuracy
+from reit_audit.gradients import examine_gradient, has_gradient
 from reit_audit.images import Images
 from reit_audit.reit import require_tokens, search_pass, token_warnings
 from reit_audit.results import Result
@@ -150,7 +150,6 @@ def evaluate(
             images=source,
             seed=options.seed,
             draws=options.draws if target.random else 1,
-            has_mean_field=target.has_mean_field,
             folder=None
             if out is None
             else model_folder(Path(out).expanduser(), target, sample, ball),
@@ -211,18 +210,9 @@ def accuracy_curve(
             model, source, eps=radius, attacks=attacks, norm=norm, sanity=sanity, **options
         )
         for name in names:
-            accuracy = percent(results[name].estimate)
-            rows.append(
-                {
-                    "attack": name,
-                    "norm": results[name].norm,
-                    "eps": radius,
-                    "accuracy": accuracy.value,
-                    "accuracy_low": accuracy.low,
-                    "accuracy_high": accuracy.high,
-                    "result": results[name],
-                }
-            )
+            result = results[name]
+            row = {"attack": name, "norm": result.norm, "eps": radius}
+            rows.append(row | accuracy(result).columns("accuracy") | {"result": result})
     return pd.DataFrame(rows)
 
 
@@ -261,7 +251,7 @@ def _target(
                 f"A surrogate must have the model's {target.classes} classes, on {target.device}. "
                 f"This one has {other.classes}, on {other.device}."
             )
-        if examine_gradient(other, sample[:PROBE_IMAGES], Ball(0)).word == "absent":
+        if not has_gradient(other, sample[:PROBE_IMAGES]):
             raise ValueError("A surrogate must give input gradients, and this one gives none.")
         other.spent = target.spent
     if stand_in is not None:
@@ -284,6 +274,9 @@ def _run(
     together = [name for name in names if session.attacks[name].parts]
     if any(session.attacks[name].sees == "weights" for name in together):
         together = [name for name in names if session.attacks[name].bounded]
+    else:  # a black-box worst case takes up the images of the user's black-box attacks
+        parts = {part for name in together for part in session.parts(name)}
+        together += [name for name in names if name in parts and session.attacks[name].is_own]
     if together:
         results = session.run_together(together, ball.eps, settings, count)
     for name in names:

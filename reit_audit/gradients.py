@@ -59,6 +59,15 @@ def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
     return Finding(word, f"has a cosine of {cosine:.2f} with a finite difference")
 
 
+def has_gradient(target: Target, x: Tensor) -> bool:
+    x = x.detach().clone().requires_grad_()
+    try:
+        torch.autograd.grad(target(x).sum(), x)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
 def _lead(target: Target, x: Tensor, pairs: Tensor) -> Tensor:
     first, second = target.logits(x).gather(1, pairs).T
     return first - second

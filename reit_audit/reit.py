@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass, wants_compile
 from reit_core.method.calibration import token_warnings as token_warnings
-from reit_core.method.entangle import entangled_layers, expectations, mean_mode, token_mode
+from reit_core.method.entangle import entangled_layers, expectations, in_token_mode, token_mode
 from reit_core.method.entangle import require_tokens as require_tokens
 
 Pass = Callable[[Tensor], Tensor]  # from images to logits
@@ -33,7 +33,7 @@ def mean_field_of(model: nn.Module) -> Callable[[], AbstractContextManager[None]
 
     The expectations are computed once, here, so that one compiled pass serves every block.
     """
-    return partial(mean_mode, model, expectations(model))
+    return partial(in_token_mode, model, "mean", expectations(model))
 
 
 def search_pass(

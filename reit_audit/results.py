@@ -24,6 +24,10 @@ class Estimate(NamedTuple):
         """For a difference: ahead or behind if it is statistically significant, or else unclear."""
         return AHEAD if self.low > 0 else BEHIND if self.high < 0 else UNCLEAR
 
+    def columns(self, name: str) -> dict[str, float]:
+        """As the columns NAME, NAME_low and NAME_high of a table."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
     def __format__(self, spec: str) -> str:
         if not spec:
             return str(self)
@@ -130,25 +134,27 @@ class Result:
         """The outcomes of the first images only."""
         correct = self.correct[:count]
         marks = self.marks[: MARK * len(correct)]
-        unchanged = None if self.unchanged is None else self.unchanged[:count]
-        return replace(self, correct=correct, marks=marks, unchanged=unchanged, turns=[])
+        by_image = {"unchanged": self.unchanged, "adversarial": self.adversarial}
+        cut = {name: values[:count] for name, values in by_image.items() if values is not None}
+        return replace(self, correct=correct, marks=marks, turns=[], **cut)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON. `Result(**values)` reads them back."""
         return {key: value for key, value in vars(self).items() if key != "adversarial"}
 
 
-def same_images(*results: Result) -> bool:
-    """Whether all are of the same images in the same order.
-
-    A record that has no marks is known by its first image and its length alone.
-    """
+def require_same_images(*results: Result) -> None:
+    """A record that has no marks is known by its first image and its length alone."""
     outlines = {(len(result.correct), result.data_digest) for result in results}
-    return len(outlines) == 1 and len({result.marks for result in results if result.marks}) <= 1
+    if len(outlines) > 1 or len({result.marks for result in results if result.marks}) > 1:
+        counts = ", ".join(dict.fromkeys(f"{len(result.correct):,}" for result in results))
+        raise ValueError(
+            f"The results of {results[0].attack} must be of the same images in the same order "
+            f"(images: {counts}). Result.head(n) cuts a longer one."
+        )
 
 
 def paired_difference(first: Result, second: Result) -> Estimate:
     """Accuracy of `first` minus that of `second`, image by image."""
-    if not same_images(first, second):
-        raise ValueError("A paired difference needs the same images in the same order.")
+    require_same_images(first, second)
     return bounded_mean(first.outcomes - second.outcomes, lowest=-1)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from reit_audit.attacks.adaptive import GRADIENT_PARTS
 from reit_audit.attacks.attack import Attack
+from reit_audit.attacks.order import GRADIENT_PARTS
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import percent
 from reit_audit.results import Result, paired_difference, points

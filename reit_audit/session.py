@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reit_audit.attacks.adaptive import Turn, plan_turns
 from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.order import Turn, plan_turns
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.attacks.turns import Standing
 from reit_audit.gradients import Finding
@@ -59,7 +59,6 @@ class Session:
     images: Images
     seed: int
     draws: int
-    has_mean_field: bool
     folder: Path | None
     progress: bool | str
     keep_images: bool
@@ -99,7 +98,7 @@ class Session:
         """What an attack needs and this model does not offer."""
         offered = {
             "gradient": self.gradient is None or self.gradient.word != "absent",
-            "mean field": self.has_mean_field,
+            "mean field": self.target.has_mean_field,
             "surrogates": len(self.target.surrogates) > 0,
         }
         return [need for need in self.attacks[name].needs if not offered[need]]
@@ -240,7 +239,8 @@ class Session:
             bar.begin(len(block.x) * self._expected_in_turn(run, turn))
             compute = partial(self._turn, run.ball, (name, number), turn, block, state, offered)
             if run.folders:
-                settings = [run.settings[turn.attack], len(turn.searches)]
+                is_own = self.attacks[turn.attack].is_own  # its images stand for its settings
+                settings = [None if is_own else run.settings[turn.attack], len(turn.searches)]
                 findings = self.reshaped_scores, self.gradient and self.gradient.word
                 request = [number, turn.attack, settings, findings, state, offered]
                 path = self._path(run, name, block, [request, revisions("worst case")])
@@ -382,9 +382,9 @@ def _joined(chunks: Sequence[Tensors]) -> Tensors:
 
 
 def _no_weaker(worst_case: Result, rivals: Sequence[Result]) -> Result:
-    """On a random model, chance can leave the choice for each image above one whole attack.
+    """Report one of the `rivals` instead, if it left less accuracy.
 
-    That attack's images and outcomes are then reported instead.
+    On a random model that can happen by chance, because each image is chosen on a few draws.
     """
     best = min([worst_case, *rivals], key=lambda result: sum(result.correct))
     return replace(

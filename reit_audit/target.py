@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from reit_audit.reit import Pass, is_entangled, mean_field_of, without_tokens
 from reit_support.classifiers import MASKED, classify
 from reit_support.devices import device_of, require_supported
-from reit_support.modes import modes_of, restore_modes
+from reit_support.modes import frozen, modes_of, restore_modes
 from reit_support.seeds import global_generators, keeping_states, reseeded_by, seeded
 
 PROBE_PASSES = 16  # many, since a model may flip one coin for a whole batch
@@ -228,6 +228,15 @@ class Target(nn.Module):
             with seeded(seed, model=self.model), self.through(None):
                 logits.append(self.draw_logits(images, draws if self.random else 1))
         return torch.stack(logits)
+
+
+@torch.no_grad()
+def seeded_outputs(model: nn.Module, x: Tensor, batch_size: int) -> Tensor:
+    """A model's outputs on the CPU, always under the same seed. The model is left as it was."""
+    with frozen(model):
+        target = Target(model, batch_size, x[:2])
+        with seeded("outputs", model=model):
+            return target(x.to(target.device, target.dtype)).cpu()
 
 
 def worst_choice(logits: Tensor, y: Tensor) -> Tensor:

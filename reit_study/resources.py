@@ -17,7 +17,7 @@ HARNESS = Path(__file__).parent
 ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
 SHIPPED_RESULTS = ROOT / "data" / "results"
-SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints" / "cpu"
+SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints"
 
 
 def shipped_results(profile: str) -> Path:
@@ -26,7 +26,7 @@ def shipped_results(profile: str) -> Path:
 
 
 def shipped_checkpoints(profile: str) -> Path:
-    return SHIPPED_CHECKPOINTS.parent / profile
+    return SHIPPED_CHECKPOINTS / profile
 
 
 def shipped_weights(name: str) -> Path:
@@ -34,7 +34,7 @@ def shipped_weights(name: str) -> Path:
     known = shipped_names()
     if name not in known:
         raise ValueError(unknown("shipped model", name, known))
-    path = SHIPPED_CHECKPOINTS.parent / f"{name}.safetensors"
+    path = SHIPPED_CHECKPOINTS / f"{name}.safetensors"
     if not path.is_file():
         raise FileNotFoundError(
             f"The weights {name} are too large to be installed with the package. Clone the "
@@ -48,7 +48,7 @@ def shipped_names() -> list[str]:
     """They come from the lists of checksums, which a wheel has even where it lacks the weights."""
     return [
         f"{sums.parent.name}/{Path(file).stem}"
-        for sums in sorted(SHIPPED_CHECKPOINTS.parent.glob("*/SHA256SUMS"))
+        for sums in sorted(SHIPPED_CHECKPOINTS.glob("*/SHA256SUMS"))
         for file in sums.read_text(encoding="utf-8").split()[1::2]
     ]
 

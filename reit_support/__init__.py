@@ -1,4 +1,4 @@
-"""What any long PyTorch job needs. Nothing here knows about ReiT, or imports our other packages.
+"""What any long PyTorch job needs. Nothing here imports our other packages.
 
 backbones/                     plain classifiers from timm, and their pretrained weights
 classifiers, modes, devices    running a user's model: its logits, its mode and its precision

@@ -21,7 +21,6 @@ FORMAT_VERSIONS = {
     "checkpoint": 3,  # 2 and 3 only add keys, which an older release would ignore
     "training state": 1,
     "attack state": 1,
-    "starting weights": 1,
     "record": 2,  # these two are migrated in reit_study/experiments/migrations.py
     "begun result": 2,
     "study": 1,

@@ -10,7 +10,8 @@ An identity is a dict that describes what a result depends on, apart from its se
 
 Three places store results, and each asks `differences` before it reuses one:
 reit_core/training/state.py for `train(out=)`, reit_audit/resuming.py for `evaluate(out=)`, and
-reit_study/experiments/store.py for a study.
+reit_study/experiments/store.py for a study. In their files, the "witness" is the part of an
+identity that the user's `keep` may overrule. Shipped records are found by their settings alone.
 """
 
 import math
@@ -99,7 +100,7 @@ def _our_edits(folders: set[str]) -> dict[str, str]:
         # If the file has changed under this process, either version may be the one that runs.
         is_in_doubt = first != text and release.bare_digest(first) != release.bare_digest(text)
         patches = _patches(name, text, is_in_doubt)
-        if release.edit_of(name, text) or is_in_doubt or patches:
+        if release.is_edited(name, text) or is_in_doubt or patches:
             versions = [release.bare_digest(each) for each in (first, text)]
             edits[name] = digest(versions, patches)
     return edits

@@ -33,7 +33,12 @@ def frozen(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
     """`set_mode` for the length of a `with` block."""
-    with keeping_modes(model):
+    with ExitStack() as undo:
+        for module in filter(_refuses_modes, model.modules()):
+            # Its graph has the mode that it was exported in, so the flag may change harmlessly.
+            refusals = {name: vars(module).pop(name) for name in ("train", "eval")}
+            undo.callback(vars(module).update, refusals)
+        undo.callback(restore_modes, modes_of(model))
         set_mode(model, training)
         yield
 
@@ -89,18 +94,6 @@ def restore_modes(modes: Modes) -> None:
     for module, training in modes:
         if _is_training(module) != training:
             module.train(training)
-
-
-@contextmanager
-def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """Put every module's mode back after the block."""
-    with ExitStack() as undo:
-        for module in filter(_refuses_modes, model.modules()):
-            # Its graph has the mode that it was exported in, so the flag may change harmlessly.
-            refusals = {name: vars(module).pop(name) for name in ("train", "eval")}
-            undo.callback(vars(module).update, refusals)
-        undo.callback(restore_modes, modes_of(model))
-        yield
 
 
 def leave_inference_mode(model: nn.Module) -> None:

@@ -11,7 +11,8 @@ from tqdm import tqdm
 PREFIX_VARIABLE = "REIT_PREFIX"
 
 
-def _first_rank() -> bool:
+def is_first_rank() -> bool:
+    """Under torchrun only one process prints and writes, even before the ranks have joined."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -32,7 +33,7 @@ def progress_bar(title: str, total: int, unit: str, *, done: int = 0, show: bool
         unit=unit,
         leave=False,
         miniters=0,
-        disable=not (show and _first_rank()),
+        disable=not (show and is_first_rank()),
         **options,
     )
 
@@ -54,7 +55,7 @@ class StagedBar:
 
 def notice(message: str) -> None:
     """Tell the user something about the run that is not a result."""
-    if not _first_rank():
+    if not is_first_rank():
         return
     if (prefix := os.environ.get(PREFIX_VARIABLE)) is not None:
         _once_in_a_row(prefix + message)
@@ -72,7 +73,7 @@ def _once_in_a_row(line: str) -> None:
 def say(line: str, file: Any = None) -> None:
     """Print a line over any kernel's bar, in one write, since several kernels print."""
     file = file or sys.stderr
-    if _first_rank():
+    if is_first_rank():
         erase = "\r\033[K" if file.isatty() else ""
         print(f"{erase}{line}\n", end="", file=file, flush=True)
 

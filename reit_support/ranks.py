@@ -16,9 +16,14 @@ from reit_support.files import locked
 T = TypeVar("T")
 
 
+def launched() -> int:
+    """How many processes torchrun has started, whether or not they have joined."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def join(device: torch.device, name: str = "reit") -> None:
     """Join the other ranks if torchrun started this process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+    if launched() == 1 or dist.is_initialized():
         return
     store, my_rank, size = next(dist.rendezvous("env://"))
     # One launch may run several notebooks in turn, whose groups must not read each other's keys.

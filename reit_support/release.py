@@ -61,11 +61,9 @@ def manifest() -> dict[str, list[str]]:
     return {name: [text_digest(text), bare_digest(text)] for name, text in files}
 
 
-def edit_of(name: str, text: bytes) -> str | None:
-    """A digest of the file's code, or None if that is the released code."""
+def is_edited(name: str, text: bytes) -> bool:
     released = RELEASED.get(name, ())
-    is_released = text_digest(text) in released or bare_digest(text) in released
-    return None if is_released else bare_digest(text)
+    return text_digest(text) not in released and bare_digest(text) not in released
 
 
 # A file may be edited while a process runs on with the code that it loaded earlier.

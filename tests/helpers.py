@@ -8,6 +8,7 @@ import torch
 from reit_core import build_classifier, entangle
 from reit_support.seeds import seeded
 
+VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 DIGITS_RECIPE = {
     "trainer": "fgsm_rs",
     "optimizer": "muon",
@@ -30,16 +31,21 @@ def digits_model(reit=True, **timm_arguments):
     return entangle(model, seed=0) if reit else model
 
 
-def tiny(name="vit_tiny_patch16_224", **changes):
+def tiny(name=VIT, **changes):
     """A timm model for 16 px, with weights large enough for the tokens to show."""
     shape = {"patch_size": 4, "embed_dim": 12, "depth": 2, "num_heads": 3}
     if name.startswith("swin"):
         shape = {"patch_size": 2, "embed_dim": 8, "depths": (2, 2), "num_heads": (2, 2)}
         shape |= {"window_size": 4, "drop_path_rate": 0.0}
     model = timm.create_model(name, **{"img_size": 16, "num_classes": 5} | shape | changes)
+    return shaken(model).double()
+
+
+def shaken(model, size=0.2):
+    """So that every weight, an adapter's too, shows in the logits."""
     for parameter in model.parameters():
-        parameter.data.add_(0.2 * torch.randn_like(parameter))
-    return model.double().eval()
+        parameter.data.add_(size * torch.randn_like(parameter))
+    return model.eval()
 
 
 def pictures(count=3, size=16):

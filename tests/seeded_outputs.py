@@ -6,13 +6,12 @@ They are in float64, so that another processor's rounding flips no sign.
 from functools import partial
 
 import torch
-from helpers import pictures, tiny
+from helpers import SWIN, VIT, pictures, tiny
 from torch.utils.data import TensorDataset
 
 import reit_audit
 import reit_core
 
-VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 LAYERS = {
     "as published": (VIT, {}),
     "swin": (SWIN, {}),
@@ -41,6 +40,15 @@ ATTACKS = {
     "averaged_square": {"n_queries": 60},
     "single_square": {"n_queries": 20},
     "wide_probes": {"n_queries": 200},
+}
+WORST_CASES = {
+    "eot_apgd": {"steps": 30, "draws": 2},
+    "mean_field": {"steps": 30, "targets": 2, "n_queries": 20},
+    "estimated_gradient": {"n_queries": 200},
+    "boundary_probes": {"n_queries": 600},
+    "label_adaptive": {"n_queries": 600},
+    "query_adaptive": {"n_queries": 100},
+    "adaptive": {},
 }
 
 
@@ -78,7 +86,8 @@ def attacked(name, settings):
         x,
         labels,
         attacks=[name],
-        settings={name: settings},
+        settings=settings,
+        sanity=False,
         draws=3,
         keep_images=True,
         progress=False,
@@ -92,7 +101,9 @@ for label, (architecture, token_settings) in LAYERS.items():
         case = partial(layer, architecture, token_settings, token_mode, batch)
         CASES[f"layer: {label}, {token_mode}, {batch} images"] = case
 CASES |= {f"trainer: {name}": partial(trained, name, TRAINERS[name]) for name in TRAINERS}
-CASES |= {f"attack: {name}": partial(attacked, name, ATTACKS[name]) for name in ATTACKS}
+CASES |= {f"attack: {name}": partial(attacked, name, {name: ATTACKS[name]}) for name in ATTACKS}
+SHORT = WORST_CASES | {"averaged_square": {"n_queries": 60}}
+CASES |= {f"worst case: {name}": partial(attacked, name, SHORT) for name in WORST_CASES}
 
 
 def output_of(case):

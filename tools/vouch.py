@@ -25,7 +25,7 @@ def vouch() -> None:
 
 def check() -> None:
     files = release.our_files(*release.PACKAGES)
-    if edited := sorted(name for name, text in files.items() if release.edit_of(name, text)):
+    if edited := sorted(name for name, text in files.items() if release.is_edited(name, text)):
         sys.exit(f"Not in release.json as they are: {', '.join(edited)}.\n\n{__doc__}")
 
 

@@ -318,7 +318,7 @@ if full and reit.path:  # this needs the weights and the images, which records d
             quiet = square_trace(model, x, y, shown.eps, traced)
         noisy = square_trace(model, x, y, shown.eps, traced)
         image = luckiest(quiet, noisy)
-        handed_in = noisy.result(image).expand(200, -1, -1, -1)
+        handed_in = noisy.handed_in[image].expand(200, -1, -1, -1)
         asked_again = margin(model(handed_in), y[image].expand(200))
 
     report.figure(

@@ -49,11 +49,12 @@ class Attack:
     parts: tuple[str, ...] = ()  # a worst case runs those of these whose needs are met
     needs: tuple[str, ...] = ()  # of "gradient", "mean field" and "surrogates"
     passes: Callable[[Values, int, bool], Passes] = field(default=no_passes, repr=False)
-    share: float = 1  # of those passes that it is expected to spend as a part of a worst case
+    share: float = 1  # the fraction of those passes that it should need inside a worst case
     call_size: int | None = None  # images in each call to the model, if not the batch size
     reserves: tuple[str, ...] = ()  # further parts, which run only on models that call for them
     limits: tuple[tuple[str, int], ...] = ()  # the largest value of each setting that takes memory
-    follows: str | None = None  # an attack whose settings it shares, a budget in proportion
+    # It inherits this attack's settings, with `n_queries` scaled by the ratio of their defaults.
+    follows: str | None = None
     # An attack of this package has one of these. A worst case is made of its parts' searches.
     searches: Callable[..., list[Search]] | None = field(default=None, repr=False)
     perform: Callable[..., Tensor] | None = field(default=None, repr=False)

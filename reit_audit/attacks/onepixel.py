@@ -23,13 +23,11 @@ Genes = NDArray[np.float64]
 
 
 class OnePixel(torchattacks.OnePixel):
-    """Takes torchattacks' arguments, and draws from NumPy's global generator as it does."""
+    """Untargeted, with torchattacks' arguments. It draws from NumPy's generator as that does."""
 
     @torch.no_grad()
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         images, labels = images.detach().to(self.device), labels.to(self.device)
-        if self.targeted:
-            labels = self.get_target_label(images, labels)
         genes = self.pixels * (2 + images.shape[1])
         members = max(5, max(self.popsize // genes, 1) * genes)
         population = np.random.rand(len(images), members, genes)
@@ -45,7 +43,7 @@ class OnePixel(torchattacks.OnePixel):
             )
             # A pass of its own decides, so a random model's lucky miss ends the search.
             is_label = self._logits(x, population[rows, :1])[:, 0].argmax(1) == y
-            rows = rows[is_label.cpu().numpy() != self.targeted]
+            rows = rows[is_label.cpu().numpy()]
             if len(rows) == 0:
                 break
         return self._painted(images.clone(), *self._decoded(images, population[:, 0]))
@@ -70,10 +68,9 @@ class OnePixel(torchattacks.OnePixel):
         return (own + first) % members, (own + second) % members
 
     def _energies(self, images: Tensor, labels: Tensor, population: Genes) -> NDArray[np.floating]:
-        """What the search lowers: the label's probability, or in a targeted attack the rest."""
+        """What the search lowers: the label's probability."""
         chances = self._logits(images, population).softmax(2)
-        chance = chances.take_along_dim(labels.view(-1, 1, 1), 2)[..., 0].cpu().numpy()
-        return 1 - chance if self.targeted else chance
+        return chances.take_along_dim(labels.view(-1, 1, 1), 2)[..., 0].cpu().numpy()
 
     def _logits(self, images: Tensor, population: Genes) -> Tensor:
         """(images, members, classes). Only `inf_batch` changed images exist at a time."""

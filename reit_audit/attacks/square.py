@@ -38,7 +38,7 @@ PROMISE = 0.4  # on validation images, every trial before a new success had cove
 
 
 class Square(torchattacks.Square):
-    """Takes torchattacks' arguments. A subclass may override `margin_and_loss`."""
+    """Untargeted, with torchattacks' arguments. A subclass may override `margin_and_loss`."""
 
     # Queries between two pauses. Most images break early, so the pauses start close together.
     shortest_stretch = 4
@@ -49,8 +49,6 @@ class Square(torchattacks.Square):
         logits = self.get_logits(x)
         lead = margin(logits, y)
         loss = lead if self.loss == "margin" else -F.cross_entropy(logits, y, reduction="none")
-        if self.targeted:
-            lead, loss = -lead, -loss
         return lead, loss
 
     @torch.no_grad()

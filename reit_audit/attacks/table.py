@@ -1,4 +1,12 @@
-"""Every attack by name. To add one, write its function and give it a row here."""
+"""Every attack by name. To add one, write its function and give it a row here.
+
+A row has one of two functions:
+
+    perform(target, x, y, ball, **settings)    returns the attacked images
+    searches(target, ball, **settings)         returns a list of `Search` (turns.py)
+
+Only the second kind can be a part of a worst case. Such a part also needs a place in order.py.
+"""
 
 from functools import partial
 from typing import Any

@@ -29,7 +29,7 @@ class Trial(NamedTuple):
     """A short run of a search, which tells a worst case on which images to go on."""
 
     find: Find
-    promise: float  # the share of the way to its goal that the trial must cover
+    promise: float  # the fraction of the clean margin that the trial must remove
     rest: Find
 
 
@@ -81,7 +81,7 @@ class Standing:
         return rows.split(self.target.batch_size) if len(rows) else ()
 
     def _improve(self, rows: Tensor, find: Find) -> Tensor:
-        """Search, and return the share of the way to its goal that the search has covered."""
+        """Search, and return the fraction of each image's clean margin that the search removed."""
         y = self.y[rows]
         logits = self._choose(rows, find(self.x[rows], y, self.worst[rows]))
         # A point is of use once the noise can make it wrong, and no other has a lower margin.
@@ -145,7 +145,7 @@ def on_a_budget(
     n_queries: int,
     **settings: Any,
 ) -> Tensor:
-    """The same for a query attack. If its budget allows, part of it finds the broken images."""
+    """A black-box attack that was asked for by name. With enough queries, it skips wrong images."""
     found, rows = x.clone(), torch.arange(len(x), device=x.device)
     price = BREAKING_DRAWS if target.random else 1
     if price <= BREAKING_SHARE * n_queries:

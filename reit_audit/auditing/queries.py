@@ -20,13 +20,17 @@ _MARKERS = "os^Dv"
 def query_curve(runs: Mapping[str, Mapping[int, Mapping[str, Result]]]) -> pd.DataFrame:
     """A row for each of `runs[model][queries][attack]`, in percent with a 95% interval."""
     rows = [
-        (model, attack, queries, *accuracy(result))
+        {
+            "model": model,
+            "attack": attack,
+            "queries": queries,
+            **accuracy(result).columns("accuracy"),
+        }
         for model, by_budget in runs.items()
         for queries, results in by_budget.items()
         for attack, result in results.items()
     ]
-    columns = ["model", "attack", "queries", "accuracy", "accuracy_low", "accuracy_high"]
-    return pd.DataFrame(rows, columns=columns)
+    return pd.DataFrame(rows)
 
 
 def query_figure(curve: pd.DataFrame, caption: str = "") -> Figure:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.auditing.queries import query_curve
@@ -24,11 +23,11 @@ from reit_audit.combining import worst_case
 from reit_audit.defences import PixelNoise, disagreement, error_rate, match_strength
 from reit_audit.duration import Pace
 from reit_audit.evaluation import PROBE_IMAGES, EvaluationWarning, evaluate
-from reit_audit.gradients import examine_gradient
+from reit_audit.gradients import has_gradient
 from reit_audit.images import Images
 from reit_audit.results import Result, paired_difference
 from reit_audit.session import FULL_BATCHES
-from reit_audit.target import Target
+from reit_audit.target import Target, seeded_outputs
 from reit_support.devices import ordinary_torch
 from reit_support.modes import frozen
 from reit_support.progress import duration_text, notice
@@ -239,18 +238,10 @@ def _names(given: Mapping[str, str], images: Any, **models: Any) -> dict[str, st
     return names | {"data": given.get("data", usual)}
 
 
-@torch.no_grad()
 def _agree(models: Mapping[str, nn.Module], images: Iterable[Tensor | None], size: int) -> bool:
     """Whether the defended model gives exactly the baseline's outputs, under the same seeds."""
-
-    def outputs(model: nn.Module, x: Tensor) -> Tensor:
-        with frozen(model):
-            target = Target(model, size, x[:2])
-            with seeded("agreement", model=model):
-                return target(x.to(target.device, target.dtype)).cpu()
-
     return all(
-        outputs(models[DEFENDED], x).equal(outputs(models[BASELINE], x))
+        seeded_outputs(models[DEFENDED], x, size).equal(seeded_outputs(models[BASELINE], x, size))
         for x in images
         if x is not None
     )
@@ -267,8 +258,7 @@ def _can_transfer(baseline: nn.Module, defended: nn.Module, images: Tensor) -> b
         source, victim = (Target(model, len(images), images) for model in (baseline, defended))
         if (source.device, source.dtype) != (victim.device, victim.dtype):
             return False
-        images = images.to(source.device, source.dtype)
-        return examine_gradient(source, images, Ball(0)).word != "absent"
+        return has_gradient(source, images.to(source.device, source.dtype))
 
 
 def _noise_of_equal_cost(

@@ -95,7 +95,7 @@ def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def _lost(actual: Tensor, expected: Tensor) -> Tensor:
-    """How much of the expected answer a typical row lacks: 1 for zeros or for unrelated values.
+    """1 minus a typical row's projection on the expected one. It is 1 for zeros, or for noise.
 
     In bf16 the eager gradient can itself be off by half, and a multiple of that would allow zeros.
     """

@@ -1,6 +1,9 @@
 """Where a layer's tokens come from: its own random stream, and the fast ways to call layer.py.
 
-`draw` is the way in. A search is about a hundred small operations, and needs the weights but no
+`draw` is the way in. In the mode "single" (training) it draws r₁, and in the mode "paired"
+(inference) it also searches for r₂.
+
+A search is about a hundred small operations, and needs the weights but no
 image, so it can run early, for many layers or many passes together. Each such shortcut gives the
 time of a pass's draws with it and without it, from benchmarks/draws.py on one Zen 4 core.
 """
@@ -227,8 +230,8 @@ def normal(stream: Tensor, shape: list[int], like: Tensor) -> Tensor:
     if like.is_meta:
         return like.new_empty(shape, dtype=dtype)
     # An operator's dispatch takes as long as the drawing.
-    draw = _draw if is_concrete(like) else torch.ops.reit.normal
-    return draw(stream, shape, dtype, like.device)
+    function = _next_normal if is_concrete(like) else torch.ops.reit.normal
+    return function(stream, shape, dtype, like.device)
 
 
 @cache
@@ -236,7 +239,9 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.Generator(device)
 
 
-def _draw(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _next_normal(
+    stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     _refuse_new_tokens_in_backward()
     state = stream.numpy()  # on the host, so no GPU is awaited
     seed = int(state)
@@ -245,7 +250,7 @@ def _draw(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.de
     return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
 
-_operator = torch.library.custom_op("reit::normal", _draw, mutates_args=("stream",))
+_operator = torch.library.custom_op("reit::normal", _next_normal, mutates_args=("stream",))
 
 
 @_operator.register_fake
@@ -255,7 +260,8 @@ def _(stream: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device
 
 # Gradient checkpointing runs a block again during backward, and the second run needs the tokens of
 # the first. Other passes may come in between, as in TRADES, so the latest draw will not do. But
-# both runs get the same memory as their input. Each draw is filed under it, and is freed with it.
+# both runs get the same input tensor. So each draw is saved in a memo that lives as long as that
+# tensor's memory.
 
 _TRACKER = ModuleTracker()
 _DRAWS: WeakKeyDictionary[torch.UntypedStorage, dict[int, Any]] = WeakKeyDictionary()
@@ -264,19 +270,19 @@ _DRAWS: WeakKeyDictionary[torch.UntypedStorage, dict[int, Any]] = WeakKeyDiction
 def note_input(sampler: Any, enclosing: nn.Module, args: tuple[Any, ...]) -> None:
     """A pre-hook for each module around the layer that checkpointing may run again."""
     if args and is_concrete(args[0]):
-        file = _DRAWS.setdefault(args[0].untyped_storage(), {})
-        sampler.files = (sampler.files or {}) | {id(file): file}  # a stage may share its block's
+        memo = _DRAWS.setdefault(args[0].untyped_storage(), {})
+        sampler.memos = (sampler.memos or {}) | {id(memo): memo}  # a stage may share its block's
 
 
 def draw_once(layer: Any, x: Tensor) -> Draw:
     """A new draw in a forward pass, and that same draw when the pass is run again in backward."""
-    files, layer.sampler.files = (layer.sampler.files or {}).values(), None
+    memos, layer.sampler.memos = (layer.sampler.memos or {}).values(), None
     if not _TRACKER.is_bw:
         drawn = draw(layer, x)
-        for file in files:  # two draws for one input could not be told apart, so neither is kept
-            file[id(layer)] = None if id(layer) in file else drawn
+        for memo in memos:  # two draws for one input could not be told apart, so neither is kept
+            memo[id(layer)] = None if id(layer) in memo else drawn
         return drawn
-    innermost = next((file[id(layer)] for file in reversed(files) if id(layer) in file), None)
+    innermost = next((memo[id(layer)] for memo in reversed(memos) if id(layer) in memo), None)
     if innermost is None and layer.sampler.mode_of(layer) in ("single", "paired"):
         _refuse_new_tokens_in_backward()
     return innermost or draw(layer, x)

@@ -57,7 +57,7 @@ class Sampler(Stream):
         # recurse through them all.
         self.later_layers: list[Any] = []
         self.given: list[Tensor] | None = None  # noise that a FixedPass has drawn beforehand
-        self.files: dict[int, Any] | None = None  # in which the next draw is kept for backward
+        self.memos: dict[int, Any] | None = None  # in which the next draw is saved for backward
         self.calibrated = False  # whether `calibrate` chose the std, the step size and the bias
         # For `_require_hooks`: its handle, whether our hooks have run, and whether we ourselves are
         # calling a projection to read its weights.
@@ -385,27 +385,22 @@ def token_mode(model: nn.Module, mode: str) -> Iterator[None]:
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
     layers = entangled_layers(model)
     means = expectations(model) if mode == "mean" else [layer.sampler.mean for layer in layers]
-    with _layers_in_modes(layers, [mode] * len(layers), means):
+    with in_token_mode(model, mode, means):
         yield
 
 
 @contextmanager
-def mean_mode(model: nn.Module, means: list[Draw]) -> Iterator[None]:
-    """token_mode(model, "mean") with `expectations` that were computed earlier."""
-    with _layers_in_modes(entangled_layers(model), ["mean"] * len(means), means):
-        yield
-
-
-@contextmanager
-def _layers_in_modes(layers: list[Any], modes: list[str], means: list[Draw]) -> Iterator[None]:
-    before = [(layer.sampler.mode, layer.sampler.mean) for layer in layers]
-    for layer, mode, mean in zip(layers, modes, means, strict=True):
-        layer.sampler.mode, layer.sampler.mean = mode, mean
+def in_token_mode(model: nn.Module, mode: str, means: list[Draw]) -> Iterator[None]:
+    """`token_mode`, with `expectations` that were computed earlier."""
+    samplers = [layer.sampler for layer in entangled_layers(model)]
+    before = [(sampler.mode, sampler.mean) for sampler in samplers]
+    for sampler, mean in zip(samplers, means, strict=True):
+        sampler.mode, sampler.mean = mode, mean
     try:
         yield
     finally:
-        for layer, (mode, mean) in zip(layers, before, strict=True):
-            layer.sampler.mode, layer.sampler.mean = mode, mean
+        for sampler, earlier in zip(samplers, before, strict=True):
+            sampler.mode, sampler.mean = earlier
 
 
 def expectations(model: nn.Module) -> list[Draw]:

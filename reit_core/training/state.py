@@ -60,7 +60,8 @@ class RunState:
     """No generator is saved, because every step derives its seeds from its number."""
 
     def __init__(self, model: nn.Module, settings: TrainSettings, identity: dict[str, Any]):
-        self.model, self.identity = model, identity
+        self.model = model
+        self.identity = identity  # the settings, the seed and the data, which no `keep` overrules
         self.optimizers = build_optimizers(model, settings)
         self.start = digest(weights_of(model))
         self.witness: Identity = {}  # what decides the run beside its settings

@@ -44,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
     for name, purpose, add_arguments in (
         ("reproduce", "run notebooks; write tables, figures and index.html", _reproduce),
         ("train", "train one model and print the path of its checkpoint", _train),
-        ("evaluate", "attack a checkpoint, by default as it was trained", _evaluate),
+        ("evaluate", "attack a checkpoint, by default at its training eps", _evaluate),
         ("audit", "find out whether a defence helps; write the answer as a page", _audit),
         ("fetch", "download data and weights, so that a run needs no network", _fetch),
         ("notebooks", "copy the tutorials and the paper's notebooks into a folder", _notebooks),
@@ -92,6 +92,8 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--attack", metavar="NAME", help="such as pgd, square or adaptive (clean eot_pgd)", **_MANY)
     add("--images", metavar="N", help="use the first N test images")
     add("--eps", metavar="E", help="the radius, such as 8/255")
+    add("--queries", metavar="N", help="of Square and each adaptive search, for an image (5000)")
+    add("--steps", metavar="N", help="of each APGD in the adaptive white-box attack (100)")
     add("--out", metavar="DIR", default="runs", help="where unfinished attacks are kept (runs)")
     add("--json", action="store_true", help="print JSON, with the outcome of each image")
     _attacking(command)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.evaluation import read_bound
-from reit_audit.target import Target
+from reit_audit.target import seeded_outputs
 from reit_study.data.classes import given_classes
 from reit_study.data.datasets import HUB, Data, find_test_images, only_test_split
 from reit_study.data.images import Size, stored_shape
@@ -20,8 +20,6 @@ from reit_study.data.sources import Found
 from reit_study.resources import shipped_names, shipped_weights
 from reit_study.settings.fields import Settings
 from reit_support.backbones.classifier import Classifier
-from reit_support.modes import frozen
-from reit_support.seeds import seeded
 from reit_support.settings import ImageSize, read_value
 
 Shape = tuple[int, int, int]  # channels, height and width
@@ -50,11 +48,11 @@ def output_folder(args: Namespace) -> Path:
 
 
 def settings_of(args: Namespace, saved: dict[str, Any]) -> Settings:
-    """The checkpoint's settings, under those of the command line."""
-    values = {key: value for key, value in saved.items() if key in Settings.model_fields}
+    """The command line's settings. A checkpoint gives only its ε and batch size, and no budget."""
+    values = {key: saved[key] for key in ("eps", "eval_batch_size") if key in saved}
     given = {"images": args.images, "eval_batch_size": args.batch_size}
-    values |= {key: value for key, value in given.items() if value is not None}
-    return Settings.read(values | {"device": args.device})
+    given |= {"queries": args.queries, "audit_steps": args.steps, "device": args.device}
+    return Settings.read(values | {key: value for key, value in given.items() if value is not None})
 
 
 def bound_of(args: Namespace, settings: Settings) -> tuple[float, str]:
@@ -162,14 +160,7 @@ def size_for(typed: str | None, shapes: set[Shape]) -> Size:
 def all_take(models: Sequence[nn.Module], shape: Shape) -> bool:
     try:
         for model in models:
-            logits_of(model, torch.full((2, *shape), 0.5))
+            seeded_outputs(model, torch.full((2, *shape), 0.5), BATCH)
     except SHAPE_ERRORS:
         return False
     return True
-
-
-@torch.no_grad()
-def logits_of(model: nn.Module, x: Tensor) -> Tensor:
-    with frozen(model), seeded("fitting", model=model):
-        target = Target(model, BATCH, x[:2])
-        return target(x.to(target.device, target.dtype)).cpu()

@@ -14,10 +14,11 @@ from scipy.stats import binom
 from torch import Tensor, nn
 
 from reit_audit.callables import as_module
+from reit_audit.target import seeded_outputs
 from reit_study.command.attacking import (
+    BATCH,
     HOW_TO_NAME_CLASSES,
     SHAPE_ERRORS,
-    logits_of,
     require_one_order,
     size_for,
     source_of,
@@ -27,6 +28,7 @@ from reit_study.data.datasets import Data, find_test_images, only_test_split
 from reit_study.data.parts import counted, some
 from reit_study.data.sources import Found
 from reit_study.data.split import Split
+from reit_study.experiments.models import first_images
 from reit_study.user_files import as_a_script, callable_named, run_file
 from reit_support.seeds import seeded
 
@@ -99,7 +101,7 @@ def _with_fitting_channels(colour: Split, models: Sequence[nn.Module], is_grey: 
 
 
 def _logits(model: nn.Module, images: Split) -> Tensor:
-    return logits_of(model, torch.stack([images[row][0] for row in range(len(images))]))
+    return seeded_outputs(model, first_images(images, len(images)), BATCH)
 
 
 def _require_one_for_each(classes: list[str], outputs: int, owner: str) -> None:

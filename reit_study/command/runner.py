@@ -1,6 +1,5 @@
 """`reit reproduce`: run the notebooks, and write the page of their findings."""
 
-import os
 import tempfile
 import threading
 import time
@@ -17,9 +16,10 @@ from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.resources import notebook_file
 from reit_study.settings.profiles import profile_settings
 from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
+from reit_support import ranks
 from reit_support.files import read_json
 from reit_support.outputs import Outputs
-from reit_support.progress import duration_text, notice, say
+from reit_support.progress import duration_text, is_first_rank, notice, say
 from reit_support.seeds import digest
 from reit_support.stopping import OutOfTime, stop_requests
 
@@ -38,9 +38,9 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
     run at once, each on its share of the cores.
     """
     paths = _notebooks(names)
-    if jobs > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if jobs > 1 and ranks.launched() > 1:
         raise ValueError("Under torchrun, notebooks run one at a time. Leave out --jobs.")
-    if _writes():
+    if is_first_rank():
         for path in paths:
             _check_outputs(path, Outputs(out))
     command = " ".join(["reproduce", *names])
@@ -51,7 +51,7 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
     for group in (together, [path for path in paths if path not in together]):
         if group:
             _run_group(group, parameters, out, min(jobs, len(group)), began)
-    if _writes():
+    if is_first_rank():
         end_fresh_run(out, command)
         print(out / "index.html")
 
@@ -96,20 +96,18 @@ def _run_notebook(path: Path, parameters: dict[str, Any], outputs: Outputs, laun
             _write_pages(executed, outputs, request, settings)
         return executed
 
-    if _writes():  # or a run that fails would show the last one's findings
+    if is_first_rank():  # or a run that fails would show the last one's findings
         outputs.clear(f"{copy}.html", request)
         outputs.clear(f"pages/{path.stem}.json", ANY_REQUEST)
-    execute(path, parameters | {"out": str(outputs.folder)}, save if _writes() else None, launch)
+    execute(
+        path, parameters | {"out": str(outputs.folder)}, save if is_first_rank() else None, launch
+    )
     say(f"  {path.stem} done in {duration_text(time.monotonic() - start)}")
-
-
-def _writes() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def dry_run(names: list[str], parameters: dict[str, Any]) -> None:
     """Print how long each notebook should take from nothing. A shared result counts once."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if ranks.launched() > 1:
         raise ValueError("--dry-run times one device. Run it without torchrun.")
     settings = {key: value for key, value in parameters.items() if key not in Run.model_fields}
     device = "one device"

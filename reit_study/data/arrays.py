@@ -93,7 +93,8 @@ class ArrayPair(Part):
         return Rows(images, [None] * len(images))
 
 
-# For each .npz file or folder of .npy files: each array of images' labels and candidates.
+# By .npz file or folder of .npy files, and by array of images: the array of its labels, and all the
+# arrays that could be that.
 Pairings = dict[Path, dict[str, tuple[Array | None, list[Array]]]]
 
 

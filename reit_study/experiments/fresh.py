@@ -1,12 +1,11 @@
 """Record when a `--fresh` run started, so that it can resume after an interrupt."""
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from reit_support.files import write_atomically
-from reit_support.progress import notice
+from reit_support.progress import is_first_rank, notice
 from reit_support.seeds import digest
 
 
@@ -21,7 +20,7 @@ def begin_fresh_run(out: Path, name: str) -> float:
         )
         return since
     since = time.time()
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         write_atomically(marker, repr(since))
     return since
 

@@ -32,10 +32,10 @@ ATTACKING_CODE = (*TRAINING_CODE, "reit_audit")
 PROBED_IMAGES = 2
 
 
-def of_a_start(
+def training_identity(
     model: nn.Module, method: Method, data: Data, eps: float, device: torch.device
 ) -> tuple[Identity, Identity]:
-    """Of an untrained model. A built-in one runs on the CPU, so that any machine can check it."""
+    """From the untrained model. A built-in one runs on the CPU, so any machine can check it."""
     require_module(model)
     device = CPU if method.built_in else device
     (images, _), _ = checked_sample(model.to(device), data.train, device)
@@ -48,10 +48,10 @@ def of_a_start(
     return inputs, witness | OF_A_USERS_FUNCTION | code_identity(own, TRAINING_CODE)
 
 
-def of_models(
+def evaluation_identity(
     models: Sequence[Trained], own: Mapping[str, Any], images: Tensor, device: torch.device
 ) -> tuple[Identity, Identity]:
-    """Of an attack on trained models, or a measurement. `own` names the user's functions in it."""
+    """For an attack or a measurement on trained models. `own` names the user's functions in it."""
     weights = [model.record["result"]["weights"] for model in models]
     inputs: Identity = {"the weights": weights} if models else {}
     witness, own, images = revisions("layer"), dict(own), images[:PROBED_IMAGES]

@@ -92,7 +92,8 @@ def stages_of(request: Request) -> tuple[str, ...]:
     """The stages of our code that decide a result. Each has a revision number."""
     if request["kind"] == "attack":
         names = {request["attack"], *request.get("further", ())} - {*request.get("own", ())}
-        is_ours = any(not ATTACKS[name].stock for name in names & ATTACKS.keys() - {"clean"})
+        known = [ATTACKS[name] for name in names & ATTACKS.keys()]
+        is_ours = any(attack.searches or attack.parts for attack in known)
         return ("layer", "attack", "worst case") if is_ours else ("layer", "attack")
     return ("layer", "trainer") if request["kind"] == "train" else ("layer",)
 

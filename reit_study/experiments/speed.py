@@ -20,11 +20,10 @@ from reit_audit.duration import Job, seconds
 from reit_audit.session import FULL_BATCHES
 from reit_audit.target import Target
 from reit_core.method.entangle import entangle, token_mode
-from reit_core.training.checkpoints import load_checkpoint
 from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
 from reit_core.training.step import Objective
-from reit_study.resources import SHIPPED_CHECKPOINTS
+from reit_study.experiments.models import load_shipped
 from reit_support.backbones.classifier import build_classifier
 from reit_support.modes import frozen
 from reit_support.progress import progress_bar
@@ -100,7 +99,7 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
 
 def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
     """Fewer rounds also make each of them shorter."""
-    model = load_checkpoint(SHIPPED_CHECKPOINTS / "reit.safetensors", seed=0).to(device)
+    model = load_shipped("cpu/reit", seed=0).to(device)
     few, pixel_images = max(rounds // 5, 1), min(20 * rounds, 256)
 
     def onepixel(target: Target, x: Tensor, y: Tensor) -> None:

@@ -132,12 +132,15 @@ class Store:
             except (DamagedFileError, FileNotFoundError) as error:
                 notice(f"{error} Computing it again.")
                 return None
-        if (updated := _vouched_for(record, asked)) != record:
+        if (updated := _brought_up_to_date(record, asked)) != record:
             write_json(folder / RECORD, "record", updated)
         return updated
 
     def _begin(self, asked: Record) -> tuple[list[float], list[str]]:
-        """The seconds of each piece of saved work, and the changes that it was kept through."""
+        """Start or resume an entry. Unfinished work that no longer matches is deleted.
+
+        Returns the seconds of each piece of saved work, and the differences that `keep` accepted.
+        """
         folder = self.folder(asked["key"])
         begun = _read(folder / BEGUN, "begun result")
         if (
@@ -147,7 +150,7 @@ class Store:
         ):
             shutil.rmtree(folder / WORK, ignore_errors=True)
             begun = asked | {"time": time.time(), "kept": []}
-        begun = _vouched_for(begun, asked)
+        begun = _brought_up_to_date(begun, asked)
         write_json(folder / BEGUN, "begun result", begun)
         return _saved_seconds(folder / WORK), begun["kept"]
 
@@ -193,8 +196,8 @@ def _read(path: Path, kind: str) -> Record | None:
         return None
 
 
-def _vouched_for(entry: Record, asked: Record) -> Record:
-    """The entry with the parts that it lacks, and the present witness if the user keeps it."""
+def _brought_up_to_date(entry: Record, asked: Record) -> Record:
+    """Add what an older entry does not record, and note the differences that `keep` accepted."""
     changed = differences(entry["witness"], asked["witness"])
     return entry | {
         "inputs": asked["inputs"] | migrations.without_format_1_inputs(entry["inputs"]),

@@ -310,7 +310,9 @@ class Study:
 
         def build() -> tuple[torch.nn.Module, Identity]:
             model = initial_model(settings, data, method, seed)
-            return model, identities.of_a_start(model, method, data, settings.eps, self.device)[0]
+            return model, identities.training_identity(
+                model, method, data, settings.eps, self.device
+            )[0]
 
         model, inputs = build()
         changed = differences(record["inputs"], inputs)
@@ -327,7 +329,7 @@ class Study:
     ) -> tuple[Record, str]:
         device, data, seed = self.device, self._data_under(settings), request["seed"]
         model = initial_model(settings, data, method, seed)
-        inputs, witness = identities.of_a_start(model, method, data, settings.eps, device)
+        inputs, witness = identities.training_identity(model, method, data, settings.eps, device)
         inputs |= migrations.format_1_inputs(model, data) | {
             "the training data": data.train.digest,
             "the validation data": data.validation.digest,
@@ -366,7 +368,9 @@ class Study:
             for name, attack in own.items()
         }
         images = first_images(test, identities.PROBED_IMAGES)
-        inputs, witness = identities.of_models([model, *surrogates], given, images, self.device)
+        inputs, witness = identities.evaluation_identity(
+            [model, *surrogates], given, images, self.device
+        )
         inputs |= {f"what {n} may see and do": [a.sees, a.bounded] for n, a in own.items()}
         # Earlier releases could search in half precision, and those results must not answer.
         inputs |= {"the test data": test.digest, "the search's precision": "float32"}
@@ -404,7 +408,7 @@ class Study:
         count = self.settings.eval_batch_size
         sample = first_images(self.data.validation, count) if models else torch.empty(0)
         own = {"the function's code and values": function}
-        inputs, witness = identities.of_models(models, own, sample, self.device)
+        inputs, witness = identities.evaluation_identity(models, own, sample, self.device)
         inputs |= (
             {"the images": digest(sample)} if models else {"the hardware": self.store.hardware}
         )
@@ -423,7 +427,7 @@ class Study:
     def _sizes(self, request: Request, method: str, seed: int) -> tuple[Record, str]:
         model = self.initial_model(self.settings, method, seed)
         sample = first_images(self.data.validation, self.settings.calibration_images)
-        inputs, witness = identities.of_a_start(
+        inputs, witness = identities.training_identity(
             model, self._method(method), self.data, self.settings.eps, identities.CPU
         )
         inputs["the images"] = digest(sample)

@@ -51,15 +51,13 @@ def curve(
     y: Sequence[Estimate],
     label: str,
     series: int,
-    band: bool = True,
     **style: Any,
 ) -> None:
     """A line with its 95% band. `series` picks the colour and the marker."""
     value, low, high = np.array(y).T
     style = look(series) | {"markersize": 4} | style
     axes.plot(x, value, label=label, **style)
-    if band:
-        axes.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)
+    axes.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)
 
 
 def dots(

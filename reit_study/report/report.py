@@ -22,7 +22,7 @@ from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.run import STARTED_VARIABLE
 from reit_support.files import json_text
 from reit_support.outputs import Outputs
-from reit_support.progress import PREFIX_VARIABLE, notice
+from reit_support.progress import PREFIX_VARIABLE, is_first_rank, notice
 
 HEADING_INCHES = 0.22
 FOOTER_LETTERS_PER_INCH = 18.7
@@ -35,7 +35,7 @@ class Report:
     def __init__(self, name: str, describe: Callable[[], dict[str, str]], out: Path | None) -> None:
         self.name, self.describe = name, describe
         self.outputs = None
-        if out is not None and os.environ.get("RANK", "0") == "0":
+        if out is not None and is_first_rank():
             began = os.environ.get(STARTED_VARIABLE)
             self.outputs = Outputs(out, float(began) if began else None)
             script = PAPER_NOTEBOOKS / f"{name}.py"
@@ -134,7 +134,9 @@ class Report:
         """Name each setting that is not the profile's, here and in every caption."""
         values = {key: f"{key} = {_shown(ours)}" for key, (ours, _) in departures.items()}
         self.changed = "; ".join(values.values())
-        both = [f"{values[key]} (for {_shown(usual)})" for key, (_, usual) in departures.items()]
+        both = [
+            f"{values[key]} (instead of {_shown(usual)})" for key, (_, usual) in departures.items()
+        ]
         how = f"with {'; '.join(both)}" if both else "unchanged"
         self.note(printable(f"Settings: the {profile} profile, {how}."))
 

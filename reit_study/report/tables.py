@@ -7,10 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit.rendering import csv_text, latex_table, latex_text, markdown_text, one_line
+from reit_audit.rendering import csv_text, latex_table, markdown_text, one_line
 from reit_audit.results import Estimate, number
-
-__all__ = ["Table", "latex_text", "markdown_text", "show"]
 
 _INTERVAL = re.compile(r"\[[+−]?[\d.]+, [+−]?[\d.]+\]")  # stays on one line
 
@@ -42,11 +40,6 @@ class Table:
         ]
         return pd.DataFrame(shown).fillna("").rename(columns=lambda name: name.replace("_", " "))
 
-    def cells(self) -> list[list[str]]:
-        """The header, then the rows."""
-        frame = self.frame()
-        return [list(frame.columns), *frame.to_numpy().tolist()]
-
     def csv(self, context: dict[str, str]) -> str:
         """Unrounded. An interval becomes the columns NAME_low and NAME_high."""
         frame = pd.DataFrame(map(_flat, self.rows))
@@ -56,7 +49,8 @@ class Table:
         return frame.to_csv(index=False, lineterminator="\n", float_format="%.8g")
 
     def markdown(self) -> str:
-        header, *body = ([markdown_text(cell) for cell in row] for row in self.cells())
+        frame = self.frame()
+        header, *body = (list(map(markdown_text, row)) for row in (frame, *frame.to_numpy()))
         rule = ["---"] * len(header)
         lines = [f"| {' | '.join(row)} |" for row in (header, rule, *body)]
         return "\n".join([*lines, "", markdown_text(self.caption), ""])
@@ -76,8 +70,5 @@ class Table:
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for key, value in row.items():
-        if isinstance(value, Estimate):
-            cells |= {key: value.value, f"{key}_low": value.low, f"{key}_high": value.high}
-        else:
-            cells[key] = value
+        cells |= value.columns(key) if isinstance(value, Estimate) else {key: value}
     return cells

@@ -26,10 +26,6 @@ class Trace(NamedTuple):
         (wrong,) = (self.answers[:, image] <= 0).nonzero(as_tuple=True)
         return int(wrong[0]) if len(wrong) else None
 
-    def result(self, image: int) -> Tensor:
-        """The image that Square hands in."""
-        return self.handed_in[image]
-
     def kept(self, image: int) -> Tensor:
         """After each query, the one that Square holds for its best."""
         return self.answers[:, image].cummin(0).indices

@@ -2,6 +2,7 @@
 
 from reit_audit.auditing.sentences import listed as listed
 from reit_audit.results import points as points
+from reit_study.data.parts import counted as counted
 from reit_study.settings.fields import Settings
 from reit_support.backbones.classifier import PAPER_BACKBONES, SMALL_BACKBONES
 
@@ -68,7 +69,3 @@ def recipe(settings: Settings) -> dict[str, str]:
         "augmentation": listed(augmentations) or "none",
         "ReiT's token": tokens,
     }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

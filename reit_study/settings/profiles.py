@@ -150,8 +150,9 @@ def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
     """Apply the changes. A few settings follow a changed one, unless they are given too."""
     changed = Settings.read(settings.model_dump() | changes)
     following: dict[str, Any] = {}
-    if changed.schedule == "step" and changed.epochs != settings.epochs:
-        following["milestones"] = _scaled_milestones(settings, changed.epochs)
+    stepped = settings if settings.schedule == "step" else Settings()  # whose milestones fit
+    if changed.schedule == "step" and changed.epochs != stepped.epochs:
+        following["milestones"] = _scaled_milestones(stepped, changed.epochs)
     if changed.audit_images != settings.audit_images:
         following["query_audit_images"] = changed.audit_images
     for count, ceiling in _AT_MOST.items():

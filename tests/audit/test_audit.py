@@ -6,7 +6,6 @@ from torch import nn
 
 from reit_audit import evaluate
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 EPS = 0.02
 SHORT = {
     "square": {"n_queries": 500},

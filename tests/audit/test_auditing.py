@@ -160,7 +160,7 @@ def test_the_label_only_attacker_gets_a_row_and_a_line_on_request():
 
 def test_a_baseline_without_gradients_is_audited_too():
     found = audit(PLAIN, IMAGES[:4], LABELS[:4], baseline=lambda x: PLAIN(x).detach(), **TINY)
-    assert "transfer" not in found.results["defended"]
+    assert "transfer" not in found.results["defended"]["adaptive"].settings
     assert found.results["baseline"]["adaptive"].gradient == "absent"
 
 

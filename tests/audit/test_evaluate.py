@@ -15,7 +15,6 @@ from reit_audit import evaluate, reit
 from reit_audit.attacks.table import ATTACKS
 from reit_core.method.entangle import entangled_layers
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 CHEAP = {"steps": 2, "n_queries": 6, "draws": 2, "targets": 2}
 EVERY_ATTACK = {
     "attacks": [name for name in ATTACKS if name != "transfer"],

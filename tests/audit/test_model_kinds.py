@@ -17,7 +17,6 @@ import reit_audit
 from reit_audit.attacks.table import ATTACKS
 from reit_support.modes import frozen
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 evaluate = partial(reit_audit.evaluate, eps=0.03, sanity=False, progress=False)
 CHEAP = {"steps": 2, "n_queries": 8, "draws": 2, "targets": 1}
 SETTINGS = {n: {k: v for k, v in CHEAP.items() if k in a.defaults} for n, a in ATTACKS.items()}

@@ -15,7 +15,6 @@ import reit_audit
 import reit_core
 from reit_audit import Attack, Result, accuracy_curve, paired_difference
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 EPS = 0.01
 evaluate = partial(reit_audit.evaluate, eps=EPS, sanity=False, progress=False)
 FEEBLE = {
@@ -92,6 +91,16 @@ def test_own_attacks_join_the_worst_cases_that_they_may(case):
     assert {"made elsewhere", "peek"} < set(results["adaptive"].settings)
     assert "peek" in results["query_adaptive"].settings
     assert "grey" not in results["adaptive"].settings
+
+
+def test_a_black_box_attack_joins_query_adaptive_without_the_white_box_one(case, tmp_path):
+    def knowing(model, images, labels, eps, choose):
+        return choose(case.worst)
+
+    attacks = ["query_adaptive", Attack("knowing", search=knowing, sees="logits")]
+    settings = {"query_adaptive": {"n_queries": 1}, "knowing": {"choose": torch.clone}}
+    results = evaluate(case.model, case.x, case.y, attacks=attacks, settings=settings, out=tmp_path)
+    assert results["query_adaptive"].correct == case.survive
 
 
 def test_a_function_may_have_the_name_of_an_attack_that_is_not_in_use(case):

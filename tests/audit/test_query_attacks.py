@@ -32,17 +32,12 @@ def labelled(model, count):
     return x, ((x[:, None] - 0.5) * model.weight).sum((2, 3, 4)).argmax(1)
 
 
-def next_class(_, labels):
-    return (labels + 1) % 4
-
-
 class EagerSquare(Square):
     """Drops an image as soon as it breaks, so that draws made for each image stay in step."""
 
     shortest_stretch = longest_stretch = 1
 
 
-@pytest.mark.parametrize("targeted", [False, True])
 @pytest.mark.parametrize(
     ("ours", "options"),
     [
@@ -52,13 +47,11 @@ class EagerSquare(Square):
         (EagerSquare, {"norm": "L2", "eps": 0.4}),
     ],
 )
-def test_square_is_torchattacks_to_the_bit(ours, options, targeted):
+def test_square_is_torchattacks_to_the_bit(ours, options):
     model = Linear()
     (x, y), images = labelled(model, 40), []
     for kind in (ours, torchattacks.Square):
         attack = kind(model, **{"eps": 0.03, "n_queries": 80, "seed": 3} | options)
-        if targeted:
-            attack.set_mode_targeted_by_function(next_class, quiet=True)
         images.append(attack(x, y))
     assert torch.equal(*images)
     assert not torch.equal(images[0], x)
@@ -141,11 +134,8 @@ class SharedDraws(OnePixel):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("noise", [0.0, 1.0])
-@pytest.mark.parametrize(
-    ("options", "targeted"),
-    [({}, False), ({}, True), ({"pixels": 3, "popsize": 34}, False), ({"popsize": 2}, False)],
-)
-def test_onepixel_is_torchattacks_to_the_bit_on_one_image(options, targeted, noise):
+@pytest.mark.parametrize("options", [{}, {"pixels": 3, "popsize": 34}, {"popsize": 2}])
+def test_onepixel_is_torchattacks_to_the_bit_on_one_image(options, noise):
     model, lengths = Linear((3, 6, 9), noise), set()
     for number, (x, y) in enumerate(zip(*labelled(model, 8), strict=True)):
         outcomes = []
@@ -154,8 +144,6 @@ def test_onepixel_is_torchattacks_to_the_bit_on_one_image(options, targeted, noi
             model.generator.manual_seed(number)
             model.sizes = []
             attack = kind(model, **options)
-            if targeted:
-                attack.set_mode_targeted_by_function(next_class, quiet=True)
             outcomes.append((attack(x[None], y[None]).tolist(), model.sizes))
         assert outcomes[0] == outcomes[1]
         lengths.add(len(model.sizes))

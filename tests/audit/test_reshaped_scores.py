@@ -14,8 +14,6 @@ from reit_audit.attacks.scores import has_reshaped_scores
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.target import Target
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
-
 
 def with_margin(bend):
     """Move the top logit alone, so that its lead m becomes bend(m)."""

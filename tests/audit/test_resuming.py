@@ -14,8 +14,6 @@ from reit_audit.target import Target
 from reit_support import identity
 from reit_support.files import write_tensors
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
-
 
 class Guarded(nn.Module):
     """A linear model behind noise and a detector, both set from outside its own attributes."""

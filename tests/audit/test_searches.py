@@ -13,7 +13,6 @@ from reit_audit.attacks.apgd import apgd, cross_entropy, dlr, mean_over_draws
 from reit_audit.attacks.ball import Ball
 from reit_audit.target import Target
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 BALLS = [Ball(0.1), Ball(0.6, "L2")]
 
 

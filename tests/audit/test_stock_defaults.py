@@ -10,8 +10,6 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.stock import drawn_seed
 from reit_audit.target import Target
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
-
 
 @pytest.mark.parametrize(("version", "noise"), [("standard", 0), ("rand", 0.01)])
 def test_autoattack_gives_the_images_of_the_version_that_suits_the_model(version, noise):

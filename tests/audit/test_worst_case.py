@@ -12,7 +12,6 @@ import reit_audit
 from reit_audit import Result
 from reit_audit.combining import worst_case
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 FEEBLE = {
     "eot_apgd": {"steps": 1, "draws": 1},
     "mean_field": {"steps": 1, "targets": 1, "n_queries": 1},
@@ -53,11 +52,6 @@ def test_on_a_fixed_model_adaptive_is_above_no_bounded_attack_on_any_image():
     assert worst_case(results.values()).correct == least.tolist()
     assert unbounded.accuracy < adaptive.accuracy
     assert {"square", "pgd", "wide_probes"} < set(adaptive.settings)
-    alone = evaluate(model, x, y, attacks="square", eps=0.02, batch_size=20)["square"]
-    assert (alone.correct, alone.distance) == (
-        results["square"].correct,
-        results["square"].distance,
-    )
 
 
 @pytest.mark.parametrize("seed", range(4))

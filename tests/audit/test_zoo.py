@@ -8,7 +8,6 @@ from zoo import BALLS, ZOO, Defence
 from reit_audit import evaluate
 from reit_audit.evaluation import EvaluationWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore::reit_audit.evaluation.EvaluationWarning")
 FINDINGS = {
     "noise alone": "sound",
     "rounding": "zero",

@@ -23,7 +23,6 @@ from reit_support import release
 from reit_support.files import read_json, read_tensors, write_tensors
 from reit_support.seeds import digest
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 RELEASE = Path(__file__).parents[1] / "data" / "release"
 SECOND_RELEASE = RELEASE.with_name("release_5e6a4a3")
 THIRD_RELEASE = RELEASE.with_name("release_ba1cb4c")

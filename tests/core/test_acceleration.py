@@ -11,7 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import DIGITS_RECIPE, digits_model, pictures, run, same_weights, tiny
+from helpers import DIGITS_RECIPE, SWIN, VIT, digits_model, pictures, run, same_weights, tiny
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,8 +29,6 @@ from reit_core.training.state import build_optimizers
 from reit_core.training.step import Objective
 from reit_study.experiments.flops import full_count
 from reit_support.devices import choose_device, deterministic_kernels
-
-VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import pictures, relative_error, tiny
+from helpers import SWIN, VIT, pictures, relative_error, tiny
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,8 +20,6 @@ from reit_core.acceleration.fast_pass import FastPass
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.acceleration.graphs import captured
 from reit_support.modes import frozen
-
-VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 
 
 @pytest.fixture

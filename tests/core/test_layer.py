@@ -11,7 +11,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import pictures, relative_error, same_weights, tiny
+from helpers import SWIN, VIT, pictures, relative_error, same_weights, tiny
 from torch.utils.checkpoint import checkpoint
 
 import reit_core.method.layer
@@ -20,7 +20,6 @@ from reit_core import entangle, seed_tokens, token_mode
 from reit_core.method import derivation as literal
 from reit_core.method.entangle import entangled_layers
 
-VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 VARIANTS = [
     (VIT, {}),
     (VIT, {"qkv_bias": False}),

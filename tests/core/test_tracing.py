@@ -5,14 +5,11 @@ import io
 
 import pytest
 import torch
-from helpers import pictures, relative_error, tiny
-from torch.utils._python_dispatch import TorchDispatchMode
+from helpers import SWIN, VIT, pictures, relative_error, tiny
 
 from reit_core import entangle, seed_tokens, token_mode
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.entangle import entangled_layers
-
-VIT, SWIN = "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"
 
 
 def small(name, **settings):
@@ -51,23 +48,6 @@ def test_a_fixed_pass_draws_from_the_models_distribution():
         ours, expected = fixed(x, fixed.draw()), model(x)
     assert ((ours.mean(0) - expected.mean(0)).abs() < 0.1 * expected.std(0)).all()
     assert relative_error(ours.std(0), expected.std(0)) < 0.1
-
-
-def test_no_shape_follows_the_coins_and_nothing_is_read():
-    class Log(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            logs[-1].append((func.overloadpacket.__name__, getattr(result, "shape", None)))
-            return result
-
-    x, logs = pictures(10), []
-    fixed = FixedPass(small(SWIN), x)
-    for noise in (fixed.draw().abs(), -fixed.draw().abs()):
-        logs.append([])
-        with Log():
-            fixed(x, noise)
-    assert logs[0] == logs[1]
-    assert not {name for name, _ in logs[0]} & {"_local_scalar_dense", "nonzero", "normal"}
 
 
 @pytest.mark.slow

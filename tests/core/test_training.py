@@ -28,7 +28,6 @@ from reit_support.stopping import OutOfTime
 
 SHORT = DIGITS_RECIPE | {"epochs": 2, "batch_size": 16, "crop_padding": 1, "flip": True}
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 
 
 @pytest.fixture(scope="module")
@@ -409,3 +408,14 @@ def test_muon_takes_torchs_steps_without_their_rounding(shape):
             assert relative_error(ours, 0.95 - 0.02 * 10**0.5 * u @ s.diag() @ vh) < 1e-12
     assert relative_error(ours - 0.95**3, theirs - 0.95**3) < 0.03
     assert same_weights(*(optimizer.state_dict()["state"][0] for optimizer in optimizers))
+
+
+@pytest.mark.parametrize(
+    ("clean", "robust", "word"),
+    [([0.5, 0.5, 0.5], [0.5, 0.5, 0.5], "chance"), ([0.9, 0.9, 0.9], [0.5, 0.75, 0.25], "overfit")],
+)
+def test_a_warning_needs_enough_validation_images(clean, robust, word):
+    history = [{"clean": c, "robust": r} for c, r in zip(clean, robust, strict=True)]
+    (warning,) = training_warnings(history, 2, TrainSettings(), images=200)
+    assert word in warning
+    assert not training_warnings(history, 2, TrainSettings(), images=8)

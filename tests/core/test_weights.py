@@ -10,7 +10,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import relative_error, same_weights
+from helpers import relative_error, same_weights, shaken
 from safetensors.torch import save_file
 from sklearn.datasets import load_sample_images
 from timm.models._hub import save_for_hf
@@ -34,12 +34,6 @@ FAMILIES = {
     "Dinov2WithRegisters": ("vit_small_patch14_reg4_dinov2", VIT, TIMM_VIT),
     "Swin": ("swin_t", SWIN, SWIN | {"patch_size": 4}),
 }
-
-
-def shaken(model):
-    for parameter in model.parameters():
-        parameter.data.add_(0.2 * torch.randn_like(parameter))
-    return model.eval()
 
 
 @pytest.mark.parametrize("saved_as", ["save_pretrained", "state_dict"])

@@ -11,7 +11,6 @@ from studies import photos
 from reit_core import load_checkpoint
 from reit_study.command import runner
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 NOTEBOOK = """# %% tags=["parameters"]
 profile = "quick"
 

@@ -67,6 +67,6 @@ def test_shipped_weights_load_by_name_or_say_where_they_are(tmp_path, monkeypatc
         load_shipped("cpu/riet")
     (tmp_path / "deit").mkdir()  # as a wheel has it
     shutil.copy(ROOT / "data/checkpoints/deit/SHA256SUMS", tmp_path / "deit")
-    monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path / "cpu")
+    monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path)
     with pytest.raises(FileNotFoundError, match=r"Clone the .* data/checkpoints/deit/reit\.s"):
         load_shipped("deit/reit")

@@ -14,8 +14,6 @@ from reit_core.method.entangle import entangled_layers
 from reit_study.command.cli import main
 from reit_study.resources import PAPER_NOTEBOOKS, ROOT
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
-
 
 def blocks(page, heading):
     """The blocks of code under a heading."""

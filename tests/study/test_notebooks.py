@@ -266,7 +266,6 @@ def test_notebooks_run_side_by_side_and_the_timed_one_alone(failure, tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_path):
     given = TINY | {"profile": "quick", "images": 100, "out": str(tmp_path)}
     results = run_notebook(PAPER_NOTEBOOKS / "pretrained.py", **given)["results"]
@@ -275,7 +274,6 @@ def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 def test_each_published_defence_is_attacked_at_no_more_than_reits_cost(tmp_path):
     budgets = {"defence_queries": 20, "defence_steps": 2, "defence_draws": 2, "audit_images": 6}
     recipe = {"max_steps": 20, "std": 0.5, "validation_images": 16}

@@ -14,7 +14,6 @@ from reit_study.report.report import Report
 from reit_study.resources import ROOT, SHIPPED_RESULTS
 from reit_support.outputs import LIST, Outputs
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 NOTEBOOK = """# %% tags=["parameters"]
 eps = 0.125
 

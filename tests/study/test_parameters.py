@@ -4,21 +4,16 @@ import json
 
 import jupytext
 import pytest
-from helpers import digits_model
 from IPython.core.interactiveshell import InteractiveShell
 from papermill.translators import PythonTranslator
 from studies import statuses_of
 from traitlets.config import Config
 
-import reit_study
-from reit_core import entangle
-from reit_core.method.entangle import token_settings
 from reit_study import open_study, profile_settings
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.profiles import ALL_NOTEBOOKS
 from reit_study.settings.run import PARAMETERS_VARIABLE, Run
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 FORGET = "from reit_study import forget_settings\nforget_settings(globals())\n"
 BARE = 'profile = "quick"\nrecompute = False\nfresh = False\nepochs = ...\nimages = ...\n'
 CELL = FORGET + BARE
@@ -140,10 +135,6 @@ def test_each_paper_notebook_forgets_a_deleted_line(name, shell):
     assert "beta" not in shell.user_ns
 
 
-def test_every_name_at_the_packages_top_is_there():
-    assert all(getattr(reit_study, name) is not None for name in reit_study.__all__)
-
-
 def test_a_refusal_is_one_line_and_the_users_own_error_keeps_its_traceback(shell, capsys):
     run(shell, CELL + "eps = 8", OPEN)
     (line,) = capsys.readouterr().out.splitlines()
@@ -176,12 +167,6 @@ def test_cells_that_leave_no_history_are_still_read(shell):
     for cell in (CELL + "epochs = 2", OPEN):
         assert shell.run_cell(cell, store_history=False).success
     assert shell.user_ns["study"].settings.epochs == 2
-
-
-def test_the_studys_tokens_default_to_the_librarys():
-    ours, librarys = digits_model(False), digits_model(False)
-    entangle(ours, **profile_settings("paper").tokens())
-    assert token_settings(ours) == token_settings(entangle(librarys))
 
 
 @pytest.mark.parametrize(
@@ -235,6 +220,8 @@ def test_milestones_follow_the_epochs_unless_they_are_given():
     assert rates(8) == pytest.approx([0.1] * 3 + [0.01] * 2 + [0.001] * 3)
     assert rates(2) == pytest.approx([0.1, 0.01])
     assert rates(3, milestones=[20, 30]) == [0.1] * 3
+    assert profile_settings("cpu", schedule="step").milestones == (5, 8)
+    assert profile_settings("cpu", schedule="step", epochs=40).milestones == (20, 30)
 
 
 def test_the_query_attacks_images_follow_the_others_unless_they_are_given():

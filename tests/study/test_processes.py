@@ -25,7 +25,6 @@ from reit_support.files import read_json, read_tensors
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals"),
-    pytest.mark.filterwarnings("ignore:Validation accuracy stays"),
 ]
 CPU = {"device": "cpu"}
 SAYS_WHEN_IT_TRAINS = """# %% tags=["parameters"]

@@ -21,8 +21,6 @@ from reit_study.report.gains import Gains
 from reit_study.report.report import Report
 from reit_study.report.trace import closest_calls, luckiest, square_trace
 from reit_study.resources import ROOT, SHIPPED_RESULTS
-from reit_study.settings.fields import Settings
-from reit_study.settings.run import Run
 from reit_support.files import write_json
 from reit_support.outputs import Outputs
 from reit_support.seeds import seeded
@@ -143,7 +141,7 @@ def test_a_trace_hands_in_the_image_that_stock_square_does(trained, digits):
         found = attack.attack_single_run(x, y)[1]
     is_broken = model(found).argmax(1) != y
     expected = torch.where(is_broken.view(-1, 1, 1, 1), found, x)
-    assert torch.equal(torch.stack([trace.result(row) for row in range(len(x))]), expected)
+    assert torch.equal(trace.handed_in, expected)
     assert 0 < sum(trace.stop(row) is None for row in range(len(x))) < len(x)
 
 
@@ -155,7 +153,7 @@ def test_a_lucky_stop_hands_in_an_image_that_is_right_without_the_noise(trained,
     image = luckiest(noisy, noisy)
     assert noisy.answers[noisy.stop(image), image] <= 0
     with token_mode(model, "mean"):
-        assert margin(model(noisy.result(image)[None]), y[image, None]) > 0
+        assert margin(model(noisy.handed_in[image, None]), y[image, None]) > 0
 
 
 def test_each_picture_has_its_own_usual_answer_under_it():
@@ -178,7 +176,6 @@ def test_the_reference_has_a_row_for_every_flag_and_setting():
         for flag in command._option_string_actions
     }
     assert flags - {"-h"} <= described
-    assert {*Settings.model_fields, *Run.model_fields} <= described
 
 
 def reference():

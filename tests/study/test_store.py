@@ -35,7 +35,6 @@ from reit_support import identity, release
 from reit_support.files import read_json
 from reit_support.stopping import OutOfTime
 
-pytestmark = pytest.mark.filterwarnings("ignore:Validation accuracy stays")
 COMPUTED, REUSED = ["computed"] * 2, ["reused"] * 2
 SMALL = {"train_images": 16, "batch_size": 8, "validation_images": 4, "optimizer": "adamw"}
 CPU = torch.device("cpu")
@@ -476,7 +475,7 @@ def test_a_study_goes_on_in_slices_from_what_was_shipped(tmp_path, monkeypatch):
     monkeypatch.setitem(PROFILES, "quick", PROFILES["quick"] | SMALL | {"max_steps": 2})
     monkeypatch.setattr(ship, "WITH_RECORDS", ("quick",))
     monkeypatch.setattr(resources, "SHIPPED_RESULTS", tmp_path / "results")
-    monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path / "checkpoints" / "cpu")
+    monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path / "checkpoints")
 
     def one_slice(machine, methods):
         ship.fill(tmp_path / machine, "quick")

@@ -8,7 +8,7 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
 
-# The cheapest and strongest come first, so that the others meet few images.
+# Every part needs a place here. The cheapest and strongest come first, so that few images are left.
 ORDER = (
     "eot_apgd",
     "transfer",
@@ -47,11 +47,11 @@ def plan_turns(
     turns = [Turn(name, [], name in GRADIENT_PARTS) for name in finished]
     seen = {search.key for name in finished for search in searches_of(name)}
     # The mean field saves the draws of a random model. On a fixed one it only adds the rivals.
-    for name in ("mean_field", *ORDER) if target.random else (*ORDER, "mean_field"):
-        if name in parts:
-            new = [search for search in searches_of(name) if search.key not in seen]
-            seen |= {search.key for search in new}
-            for by_scores in (False, True):
-                if searches := [search for search in new if search.follows_scores == by_scores]:
-                    turns.append(Turn(name, searches, name in GRADIENT_PARTS and not by_scores))
+    order = ("mean_field", *ORDER) if target.random else (*ORDER, "mean_field")
+    for name in sorted(set(parts) - set(finished), key=order.index):
+        new = [search for search in searches_of(name) if search.key not in seen]
+        seen |= {search.key for search in new}
+        for by_scores in (False, True):
+            if searches := [search for search in new if search.follows_scores == by_scores]:
+                turns.append(Turn(name, searches, name in GRADIENT_PARTS and not by_scores))
     return sorted(turns, key=lambda turn: not turn.follows_gradient)
