@@ -1,1 +1,1 @@
-"""Compiled and graph-captured passes, each checked against the eager one."""
+"""Faster passes: compiled, captured as CUDA graphs, or through a faster library on a CPU."""

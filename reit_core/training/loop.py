@@ -161,8 +161,8 @@ class _Run:
                 f"Cannot use crop_padding={config.crop_padding}: the images are {side} px."
             )
         self.batches = Batches(dataset, config, seed, device)
-        bf16, compiles = uses_bf16(config.precision, device), wants_compile(config.compile, device)
-        self.objective = Objective(model, config, bf16, compiles)
+        bf16 = uses_bf16(config.precision, model, device)
+        self.objective = Objective(model, config, bf16, wants_compile(config.compile, device))
         self.state = RunState(model, config, self._identity(dataset))
         self.warnings: list[str] = []
         self._warn(drowning_warnings(model, self.sample[0]))

@@ -66,7 +66,8 @@ class TrainSettings(StrictSettings):
     flip: bool = True
     """Whether half of the training images are mirrored."""
     precision: Literal["auto", "float32", "bf16"] = "auto"
-    """`float32` or `bf16`. `auto` is bf16 on a GPU that has it."""
+    """`float32` or `bf16`. `auto` is bf16 on a GPU that has it, and on a CPU that has it (AMX or
+    AVX512-BF16) for a model of a million weights or more."""
 
     micro_batch: Count | None = None
     """Splits a batch into pieces of this size, to save memory."""

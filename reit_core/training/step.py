@@ -12,6 +12,8 @@ from reit_core.training.settings import TrainSettings
 from reit_support.classifiers import classify
 from reit_support.modes import frozen
 
+LARGE_MODEL = 1_000_000  # weights. A smaller model spends little of its time on products.
+
 
 class Objective(nn.Module):
     """The attack and the loss as one forward pass, as DistributedDataParallel wants them."""
@@ -50,11 +52,15 @@ class Objective(nn.Module):
         return objectives.cross_entropy(self.logits, adversarial, y)
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
+def uses_bf16(precision: str, model: nn.Module, device: torch.device) -> bool:
+    """`auto` takes bf16 where it is faster. Older processors and GPUs only emulate it."""
     if precision != "auto":
         return precision == "bf16"
-    # Older GPUs only emulate bf16.
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()  # not in torch 2.9
+    is_large = sum(weight.numel() for weight in model.parameters()) >= LARGE_MODEL
+    return is_large and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def _entry_1_to_2(old: Record) -> Record:
 
 def _inputs_1_to_2(request: Request, old: dict[str, Any]) -> Identity:
     if request["kind"] == "train":
-        new = {"the use of bf16": old.get("bf16")}
+        new: Identity = {}
         if "splits" in old:
             new["the training data"], new["the validation data"] = old["splits"]
         else:

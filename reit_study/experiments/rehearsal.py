@@ -36,11 +36,10 @@ class Rehearsal:
         blocks, images = (3, self.settings.batch_size) if on_gpu else (1, 2)
         self.size = f"{blocks} of its {BLOCKS} blocks and {images} images"
         self.depth_factor = BLOCKS / blocks
-        self.bf16 = uses_bf16("auto" if on_gpu else "bf16", device)
-        self.precision = "bf16" if self.bf16 else "float32"
-
         plain = build_classifier(self.settings.backbone, CLASSES, depth=blocks)
         self.model = entangle(plain, seed=0).to(device).train()
+        self.bf16 = uses_bf16("auto" if on_gpu else "bf16", self.model, device)
+        self.precision = "bf16" if self.bf16 else "float32"
         self.start = copy.deepcopy(self.model.state_dict())
         self.x = torch.rand(images, 3, 32, 32).to(device)
         self.y = torch.randint(CLASSES, (images,)).to(device)

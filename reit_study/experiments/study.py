@@ -333,7 +333,6 @@ class Study:
         inputs |= migrations.format_1_inputs(model, data) | {
             "the training data": data.train.digest,
             "the validation data": data.validation.digest,
-            "the use of bf16": uses_bf16(settings.precision, device),
         }
 
         def compute(folder: Path) -> dict[str, Any]:
@@ -355,7 +354,9 @@ class Study:
             ranks.on_first_rank(
                 lambda: save_checkpoint(model, path, settings=kept, needs_model=own)
             )
-            return vars(run) | {"weights": digest(weights_of(model))}
+            # Like the hardware, `auto`'s choice is noted and not compared, so a store can move.
+            bf16 = uses_bf16(settings.precision, model, device)
+            return vars(run) | {"weights": digest(weights_of(model)), "bf16": bf16}
 
         return self.store.get(request, inputs, witness, compute)
 

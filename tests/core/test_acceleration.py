@@ -7,11 +7,23 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import DIGITS_RECIPE, SWIN, VIT, digits_model, pictures, run, same_weights, tiny
+import torch.nn.functional as F
+from helpers import (
+    DIGITS_RECIPE,
+    SWIN,
+    VIT,
+    digits_model,
+    pictures,
+    relative_error,
+    run,
+    same_weights,
+    tiny,
+)
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,16 +31,19 @@ from torch.utils._pytree import tree_leaves
 
 from reit_audit.attacks.onepixel import OnePixel
 from reit_audit.attacks.square import Square
-from reit_core import entangle, seed_tokens, token_mode, train
+from reit_audit.reit import search_pass
+from reit_core import build_classifier, entangle, seed_tokens, token_mode, train
+from reit_core.acceleration import products
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.entangle import entangled_layers
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
 from reit_core.training.state import build_optimizers
-from reit_core.training.step import Objective
+from reit_core.training.step import Objective, uses_bf16
 from reit_study.experiments.flops import full_count
 from reit_support.devices import choose_device, deterministic_kernels
+from reit_support.seeds import seeded
 
 
 @pytest.mark.slow
@@ -299,3 +314,42 @@ def test_a_step_on_a_gpu_never_synchronises():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+@pytest.mark.parametrize(
+    ("features", "backbone", "expected"),
+    [
+        ({"avx512_bf16": True}, "deit_t", True),
+        ({"amx_bf16": True}, "deit_t", True),
+        ({"avx512_f": True, "avx512_bf16": False}, "deit_t", False),
+        ({"avx512_bf16": True}, "vit_mini", False),
+    ],
+)
+def test_auto_takes_bf16_on_a_cpu_that_has_it(features, backbone, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    with torch.device("meta"):
+        model = build_classifier(backbone, 10)
+    assert uses_bf16("auto", model, torch.device("cpu")) == expected
+
+
+@pytest.mark.parametrize("gain", [1.1, 2])
+def test_attacks_go_through_onednn_only_where_it_is_clearly_faster(gain, monkeypatch):
+    model = entangle(build_classifier("deit_t", 10, depth=1), seed=0).eval().requires_grad_(False)
+    monkeypatch.setattr(products, "product_rate", lambda linear: 1 if linear is F.linear else gain)
+    monkeypatch.setattr(products, "_onednn_is_faster", products._onednn_is_faster.__wrapped__)
+    faster = search_pass(model, 16, torch.device("cpu"), None)
+    assert (faster is not None) == (gain == 2)
+
+
+def test_linear_layers_as_convolutions_give_the_same_logits_and_gradient(monkeypatch):
+    model = entangle(build_classifier("deit_t", 10, depth=2)).eval().requires_grad_(False)
+    x, answers = torch.rand(16, 3, 32, 32, requires_grad=True), []
+    monkeypatch.setattr(products, "convolved_linear", Mock(wraps=products.convolved_linear))
+    for forward in (model, partial(products.convolving_pass, model)):
+        with seeded("tokens", model=model):
+            logits = forward(x)
+        answers.append((logits, torch.autograd.grad(logits[:, 0].sum(), x)[0]))
+    (logits, gradient), (fast_logits, fast_gradient) = answers
+    assert products.convolved_linear.call_count == 8
+    assert (fast_logits - logits).abs().max() < 1e-5
+    assert relative_error(fast_gradient, gradient) < 1e-5
