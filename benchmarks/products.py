@@ -36,7 +36,6 @@ if __name__ == "__main__":
         ("oneDNN", products.convolved_linear, partial(products.convolving_pass, model)),
     ):
         forward, backward = (images_a_second(run, gradient) for gradient in (False, True))
-        print(
-            f"{name:<8}{products.product_rate(linear) / 1e9:>9.0f}{forward:>10.1f}{backward:>13.1f}"
-        )
+        rate = products.product_rate(linear) / 1e9
+        print(f"{name:<8}{rate:>9.0f}{forward:>10.1f}{backward:>13.1f}")
     print(f"The attacks use {'oneDNN' if products.gains_from_convolving(model) else 'MKL'} here.")

@@ -266,7 +266,9 @@ def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> Non
         result.checks += query_check(name, results, session.attacks)
     for result in results.values():
         failed = (check for check in result.checks if not check["passed"])
-        result.warnings += [f"Sanity check failed: {c['check']} ({c['detail']})." for c in failed]
+        result.warnings += [
+            f"The sanity check “{c['check']}” failed ({c['detail']})." for c in failed
+        ]
 
 
 def _follows_scores(session: Session, name: str) -> bool:

@@ -29,8 +29,8 @@ RULE = (
     f'a model. A significant loss is called "{LOWERS}". Any other result is "{INCONCLUSIVE}", or '
     f"\"{NO_GAIN}\" if the interval ends below the paper's gain. Only the paper's own model and "
     "recipe, with several training seeds, can contradict the paper. With one seed, the interval "
-    "and the verdict are about the two models that we trained. Only a loss gets a verdict where a "
-    "model's clean accuracy is less than a third of the way from chance to 100%."
+    "and the verdict are about the two models that we trained. If a model has barely learned (on "
+    "ten classes, under 40% on clean images), only a significant loss gets a verdict."
 )
 
 
@@ -55,7 +55,7 @@ class Verdict:
         if self.finding == UNCONFIRMED:
             return f"{self.word} (the gain may be the attack's failure)"
         if self.too_small:
-            return f"{self.word} (too small a run for the reported gain)"
+            return f"{self.word} (the run could miss a gain of the reported size)"
         return self.word
 
 
@@ -136,7 +136,10 @@ def judge(
         if reported is not None and gain.high < reported:
             finding = CONTRADICTED if same_model and not scope and not too_small else NO_GAIN
     if reported is not None and not same_model:
-        sentences.append("The reported gain is another model's, which this run does not test.")
+        sentences.append(
+            "This run differs from the paper's in its model, data or training, so it cannot "
+            "contradict the reported gain."
+        )
     return Verdict(finding, scope, gain, over, too_small, " ".join(sentences))
 
 

@@ -118,15 +118,20 @@ def _calibrated_gain(attack: str) -> str:
 def _controls() -> Iterator[Row]:
     """Each under the strongest attack that it met, which is its table's last row."""
     noise, search = (_table("cpu", n).iloc[-1] for n in ("audit_pixel_noise", "ablations_search"))
-    yield "ReiT and pixel noise", str(noise.images), _gain(noise, "lead"), noise.verdict
     yield (
-        "ReiT and its first token alone",
+        "ReiT minus vanilla with pixel noise",
+        str(noise.images),
+        _gain(noise, "lead"),
+        noise.verdict,
+    )
+    yield (
+        "ReiT minus ReiT without the search for a second token",
         str(search.images),
         _gain(search, "gain"),
         search.verdict,
     )
     dino = _table("cpu", "pretrained_gains").query("method == 'ReiT calibrated'").iloc[-1]
-    models = "calibrated ReiT and vanilla, on DINOv2"
+    models = "calibrated ReiT minus vanilla, on DINOv2"
     yield models, str(dino.images), _gain(dino, "measured"), dino.verdict
 
 
@@ -157,7 +162,7 @@ def _derivation_and_costs() -> Iterator[Row]:
     ]
     for search, column, spec in searches:
         yield (
-            f"The extra cost stays under 10% with the search {search}",
+            f"ReiT adds under 10% to the operations, with the search {search}",
             "not counted",
             f"+{full[column].min():{spec}}% to +{full[column].max():{spec}}%",
             _holds(full[column].max() < 10),

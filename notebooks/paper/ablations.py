@@ -17,10 +17,10 @@
 # %% [markdown]
 # # Ablations: which parts of ReiT matter?
 #
-# ReiT has two ideas. It adds a random token of deviation $\sigma$ to each attention layer. And at
-# inference it *searches* for a second token, $r_2$, whose gradient opposes that of the first,
-# $r_1$, and uses one of the two by a coin. This notebook changes one thing at a time, to see what
-# each contributes.
+# ReiT has two ideas. It adds a random token of standard deviation $\sigma$ to each attention layer.
+# And at inference it *searches* for a second token, $r_2$, whose gradient opposes that of the
+# first, $r_1$, and uses one of the two by a coin. This notebook changes one thing at a time, to see
+# what each contributes.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -86,14 +86,14 @@ variants |= {
     "Adam": default.at_inference(optimizer="adam"),
     "no rescaling": default.at_inference(renormalize=False),
     "r₁ only": default.at_inference(mode="single"),
-    "the token itself, as released": default.at_inference(inference="token"),
+    "adding the token itself": default.at_inference(inference="token"),
 }
 
 # %% [markdown]
 # ## The attacks
 #
-# Each variant meets EoT PGD-20, a white-box attack that follows the gradient. But noise helps most
-# against attacks that see only the outputs, so each variant also meets the `audit` notebook's
+# Each variant is attacked with EoT PGD-20, a white-box attack that follows the gradient. But noise
+# helps most against attacks that see only the outputs, so we also run the `audit` notebook's
 # adaptive black-box attack (`query_adaptive`), on fewer images.
 
 # %%

@@ -26,7 +26,9 @@
 #
 # With unchanged settings, it plots our shipped results on the paper's model and computes nothing.
 # Set `profile = "cpu"` for a fuller audit of a small model, `profile = "quick"` to compute on
-# bundled digits in a minute or two, or `recompute = True` to repeat our run.
+# bundled digits in a minute or two, or `recompute = True` to repeat our run. The last four sections
+# before the conclusion belong to the fuller audit, so on the paper's model their cells show
+# nothing. The picture of Square's queries also needs a run that computes.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -72,7 +74,7 @@ import numpy as np
 import torch
 
 from reit_audit import ATTACKS, worst_case
-from reit_audit.auditing.queries import draw_query_curve, query_curve
+from reit_audit.auditing.queries import plot_query_curve, query_curve
 from reit_audit.auditing.sentences import NAMES, Contest
 from reit_audit.defences import PixelNoise, disagreement, match_strength
 from reit_audit.results import number
@@ -128,11 +130,11 @@ stock = {
 # %% [markdown]
 # ## The adaptive black-box attack (`query_adaptive`)
 #
-# Like Square, this attack sees only the outputs. Several searches take turns on the images that
-# are not yet broken, and the worst result for each image counts. No search takes one lucky wrong
-# answer for success.
+# Like Square, this attack sees only the outputs. Its three parts take turns on the images that are
+# not yet broken, and the worst result for each image counts. Each part has as many queries as
+# Square, and none stops at the first wrong prediction.
 #
-# | search | how it allows for the noise |
+# | part | how it allows for the noise |
 # |---|---|
 # | wide probes | queries with changes that are larger than the noise, and solves for the gradient |
 # | averaged Square | repeats each query ten times, and counts all ten |
@@ -141,7 +143,7 @@ stock = {
 # What matters is the size of the attacker's change compared with the noise (Qin et al., 2021).
 # Averaging n answers improves that ratio by √n, and a change that is n times as large improves it
 # by n. So the wide probes change an image by more than ε while they explore, though the image that
-# they hand in is within ε. A defender might notice such queries, so a full audit (the setting
+# they return is within ε. A defender might notice such queries, so a full audit (the setting
 # `full_audit`) also runs the attack with every query within ε.
 
 # %%
@@ -158,10 +160,10 @@ if full:
 # its image. It runs APGD (Croce and Hein, 2020), a gradient attack that sets its own step size, in
 # two ways:
 #
-# | search | how it allows for the noise |
+# | part | how it allows for the noise |
 # |---|---|
 # | EoT-APGD | follows the mean loss over many draws (expectation over transformation) |
-# | mean-field transfer | attacks a fixed model, with the mean of $k v^T$ in each token's place |
+# | mean-field transfer | attacks a deterministic model, in which each $R$ is replaced by its mean |
 #
 # Whoever has the weights can also run every other attack. So we report the worst result, image by
 # image, of these two and of all the other attacks in this notebook.
@@ -210,7 +212,7 @@ claimed = square["reit"] - square["vanilla"] if study.has_reported else None
 
 this_run = story.Model(
     data=study.data_name,
-    name=study.describe()["model"],
+    name=wording.backbone(settings.backbone),
     seeds=len(audited_seeds),
     gains={c.name: [c.gain(attack) for attack in story.ATTACKERS] for c in contests.values()},
     images=[size(attack) for attack in story.ATTACKERS],
@@ -275,10 +277,10 @@ report.table(
 # model is wrong. Square (Andriushchenko et al., 2020) repaints one small square at a time, and
 # keeps the change if the margin fell. Noise misleads it in two ways:
 #
-# - **It stalls.** One query moves the margin by less than the noise does. A lucky low answer sets a
-#   record that real progress cannot beat.
+# - **It stalls.** One query moves the margin by less than the noise does. After one margin that was
+#   low by chance, Square rejects the changes that really help.
 # - **It stops too early.** At the first wrong answer, Square ends its search and asks the model
-#   once more. If that answer was luck, the next one is right. Square then hands back the *clean*
+#   once more. If that answer was luck, the next one is right. Square then returns the *clean*
 #   image, as it does whenever it has failed, and the clean image is what gets scored.
 
 # %% [markdown] tags=["optional"]
@@ -296,13 +298,13 @@ if handed_back.keys() == labels.keys():
         [
             {"model": label, "accuracy": verdicts.accuracy(*runs["square"][method])}
             | {"gain": contests[method].gain("square") if method in rivals else None}
-            | {"clean_images_handed_back": handed_back[method]}
+            | {"clean_images_returned": handed_back[method]}
             for method, label in labels.items()
         ],
         "Accuracy in percent under stock Square, the gain over vanilla in points, and the share of "
-        "scored images that Square handed back unchanged. On a random model, this gain may be the "
+        "scored images that Square returned unchanged. On a random model, this gain may be the "
         "attack's failure.",
-        {"gain": "+.1f", "clean_images_handed_back": ".0%"},
+        {"gain": "+.1f", "clean_images_returned": ".0%"},
         images=f"{size('square'):,}",
     )
 
@@ -326,7 +328,7 @@ if full and reit.path:  # this needs the weights and the images, which records d
         pictures.margins(quiet, noisy, image, asked_again),
         "Stock Square on one image, chosen to show a lucky stop. Without noise (left), the best "
         "answer is the truth. With noise (middle), it runs ahead of the truth. On the right are "
-        "200 fresh margins of the image that Square then hands in.",
+        "200 fresh margins of the image that Square then returns.",
         **shown.about,
     )
 
@@ -365,26 +367,26 @@ report.table(
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, over "
     f"{wording.counted(len(audited_seeds), 'training seed')}, and ReiT's gain in points. EoT-APGD "
     f"has {settings.audit_steps} steps of {settings.audit_draws} draws, and each black-box "
-    f"search {settings.queries:,} queries. Persistent is the share that is right on all "
+    f"part has {settings.queries:,} queries. Persistent is the share that is right on all "
     f"{settings.draws} draws. The gain under stock Square may be that attack's failure. Compare "
     "rows only where they have as many images. Table S1 has the gains of the first two rows.",
     dict.fromkeys(gain_of.values(), "+.1f"),
 )
 
 # %% [markdown] tags=["optional"]
-# The searches of an adaptive attack take turns, and each meets only the images that are left. This
+# The parts of an adaptive attack take turns, and each attacks only the images that are left. This
 # shows which of them did the work.
 
 
 # %%
-def search_of(turn):
+def part_of(turn):
     is_square = turn["attack"] == "mean_field" and not turn["follows_gradient"]
     return "Square on the mean field" if is_square else names.get(turn["attack"], turn["attack"])
 
 
 rows = [
     {"method": labels[method], "attack": names[attack]}
-    | {"search": search_of(turn), "images_attacked": turn["images"]}
+    | {"part": part_of(turn), "images_attacked": turn["images"]}
     | {"accuracy_left_after_it": 100 * float(np.mean(turn["left"])) / found[method][0].draws}
     for method in rivals
     for attack, found in (queried | with_weights).items()
@@ -394,7 +396,7 @@ rows = [
 if rows:
     caption = (
         "The turns of each adaptive attack on the first training seed. The accuracy, in percent of "
-        "all the images, is what is left after that search and all before it."
+        "all the images, is what is left after that part and all before it."
     )
     sizes = f"{size('query_adaptive'):,} (black-box), {size('adaptive'):,} (white-box)"
     report.table("audit_turns", rows, caption, images=sizes)
@@ -442,7 +444,10 @@ for method, label in labels.items():
     for message in dict.fromkeys(text for result in worst_cases for text in result.warnings):
         report.note(f"{label}: {message}")
 if not full:
-    report.note("full_audit is off, so this run leaves out transfer, the curves and the controls.")
+    report.note(
+        "This run has full_audit off, so it leaves out transfer, the curves and the controls. Set "
+        'profile = "cpu" to see them for the small model.'
+    )
 
 # %% [markdown] tags=["optional"]
 # ## Accuracy against queries
@@ -468,7 +473,7 @@ def by_budget(method):
 if full:
     curves = {label: by_budget(method) for method, label in labels.items()}
     figure, panel = plots.panels(height=3.4)
-    draw_query_curve(panel, query_curve(curves))
+    plot_query_curve(panel, query_curve(curves))
     plots.legend(figure, columns=min(len(labels), 3))
     caption = (
         f"Accuracy at {wording.radius(settings.eps)} under black-box attacks, by their budget of "
@@ -622,7 +627,7 @@ if full:
         "ReiT's mean field": reit.at_inference(mode="mean"),
         "r₁ only": reit.at_inference(mode="single"),
         "r₁ only, at the pair's size": reit.at_inference(mode="single", gains=factors),
-        "the token itself, as released": reit.at_inference(inference="token"),
+        "adding the token itself": reit.at_inference(inference="token"),
     }
     for method in rivals:
         match = study.measure(matching_noise, vanilla, models[method][0])

@@ -95,8 +95,9 @@ for model in models.values():
 # ## The attacks
 #
 # FGSM, MI-FGSM and PGD follow the gradient within ε. DeepFool and CW look for the smallest change
-# that works. The last three stop at a random model's first lucky miss, so a gain in their columns
-# is no evidence of robustness: see `audit`.
+# that works, and AutoAttack combines several attacks. DeepFool, CW and AutoAttack stop at the first
+# wrong prediction, even if noise caused it, so a gain in their columns is no evidence of
+# robustness: see `audit`.
 #
 # Two attacks keep the values of the authors' code here, and are weaker than the library's defaults.
 # Their AutoAttack is torchattacks' (`short_autoattack`), whose APGD has 10 steps and whose Square
@@ -140,7 +141,8 @@ report.table(
 )
 
 # %%
-figure, axes = plots.panels(len(counts), height=1.6 + 0.3 * len(cells), sharey=True, squeeze=False)
+layout = {"sharex": True, "sharey": True, "squeeze": False}
+figure, axes = plots.panels(len(counts), height=1.6 + 0.3 * len(cells), **layout)
 for panel, attack in zip(axes[0], counts, strict=True):
     series = {
         label: [verdicts.accuracy(results[*cell, method][attack]) for cell in cells]
@@ -175,8 +177,8 @@ if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
 # %% [markdown]
 # ## Conclusion
 #
-# Only models that were trained in full are judged. For those, one cell against ReiT refutes a claim
-# about every cell, and one that is open leaves it open.
+# Only models that were trained in full are judged. The claim is that ReiT gains with every backbone
+# and trainer. One significant loss refutes it, and one inconclusive result makes it inconclusive.
 
 
 # %%
@@ -202,7 +204,7 @@ if not shortened:
 clean = [cell["clean"].accuracy for cell in results.values()]
 limit = " So short a training says nothing about ReiT, and there is no verdict." if steps else ""
 report.answer(
-    f"All {len(models)} models trained, and met {wording.counted(len(counts) - 1, 'attack')} each. "
+    f"All {len(models)} models trained, and each had {wording.counted(len(counts) - 1, 'attack')}. "
     f"They are {min(clean):.0%} to {max(clean):.0%} accurate on clean images.{limit}"
 )
 study.finish()

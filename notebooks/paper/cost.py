@@ -57,8 +57,8 @@ from reit_study import plots, speed_ratios
 #
 # Each case is timed in turn with its baseline, so that a busy moment slows both. The result is the
 # median ratio over several rounds. ReiT's baseline is the same model without tokens. An attack's
-# baseline is the time that the model alone needs for the same number of passes. The attacks run on
-# the small shipped ReiT model, whose passes are so quick that any overhead shows clearly.
+# baseline is the time that the model alone needs for the same number of passes. The three attacks
+# run on the small shipped ReiT model, whose passes are so quick that any overhead shows clearly.
 
 # %%
 cases = study.measure(
@@ -116,7 +116,10 @@ if has_targets:
 panel.axvline(1, color="0.3", linewidth=0.8)
 plots.legend(figure)
 panel.set(xlabel="times the baseline (lower is better)")
-caption = "ReiT's time or memory over a plain model's, and each attack's over its bare passes."
+caption = (
+    "ReiT's time or memory as a multiple of vanilla's. The last three rows are attacks on the "
+    "small model, as a multiple of the time for as many passes without the attack."
+)
 report.figure("cost", figure, caption, **about)
 
 # %% [markdown]

@@ -63,15 +63,16 @@ from reit_study.experiments.models import defended
 #
 # | defence | what it does | its strength is |
 # |---|---|---|
-# | pixel noise (Qin et al., 2021) | adds Gaussian noise to the image | the deviation |
-# | feature noise (Nguyen et al., 2024) | adds it to each block's output | the deviation |
+# | pixel noise (Qin et al., 2021) | adds Gaussian noise to the image | its standard deviation |
+# | feature noise (Nguyen et al., 2024) | adds it to each block's output | the same |
 # | resize and pad (Xie et al., 2018) | shrinks and shifts at random | the largest share cut off |
-# | logit noise | adds Gaussian noise to the outputs | the deviation |
+# | logit noise | adds Gaussian noise to the outputs | the same |
 # | AAA (Chen et al., 2022) | makes a falling score seem to rise | the period of its mirroring |
 #
-# Three of these differ from their authors' code. Nguyen et al. add the noise before each block, and
-# we add it after. Xie et al. enlarge the image by nearest neighbour, and we shrink it smoothly.
-# Chen et al. use a period of 6 and then recalibrate the scores, and we use 4 and do not.
+# AAA stands for "adversarial attack on attackers". Three of these differ from their authors' code.
+# Nguyen et al. add the noise before each block, and we add it after. Xie et al. enlarge the image
+# by nearest neighbour, and we shrink it smoothly. Chen et al. use a period of 6 and then
+# recalibrate the scores, and we use 4 and do not.
 #
 # More noise confuses an attacker more, and also changes more answers on clean images. So we give
 # each random defence the largest strength at which two draws disagree no more often than two of
@@ -140,8 +141,8 @@ report.table(
         for name in models
     ],
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, with 95% intervals, and the "
-    "percentage of clean validation images on which two draws disagree. Each black-box search has "
-    f"{settings.defence_queries:,} queries, and each gradient search {settings.defence_steps} "
+    "percentage of clean validation images on which two draws disagree. Each black-box attack has "
+    f"{settings.defence_queries:,} queries, and each gradient attack {settings.defence_steps} "
     f"steps of {settings.defence_draws} draws.",
     {"strength": ".3f"},
     images=images,

@@ -184,8 +184,8 @@ for claim, rows in claims.items():
 # ## The search, on trained weights
 #
 # Each step moves $r_2$ against the sign of S7, or by Adam as the supplement suggests, and then puts
-# it back on the sphere of centred tokens with deviation $\sigma$. On that sphere the objective is a
-# quadratic whose true minimum can be computed, which gives a yardstick.
+# it back on the sphere of centred tokens with standard deviation $\sigma$. On that sphere the
+# objective is a quadratic whose true minimum can be computed, which gives a yardstick.
 #
 # S5 is a dot product and not a cosine. It rewards a *large* gradient as well as an opposite one, so
 # the search also makes the term grow.
@@ -258,8 +258,8 @@ report.figure(
 passed = sum(row["relative_error"] <= row["tolerance"] for row in checks)
 report.answer(
     f"{passed} of {len(checks)} numeric checks of S1–S7 pass. On trained weights, "
-    f"{settings.search_steps} sign steps reach {-reached:.0%} of the true minimum, and a cosine of "
-    f"{show(float(cosine), '.2f')} between the two tokens' gradients. They also make the term "
-    f"{growth:.1f} times as large."
+    f"{settings.search_steps} sign steps lower the objective {-reached:.0%} of the way from 0 to "
+    f"its true minimum. The two tokens' gradients then have a cosine of {show(cosine, '.2f')}, and "
+    f"the term is {growth:.1f} times as large."
 )
 study.finish()

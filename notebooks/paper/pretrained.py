@@ -157,8 +157,8 @@ report.table(
     ],
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, over "
     f"{wording.counted(len(settings.seeds), 'training seed')}, with a 95% interval over images. "
-    f"Square and the adaptive black-box attack have {settings.queries:,} queries. Compare rows "
-    "only where they have as many images.",
+    f"Square has {settings.queries:,} queries, and so has each part of the adaptive black-box "
+    "attack. Compare rows only where they have as many images.",
 )
 
 # %% [markdown]

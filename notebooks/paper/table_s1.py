@@ -26,7 +26,8 @@
 #
 # With unchanged settings, it plots our shipped results on the paper's model and computes nothing.
 # Set `profile = "cpu"` for the results on a small model, `profile = "quick"` to compute on bundled
-# digits in a minute or two, or `recompute = True` to repeat our run.
+# digits in a minute or two, or `recompute = True` to repeat our run. The picture of attacked images
+# needs the weights, so it appears only in a run that computes.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -112,7 +113,9 @@ for method in labels:
             report.note(f"{model.label}: {message}")
 
 # %% [markdown]
-# If the token helped or hindered learning, the curves would part.
+# A gap between the curves shows how much the token helps or hinders learning. Where ε rises early
+# in the run, the loss can rise with it. Where the learning rate starts again, the accuracy falls
+# before it rises further.
 
 # %%
 history = pd.concat(
@@ -200,16 +203,16 @@ if models[pictured][0].path:  # this needs the weights and the images, which rec
 
 # %%
 paper = reported("table_s1")["accuracy"] if study.has_reported else {}
-about_reported = " Reported is the paper's pretrained DeiT-T on CIFAR-10." if paper else ""
+about_reported = " The reported numbers are for DeiT-T on CIFAR-10." if paper else ""
 gains = Gains(results, labels, study.classes, paper, study.is_the_papers)
 
-in_brackets = ", with the paper's numbers for DeiT-T on CIFAR-10 in brackets" if paper else ""
+in_parentheses = ", with the paper's for DeiT-T on CIFAR-10 in parentheses" if paper else ""
 differences = [f"{name}: {ours[name]}" for name in ours if ours[name] != papers[name]]
 recipe = f"differs from the paper's ({'; '.join(differences)})" if differences else "is the paper's"
 report.table(
     "table_s1",
     gains.rows_by_method(),
-    f"Measured accuracy in percent at {wording.radius(settings.eps)}{in_brackets}. It is the mean "
+    f"Measured accuracy in percent at {wording.radius(settings.eps)}{in_parentheses}. It is the mean "
     f"of {wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, and "
     f"Square has {settings.queries:,} queries. Our recipe {recipe}, and we choose the epoch on a "
     "validation split. OnePixel and Square can overstate the accuracy of a random model.",

@@ -51,16 +51,16 @@ from reit_study import full_count, matrix_count, paper_count, plots, reported
 
 about = {
     "profile": study.settings.profile,
-    "data": "image sizes alone",
+    "data": "one image",
     "model": "the paper's six backbones",
-    "images": "1",
 }
 
 # %% [markdown]
 # ## Counting
 #
-# Each model is built without memory, and one image is passed through it under a counter: plain,
-# with our search in *closed form*, and with the search done *literally*, as S1–S7 write it.
+# Each model is built on torch's meta device, without weights, and one image is passed through it
+# under a counter: plain, with our search in *closed form*, and with the search done *literally*, as
+# S1–S7 write it.
 
 
 # %%
@@ -136,8 +136,9 @@ report.verdict(
 # ## The full count
 #
 # That rule leaves out the attention products, the product that forms the token's term $R$, and the
-# whole search. Here every matrix product counts. The closed form reads the weights alone, and is
-# counted for every token, as on a GPU. The literal search runs double autograd on the activations.
+# whole search. Here every matrix product counts. The closed form needs only the weights. We count
+# it for every random token, as a GPU runs it, even where the coin then keeps $r_1$. The literal
+# search runs double autograd on the activations.
 
 # %%
 rows = [
@@ -182,8 +183,8 @@ report.figure(
 # %% [markdown]
 # ## Conclusion
 #
-# Operations are not seconds: small products run slower than large ones. The `cost` notebook uses a
-# clock.
+# The limit of a tenth, below, is our own reading of a small cost. Operations are also not seconds:
+# small products run slower than large ones. The `cost` notebook uses a clock.
 
 # %%
 closed, literal = ([row[key] for row in rows] for key in ("closed_form_(+%)", "literal_(+%)"))

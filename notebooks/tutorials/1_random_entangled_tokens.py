@@ -51,13 +51,14 @@ print(f"R has shape {tuple(R.shape)}, rank {torch.linalg.matrix_rank(R)} and siz
 print(f"The library's R differs from it by {(R - from_the_library).norm():.4f}.")
 
 # %% [markdown]
-# $R$ has rank one. The token chooses one direction, $v(r)$, and the image chooses how far each of
-# its tokens moves along it. That is the entanglement: the noise depends on the input. The attention
-# weights themselves do not change, and $R$ is added to what they produce.
+# $R$ has rank one. The random token chooses one direction, $v(r)$, and the image chooses how far
+# each of the image's tokens moves along it. That is the entanglement: the noise depends on the
+# input. The attention weights themselves do not change, and $R$ is added to what they produce.
 #
 # `qkv` has biases, so $k(r)$ and $v(r)$ are not zero even at $r = 0$. That gives $R$ a fixed part,
-# and at the paper's $\sigma$ it is the larger one. This is why the middle panel hardly changes when
-# you set $\sigma$ to 0. The right panel shows the rest, the random part, which then vanishes.
+# and at the paper's $\sigma$ it is the larger one. This is why the middle panel hardly changes as
+# you lower $\sigma$. The right panel shows the rest, magnified. That is the random part, which
+# vanishes at $\sigma = 0$.
 
 # %%
 attended = (q @ k.T / 16**0.5).softmax(-1) @ v
@@ -66,7 +67,7 @@ figure, axes = plots.panels(3, height=1.7)
 pictures = {
     "softmax attention": attended,
     f"R at σ = {std:g}": R,
-    "R's random part": R - fixed_part,
+    "R's random part × 5": 5 * (R - fixed_part),
 }
 largest = max(values.abs().max() for values in pictures.values())
 for panel, (title, values) in zip(axes, pictures.items(), strict=True):
@@ -79,8 +80,8 @@ plt.show()
 # ## In a whole model
 #
 # `entangle` does this in every attention layer of a timm model. We train a tiny one on the bundled
-# digits first, so that its logits mean something. Here $\sigma = 0$ stands for the plain model, so
-# it switches off all of $R$, the fixed part too.
+# digits first, so that its logits mean something. `entangle` treats `std=0` as a special case,
+# which switches off all of $R$, the fixed part too.
 
 # %%
 digits = load_data("digits")
@@ -99,8 +100,9 @@ for size in (0, std):
     assert (difference > 0) == (size > 0), "the model should be random exactly if σ is above 0"
 
 # %% [markdown]
-# Every pass draws new tokens, so one image has a *distribution* of logits. Its width grows quickly
-# with $\sigma$, because $R$ is a product of two functions of $r$.
+# Every pass draws new tokens, so one image has a *distribution* of logits. At the paper's $\sigma$
+# it is too narrow to see at this scale. Its width grows quickly with $\sigma$, because $R$ is a
+# product of two functions of $r$.
 
 # %%
 figure, axes = plots.panels(3, height=2.2, sharex=True, sharey=True)
@@ -114,5 +116,6 @@ axes[0].set(ylabel="logit, over 500 draws")
 plt.show()
 
 # %% [markdown]
-# Training uses one plain token. Inference draws two, pushes the second away from the first, and
-# flips a coin. The next tutorial is about that push.
+# Training uses one plain token. Inference draws two, changes the second until its input gradient
+# opposes the first's, and flips a coin to choose between them. The next tutorial is about that
+# search.

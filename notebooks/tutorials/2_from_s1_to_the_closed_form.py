@@ -17,9 +17,9 @@
 # %% [markdown]
 # # 2. From S1 to S7, and the closed form
 #
-# At inference ReiT wants a token $r_2$ whose input gradient opposes that of $r_1$. We follow the
-# supplement's derivation on a layer that is small enough for a pencil: one head, $N = 3$ tokens of
-# width $C = 2$, whole numbers and no bias.
+# At inference ReiT wants a token $r_2$ whose input gradient opposes that of $r_1$. The paper's
+# supplement derives the search for it in equations S1 to S7. We follow them on a layer that is
+# small enough for a pencil: one head, $N = 3$ tokens of width $C = 2$, whole numbers and no bias.
 
 # %%
 import matplotlib.pyplot as plt
@@ -85,8 +85,8 @@ for name, gradient in (("autograd", literal), ("closed form", closed)):
 # %% [markdown]
 # ## The search
 #
-# A product of two linear functions is a saddle, whose valleys fall without end.
-# So the real search centres $r_2$ and rescales it to deviation $\sigma$ after each step. In two
+# A product of two linear functions is a saddle, whose valleys fall without end. So the real search
+# centres $r_2$ and rescales it to the standard deviation $\sigma$ after each step. In two
 # dimensions that would leave only two points, so the picture shows the steps without it.
 
 # %%
@@ -108,5 +108,5 @@ figure.colorbar(image, label="g(r₁) · g(r₂)")
 plt.show()
 
 # %% [markdown]
-# Neither $a$ nor $c$ holds an image. So one search can serve every layer before the forward pass
-# starts, and it costs a small part of that pass.
+# Neither $a$ nor $c$ depends on the image. So the searches of all layers can run together, as one
+# batch, before the layers see the image, and they cost a small part of the forward pass.

@@ -21,8 +21,9 @@
 #
 # $$\min_w \; E \, \max_{\|\delta\|_\infty \le \varepsilon} \; L(f_w(x + \delta), y).$$
 #
-# We train three tiny models on the bundled digits: one naturally, one adversarially, and one
-# adversarially with ReiT's tokens. The digits have 17 grey levels, and $\varepsilon$ is two.
+# We train three tiny models on the bundled digits: one on clean images (*natural*), one
+# adversarially (*vanilla*), and one adversarially with ReiT's tokens. The digits have 17 grey
+# levels, and $\varepsilon$ is two steps between them, or 2/16.
 
 # %%
 import matplotlib.pyplot as plt
@@ -53,7 +54,7 @@ for name, trainer in {"natural": "natural", "vanilla": "fgsm_rs", "ReiT": "fgsm_
     )
 
 # %% [markdown]
-# The attacker climbs the same loss by sign steps. EoT ("expectation over transformations") averages
+# The attacker climbs the same loss by sign steps. EoT ("expectation over transformation") averages
 # each gradient over draws of the tokens:
 #
 # $$\delta \leftarrow \mathrm{clip}(\delta + \alpha \, \mathrm{sign}(E_r \nabla_x L)).$$
@@ -91,7 +92,8 @@ assert from_training > 10 and abs(from_tokens) < 5  # or the sentence above is w
 # %% [markdown]
 # ## What the attack does to a digit
 #
-# These are the first digits that ReiT always gets right when they are clean, and never afterwards.
+# These are the first digits that ReiT gets right on every draw when they are clean, and on no draw
+# after the attack. In the middle row, red is more ink and blue is less.
 
 # %%
 clean, attacked = results["ReiT"].values()

@@ -109,6 +109,7 @@ except ValueError as error:
 # ## Training
 #
 # `train` takes any `Dataset` of (image, label). Add `out="runs/mine"` to make a long run resumable.
+# Validation always uses 10 steps of PGD, however many the training uses.
 #
 # A small folder leaves very few validation images: with ten images in each of three classes, only
 # three. That is too few to trust, since each image then moves the curves below by 33 points. Even
@@ -145,9 +146,9 @@ plt.show()
 # ## Keeping it
 #
 # A checkpoint holds the weights and the token settings. For a model of your own making, build it
-# again and pass it in. One from `reit_core.build_classifier` needs only the file.
-# `save_checkpoint` writes over the path that you give it. Going through `outputs` keeps a model
-# that an earlier run saved, in the folder `earlier`.
+# again and pass it in. One from `reit_core.build_classifier` needs only the file. `save_checkpoint`
+# writes over the path that you give it. `outputs.write` first moves any model that an earlier run
+# saved into the folder `earlier`.
 
 # %% tags=["nbval-ignore-output"]
 checkpoint = reit_core.save_checkpoint(model, Path(scratch.name, "model.safetensors"))

@@ -73,12 +73,12 @@ defended = NoisyHidden(plain, std=0.4)
 #
 # The audit runs three attacks, each of which may move every pixel by `eps`. A *black-box* attack
 # sees only the model's outputs, and a *white-box* attack has its weights. An *adaptive* attack is
-# designed for the kind of defence that it meets.
+# designed for the kind of defence that it attacks.
 #
 # | attack | what it does |
 # |---|---|
 # | stock Square | a standard black-box attack, written for models without noise |
-# | the adaptive black-box attack (`query_adaptive`) | several searches that allow for noise |
+# | the adaptive black-box attack (`query_adaptive`) | several attacks that allow for noise |
 # | the adaptive white-box attack (`adaptive`) | also follows gradients, averaged over the noise |
 #
 # They attack the defended model, the plain one, and the plain one with noise on its pixels. That
@@ -103,7 +103,9 @@ report  # noqa: B018
 
 # %% [markdown]
 # Read the gains from top to bottom. Robustness shows as a gain that stays as the attack gets
-# stronger. A gain under stock Square alone means that the noise misleads that attack.
+# stronger. A gain under stock Square alone means that the noise misleads that attack. The solid
+# lines in the figure are still falling, because we gave the attacks few queries. In a real audit,
+# raise `queries`.
 #
 # `report.answer` is the text, `report.table` a data frame, and `report.results` has the outcome of
 # each image. `save` writes the page as one file that opens without a network. For a paper, give it
@@ -149,7 +151,7 @@ truth = torch.special.ndtr((scores.abs() - eps * w.abs().sum()) / s).mean().item
 # %% [markdown]
 # `evaluate` is the function under `audit`. It runs the attacks that you name on one model, and
 # scores each on fresh draws of the noise. If you know a defence's weak point, write the attack
-# yourself. It is checked against the bound, and joins the worst case.
+# yourself. It is checked against the bound, and becomes a part of the adaptive white-box attack.
 
 
 # %%
@@ -184,7 +186,7 @@ names = {
     "pgd": "PGD",
     "square": "stock Square",
     "estimated_gradient": "a gradient estimated from outputs",
-    "knows_w": "our own attack",
+    "knows_w": "the attack that knows w",
     "adaptive": "the adaptive white-box attack",
 }
 figure, panel = plots.panels(height=2.8)
@@ -199,8 +201,9 @@ plt.show()
 # %% [markdown]
 # PGD and stock Square make the model look untouched. Square stops at the first draw that happens to
 # be wrong, and the next draw is right again. The adaptive white-box attack notices the missing
-# gradient and estimates one from the outputs. That estimate alone comes close to the true worst
-# case, without the help of our own attack.
+# gradient and estimates one from the outputs. Its row also includes the attack that knows $w$, so
+# the fair test is the row of the estimated gradient, which comes close to the true worst case by
+# itself.
 
 # %%
 for name in ("pgd", "square", "estimated_gradient", "adaptive"):

@@ -86,7 +86,10 @@ for std, bias in ((0.0001, True), (0.1, False)):
 # ## What the model sees
 #
 # DINOv2 gives each patch of an image a vector of features. We paint each patch by the three main
-# directions of the plain model's features, so that patches which mean the same look the same.
+# directions of the plain model's features, so that patches which mean the same look the same. With
+# ReiT as published, every patch gets nearly the same features, so its panels have one colour. The
+# two calibrated draws differ too little to see, and the cell after the picture measures the
+# difference.
 
 
 # %%

@@ -95,10 +95,15 @@ for label, model in models.items():
     results[label]["query_adaptive"] = study.attack(model, "query_adaptive", 100)
     results[label]["patient"] = study.attack(model, patient, 100)
 
-attacks = list(results["vanilla"])
+attacks = {
+    "clean": "no attack",
+    "square": "stock Square",
+    "query_adaptive": "adaptive black-box attack",
+    "patient": "your attack (patient)",
+}
 figure, panel = plots.panels(height=3.0)
 series = {label: [verdicts.accuracy(results[label][a]) for a in attacks] for label in models}
-plots.dots(panel, attacks, series)
+plots.dots(panel, list(attacks.values()), series)
 panel.set(xlabel="accuracy on 100 test digits (%), with 95% intervals")
 plots.legend(figure)
 plt.show()
@@ -109,8 +114,8 @@ def gain(attack):
     return verdicts.gain([results[variant][attack]], [results["vanilla"][attack]])
 
 
-for attack in attacks:
-    print(f"{attack:<16}{gain(attack):+.1f} points over vanilla")
+for attack, name in attacks.items():
+    print(f"{name:<28}{gain(attack):+.1f} points over vanilla")
 
 under_square, left = gain("square"), gain("query_adaptive")
 if under_square.standing == "behind":

@@ -1,4 +1,4 @@
-"""AutoAttack (Croce and Hein, ICML 2020), and torchattacks' shorter form, which the paper ran."""
+"""AutoAttack (Croce and Hein, ICML 2020), and torchattacks' shorter form of it."""
 
 from typing import Any
 

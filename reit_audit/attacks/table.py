@@ -23,8 +23,8 @@ from reit_audit.attacks.stock import as_published, cw, sign_attack
 
 QUERIES = 5000  # for one image, as in the paper
 MOST_DRAWS = (("draws", 100_000),)  # the logits of all the draws at one point are held in memory
-STOPS_BY_LUCK = "takes one lucky miss for success and stops"
-DROPS_BY_LUCK = "drops each image at its first lucky miss"
+STOPS_BY_LUCK = "stops at the first wrong prediction, even if noise caused it"
+DROPS_BY_LUCK = "drops an image at its first wrong prediction, even if noise caused it"
 
 
 def _queries_until_broken(settings: Values, classes: int, random: bool) -> Passes:
@@ -130,7 +130,7 @@ ATTACKS = {
         {"c": None, "kappa": 0.0, "steps": 1000, "lr": 0.01},
         stock="CW",
         bounded=False,
-        misleads="stops when noise raises its loss, and keeps the smallest lucky miss",
+        misleads="stops when noise raises its loss, and trusts each wrong prediction",
         needs=("gradient",),
         passes=_cw_passes,
         perform=cw,

@@ -37,7 +37,7 @@ def query_figure(curve: pd.DataFrame, caption: str = "") -> Figure:
     """The curves with their legend above, and a caption below, as figures get copied alone."""
     figure = Figure(figsize=(5, 4), layout="constrained")
     axes = figure.subplots()
-    draw_query_curve(axes, curve)
+    plot_query_curve(axes, curve)
     axes.spines[["top", "right"]].set_visible(False)
     handles = axes.get_lines()
     by_attack = [*handles[::2], *handles[1::2]]  # a column for each
@@ -56,7 +56,7 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return file.getvalue()
 
 
-def draw_query_curve(axes: Axes, curve: pd.DataFrame) -> None:
+def plot_query_curve(axes: Axes, curve: pd.DataFrame) -> None:
     """A colour for each model: dashed under stock Square, and solid under `query_adaptive`."""
     for number, (model, rows) in enumerate(curve.groupby("model", sort=False)):
         marker = _MARKERS[number % len(_MARKERS)]

@@ -193,10 +193,10 @@ def audit(
     if noise is not None:
         where = "the clean images of this audit" if validation is None else "other images"
         method.append(
-            f"Pixel noise is the baseline with Gaussian noise of deviation {255 * noise:.3g}/255 "
-            f"on its input. That size was set on {where}, so that two draws disagree as often as "
-            "the defence's do, and so that it gives up any clean accuracy that the defence "
-            "clearly loses."
+            f"Pixel noise is the baseline with Gaussian noise on its input, of standard deviation "
+            f"{255 * noise:.3g}/255. That size was set on {where}, so that two draws disagree as "
+            "often as the defence's do, and so that it gives up any clean accuracy that the "
+            "defence clearly loses."
         )
     curve = curve[curve["attack"].isin(QUERY_ATTACKS)].reset_index(drop=True)
     worst = results[DEFENDED]["adaptive"]
@@ -305,9 +305,9 @@ def _method(adaptive: Result, effort: _Effort) -> list[str]:
         "Stock Square (`square`) is the attack as published. It repaints random squares, keeps "
         f"those that lower the right class's score, and has {effort.queries:,} queries an image.",
         "The adaptive black-box attack (`query_adaptive`) takes, for each image, the worst of "
-        "several searches that see only the scores. Each meets the images that are left, has "
-        f"{effort.queries:,} queries, and may ask about images outside the bound, but hands in one "
-        "inside it.",
+        "several attacks that see only the logits. Each attacks the images that are not yet "
+        f"broken, with {effort.queries:,} queries for an image. Its queries may go beyond ε, but "
+        "the image that it returns does not.",
         "The adaptive white-box attack (`adaptive`) also follows gradients, for "
         f"{effort.steps} steps{through_baseline}, and takes the worst of everything that was run.",
         "An accuracy is an upper bound: it says what these attackers failed to do. The intervals "
@@ -322,8 +322,8 @@ def _method(adaptive: Result, effort: _Effort) -> list[str]:
     if adaptive.draws > 1:
         sentences.append(
             f"The defended model is random, so each image is scored on {adaptive.draws} fresh "
-            "draws. Against an attacker with the weights who may send an image that many times, "
-            f"{adaptive.persistent_accuracy:.1%} of the images stay right."
+            f"draws. After the white-box attack, {adaptive.persistent_accuracy:.1%} of the images "
+            "are right on all of them. That is the accuracy if an attacker may try that many times."
         )
     if adaptive.checks:
         passed = sum(check["passed"] for check in adaptive.checks)

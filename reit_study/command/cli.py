@@ -67,12 +67,12 @@ def _reproduce(args: Namespace) -> None:
         return
     usual = (*NOTEBOOKS, "pretrained") if "reit_calibrated" in settings.methods else NOTEBOOKS
     names = args.notebooks or list(usual)
-    draws = "recompute" in run.model_fields_set and not run.recompute
+    plots = "recompute" in run.model_fields_set and not run.recompute
     computes = run.fresh or run.dry_run or run.recompute
-    if not (draws or computes) and _is_the_shipped_deit_study(names, settings, out):
-        draws = True
+    if not (plots or computes) and _is_the_shipped_deit_study(names, settings, out):
+        plots = True
         print("Plotting the shipped records. To compute them anew, add --fresh.", file=sys.stderr)
-    parameters = overrides | {"recompute": not draws, "fresh": run.fresh}
+    parameters = overrides | {"recompute": not plots, "fresh": run.fresh}
     if run.keep is not None:
         parameters["keep"] = run.keep
     if args.deadline is not None:

@@ -114,7 +114,7 @@ class Trained:
 
     label: str
     record: dict[str, Any] = field(repr=False)
-    path: Path | None  # None when redrawing from shipped records
+    path: Path | None  # None when plotting shipped records
     changes: dict[str, Any] = field(default_factory=dict)
     method: Method = field(default=Method.named("vanilla"), repr=False)
     # A checkpoint cannot describe a user's method, so this builds the model to load it into.

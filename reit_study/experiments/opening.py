@@ -71,7 +71,7 @@ def _check_names(settings: Settings) -> None:
 
 
 def _warn_of_a_long_run(name: str, settings: Settings) -> None:
-    """Changing one setting turns a redraw, which takes seconds, into the whole experiment."""
+    """Changing one setting turns a few seconds of plotting into the whole experiment."""
     shipped = ShippedStudy.of_profile(name, settings.profile)
     if shipped is None or shipped.data_name is None:
         return

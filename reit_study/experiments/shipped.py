@@ -10,18 +10,18 @@ from reit_study.experiments import migrations
 from reit_study.experiments.models import Trained
 from reit_study.experiments.requests import Record, Request, request_id, stages_of
 from reit_study.experiments.study import Study
-from reit_study.report import verdicts
+from reit_study.report import verdicts, wording
 from reit_study.resources import SHIPPED_RESULTS, shipped_results
 from reit_study.settings.fields import Settings
 from reit_support.files import read_json
 from reit_support.identity import differences, revisions
 from reit_support.reach import is_users
 
-_PARTS = {
+_STAGES = {
     "layer": "the method",
-    "trainer": "training",
-    "attack": "the attacks",
-    "worst case": "the worst cases",
+    "trainer": "the trainer",
+    "attack": "the stock attacks",
+    "worst case": "the adaptive attacks",
 }
 
 
@@ -82,21 +82,20 @@ class ShippedStudy(Study):
 
     def caveat(self) -> str:
         """A sentence on the stages whose revision has risen since the records were made."""
-        changed, commits, outdated = set(), set(), 0
-        for record in self.records.values():
-            stages = stages_of(record["request"])
-            if risen := {s for s in stages if differences(record["witness"], revisions(s))}:
-                changed |= risen
-                commits.add(record["commit"] or f"release {record['release']}")
-                outdated += 1
+        changed = [
+            words
+            for stage, words in _STAGES.items()
+            if any(
+                differences(record["witness"], revisions(stage))
+                for record in self.records.values()
+                if stage in stages_of(record["request"])
+            )
+        ]
         if not changed:
             return ""
-        *others, last = (words for part, words in _PARTS.items() if part in changed)
-        parts_named = f"{', '.join(others)} and {last}" if others else last
-        which = "these records" if outdated == len(self.records) else "some of these records"
         return (
-            f"The code of {parts_named} is no longer the code that made {which} "
-            f"({', '.join(sorted(commits))}), so computing again may give other numbers."
+            f"We have changed {wording.listed(changed)} since these records were made, so a new "
+            "run may give other numbers."
         )
 
     def require_backbones(self, *backbones: str) -> None:

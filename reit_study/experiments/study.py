@@ -206,7 +206,9 @@ class Study:
         request = attack_request(
             models, names, self.catalog, images, self.settings, plain_values(given)
         )
-        label = f"{self.catalog[names[0]].label} on {model.label}"
+        label = f"{', '.join(self.catalog[name].label for name in names)} on {model.label}"
+        if model.changes:
+            label += f", with another {' and '.join(model.changes)}"
         record = self._serve(label, request, lambda: self._attack(request, model, *surrogates))
         return {part: Result(**values) for part, values in record["result"].items()}
 

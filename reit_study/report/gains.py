@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.auditing.sentences import NAMES, STANDINGS, clauses
-from reit_audit.results import Estimate, Result
+from reit_audit.results import AHEAD, Estimate, Result
 from reit_audit.verdicts import UNCONFIRMED, has_learned
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.tables import show
@@ -81,11 +81,10 @@ class Gains:
         rows = []
         for (attack, method), seeds in self.results.items():
             by_seed = [100 * result.accuracy for result in seeds]
-            row = self._heading(attack, method) | {
-                "measured": verdicts.accuracy(*seeds),
-                "seed_sd": float(np.std(by_seed, ddof=1)) if len(seeds) > 1 else None,
-                "persistent": 100 * float(np.mean([r.persistent_accuracy for r in seeds])),
-            }
+            row = self._heading(attack, method) | {"measured": verdicts.accuracy(*seeds)}
+            if len(seeds) > 1:
+                row["seed_sd"] = float(np.std(by_seed, ddof=1))
+            row["persistent"] = 100 * float(np.mean([r.persistent_accuracy for r in seeds]))
             if self.reported:
                 row["reported"] = self.reported.get(attack, {}).get(method)
             rows.append(row)
@@ -94,8 +93,9 @@ class Gains:
     def gain_rows(self) -> list[Row]:
         rows = []
         for (attack, method), verdict in self.verdicts.items():
-            by_seed = gains_by_seed(self.results[attack, method], self.results[attack, "vanilla"])
-            row = self._heading(attack, method) | {"measured": verdict.gain, "by_seed": by_seed}
+            row = self._heading(attack, method) | {"measured": verdict.gain}
+            if len(seeds := self.results[attack, method]) > 1:
+                row["by_seed"] = gains_by_seed(seeds, self.results[attack, "vanilla"])
             if self.reported:
                 row["reported"] = self.reported_gain(attack, method)
             rows.append(row | {"verdict": None if attack == "clean" else str(verdict)})
@@ -147,10 +147,12 @@ class Gains:
         }
         sentences = [f"{label} {clauses(standings)}."] if found else []
         if doubtful := [name for name, verdict in found.items() if verdict.finding == UNCONFIRMED]:
-            sentences.append(
-                f"The gain under {wording.listed(doubtful)} may be the attack's failure, and only "
-                "an adaptive attack can confirm it."
-            )
+            adaptive = self.verdicts.get(("query_adaptive", method))
+            advice = "and only an adaptive attack can confirm it"
+            if adaptive and adaptive.gain.standing != AHEAD:
+                advice = f"since {NAMES['query_adaptive']} does not confirm it"
+            attacks = wording.listed(doubtful)
+            sentences.append(f"The gain under {attacks} may be the attack's failure, {advice}.")
         sentences.append(
             f"On clean images, {label} changes accuracy by {wording.points(clean.gain)}."
         )

@@ -28,7 +28,7 @@ def badge(verdict: str) -> str:
 
 def verdict_line(claim: str, verdict: str, evidence: str) -> str:
     style = f"border-left:4px solid {_colour(verdict)};padding:0.3em 0.8em"
-    text = f"{escape(claim)}: {badge(verdict)} {escape(evidence)}"
+    text = f"Claim: {escape(claim)}. {badge(verdict)} {escape(evidence)}"
     return f'<p class="verdict" style="{style}">{text}</p>'
 
 

@@ -32,6 +32,10 @@ class SquareCurve:
         self.accuracies = {name: [accuracy(run) for run in runs] for name, runs in cut.items()}
         self.gaps = [paired_gain([run], [self.pgd]) for run in cut["vanilla"]]
 
+    @property
+    def reported_gap(self) -> float:
+        return self.reported["square"]["vanilla"] - self.reported["eot_pgd20"]["vanilla"]
+
     def rows(self) -> list[dict[str, Any]]:
         return [
             {"queries": budget}
@@ -44,16 +48,15 @@ class SquareCurve:
         figure, panel = plots.panels(height=3.4)
         for series, (name, values) in enumerate(self.accuracies.items()):
             plots.curve(panel, self.budgets, values, f"{METHOD_LABELS[name]}, measured", series)
-            if self.reported:
-                level = self.reported["square"][name]
-                label = f"{METHOD_LABELS[name]}, reported: {level:.2f}"
-                panel.axhline(level, color=plots.COLOURS[series], linestyle="--", label=label)
-        label = "vanilla under PGD-20, measured"
-        panel.axhline(100 * self.pgd.accuracy, color="0.3", linestyle=":", label=label)
+        under_pgd = 100 * self.pgd.accuracy
+        panel.axhline(under_pgd, color="0.3", linestyle=":", label="vanilla under PGD-20, measured")
+        if self.reported:
+            label = f"that plus the paper's gap to Square ({self.reported_gap:.1f})"
+            panel.axhline(under_pgd + self.reported_gap, color="0.3", linestyle="--", label=label)
         panel.set(xscale="log", xlabel="Square's queries for each image", ylabel="accuracy (%)")
         panel.set_xticks(self.budgets, [f"{budget:,}" for budget in self.budgets])
         panel.minorticks_off()
-        plots.legend(figure, columns=3)
+        plots.legend(figure, columns=2)
         return figure
 
     def summary(self) -> str:
@@ -66,7 +69,7 @@ class SquareCurve:
         )
         if not self.reported:
             return text
-        papers = self.reported["square"]["vanilla"] - self.reported["eot_pgd20"]["vanilla"]
+        papers = self.reported_gap
         text += f" The paper's gap is {show(papers, '+.1f')}."
         if consistent := [f"{n:,}" for n, gap in gaps.items() if gap.low <= papers <= gap.high]:
             budgets = wording.listed(consistent)

@@ -40,7 +40,7 @@ def shipped(profile: str) -> Model:
     rows = pd.concat([square, adaptive.set_index("attacker_has").loc[["queries", "weights"]]])
     gains = [Estimate(row.gain, row.gain_low, row.gain_high) for row in rows.itertuples()]
     settings = profile_settings(profile)
-    name = f"{wording.backbone(settings.backbone)} (our shipped {profile} profile)"
+    name = wording.backbone(settings.backbone)
     seeds = len(settings.seeds[: settings.audit_seeds])
     return Model(rows["data"].iloc[0], name, seeds, {"ReiT": gains}, list(rows["images"]))
 
@@ -58,9 +58,9 @@ def figure(models: Sequence[Model], reported: float | None) -> Figure:
     whole.set_figwidth(WIDTH)
     places = [_plot(panel, model) for panel, model in zip(axes.flat, models, strict=True)]
     if reported is not None:
-        label = f"ReiT as reported for DeiT-T on CIFAR-10: {reported:+.2f}"
+        label = f"reported for DeiT-T on CIFAR-10: {reported:+.2f}"
         style = {"color": "0.2", "markerfacecolor": "none", "label": label}
-        axes.flat[0].plot(reported, places[0]["ReiT"][0], "D", **style)
+        axes.flat[0].plot(reported, places[0]["ReiT, measured"][0], "D", **style)
     axes.flat[-1].set(xlabel="gain over vanilla (points of accuracy)")
     plots.legend(whole, columns=2)
     return whole
@@ -68,7 +68,8 @@ def figure(models: Sequence[Model], reported: float | None) -> Figure:
 
 def _plot(panel: Any, model: Model) -> dict[str, Any]:
     names = list(ATTACKERS.values())
-    places = plots.dots(panel, names, model.gains, first=1)  # the first colour is vanilla's
+    gains = {f"{method}, measured": values for method, values in model.gains.items()}
+    places = plots.dots(panel, names, gains, first=1)  # the first colour is vanilla's
     edge = panel.get_yaxis_transform()
     for row, (gain, images) in enumerate(zip(model.gains["ReiT"], model.images, strict=True)):
         text = f"ReiT {show(gain.value, '+.1f')}\n{images:,} images"

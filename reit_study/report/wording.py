@@ -55,17 +55,24 @@ def _length(settings: Settings) -> str:
 
 
 def recipe(settings: Settings) -> dict[str, str]:
-    drops = listed(map(str, settings.milestones))
-    schedule = f"÷ 10 at epochs {drops}" if settings.schedule == "step" else "up, then down to 0"
+    optimizer = f"{_OPTIMIZERS[settings.optimizer]} at a rate of {settings.lr:g}"
+    ramp = ", rising from 0 early in the run" if any(settings.eps_ramp) else ""
     augmentations = ["crops"] * (settings.crop_padding > 0) + ["flips"] * settings.flip
     tokens = f"σ = {settings.std}, with {counted(settings.search_steps, 'step')} of search"
     return {
         "model": backbone(settings.backbone),
         "starting weights": "pretrained" if settings.weights else "random",
         "trained against": _TRAINERS[settings.trainer].format(steps=settings.attack_steps),
-        "size of the attack": radius(settings.eps),
+        "size of the attack": radius(settings.eps) + ramp,
         "length": f"{_length(settings)}, in batches of {settings.batch_size}",
-        "optimiser": f"{_OPTIMIZERS[settings.optimizer]} at a rate of {settings.lr:g}, {schedule}",
+        "optimiser": f"{optimizer}, {_schedule(settings)}",
         "augmentation": listed(augmentations) or "none",
         "ReiT's token": tokens,
     }
+
+
+def _schedule(settings: Settings) -> str:
+    if settings.schedule == "step":
+        return f"÷ 10 at epochs {listed(map(str, settings.milestones))}"
+    cycles = 1 + sum(epoch < settings.epochs for epoch in set(settings.restarts))
+    return "with linear warm-up and decay" + (f" in each of {cycles} cycles" if cycles > 1 else "")
