@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import check_call, read_attacks, resolve_settings
+from reit_audit.attacks.ensemble import find_members
 from reit_audit.attacks.scores import FEWEST_QUERIES, has_reshaped_scores
 from reit_audit.callables import Function, as_module
 from reit_audit.checks import (
@@ -48,8 +49,9 @@ _MEMORY_ADVICE = (
 _REFUSALS = {
     "gradient": "needs input gradients, and the model gives none. `adaptive` and `query_adaptive` "
     "go on without them, and `stand_in` takes a differentiable model for the backward pass",
-    "mean field": "needs a fixed model, or one whose only noise is `entangle`'s. `adaptive` runs "
-    "the attacks that apply",
+    "mean field": "needs a deterministic model, or one whose only noise is `entangle`'s. "
+    "`adaptive` runs the attacks that apply",
+    "members": "needs a model that picks one of two to eight deterministic models at random",
     "surrogates": "needs other models to attack: give `surrogates`",
 }
 
@@ -166,6 +168,8 @@ def evaluate(
             with target.fixed_if_possible():
                 session.gradient = examine_gradient(target, sample, ball)
             target.mends_gradients = session.gradient.word != "sound"
+        if "by_member" in resolved and not target.has_mean_field:
+            target.ensemble_members = find_members(target, sample)
         if "boundary_probes" in reserves:
             affordable = resolved["boundary_probes"]["n_queries"] >= FEWEST_QUERIES
             with target.fixed_if_possible():

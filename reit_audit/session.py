@@ -99,6 +99,7 @@ class Session:
         offered = {
             "gradient": self.gradient is None or self.gradient.word != "absent",
             "mean field": self.target.has_mean_field,
+            "members": len(self.target.ensemble_members) > 0,
             "surrogates": len(self.target.surrogates) > 0,
         }
         return [need for need in self.attacks[name].needs if not offered[need]]

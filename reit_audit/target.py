@@ -72,6 +72,7 @@ class Target(nn.Module):
         self.exact_pass: Pass = partial(classify, model)
         self.current_pass: Pass = self.exact_pass
         self.mends_gradients = False
+        self.ensemble_members: list[Any] = []  # if `evaluate` finds it to be a random ensemble
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)
 
         self.takes_one_image = self._takes(probe[:1])

@@ -206,13 +206,13 @@ paper = reported("table_s1")["accuracy"] if study.has_reported else {}
 about_reported = " The reported numbers are for DeiT-T on CIFAR-10." if paper else ""
 gains = Gains(results, labels, study.classes, paper, study.is_the_papers)
 
-in_parentheses = ", with the paper's for DeiT-T on CIFAR-10 in parentheses" if paper else ""
+reported_too = ", with the paper's for DeiT-T on CIFAR-10 in parentheses" if paper else ""
 differences = [f"{name}: {ours[name]}" for name in ours if ours[name] != papers[name]]
 recipe = f"differs from the paper's ({'; '.join(differences)})" if differences else "is the paper's"
 report.table(
     "table_s1",
     gains.rows_by_method(),
-    f"Measured accuracy in percent at {wording.radius(settings.eps)}{in_parentheses}. It is the mean "
+    f"Measured accuracy in percent at {wording.radius(settings.eps)}{reported_too}. It is the mean "
     f"of {wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, and "
     f"Square has {settings.queries:,} queries. Our recipe {recipe}, and we choose the epoch on a "
     "validation split. OnePixel and Square can overstate the accuracy of a random model.",

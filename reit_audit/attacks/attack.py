@@ -47,7 +47,7 @@ class Attack:
     search: Callable[..., Any] | None = None
     images: Any = field(default=None, repr=False, compare=False)  # attacked images made elsewhere
     parts: tuple[str, ...] = ()  # a worst case runs those of these whose needs are met
-    needs: tuple[str, ...] = ()  # of "gradient", "mean field" and "surrogates"
+    needs: tuple[str, ...] = ()  # of "gradient", "mean field", "members" and "surrogates"
     passes: Callable[[Values, int, bool], Passes] = field(default=no_passes, repr=False)
     share: float = 1  # the fraction of those passes that it should need inside a worst case
     call_size: int | None = None  # images in each call to the model, if not the batch size

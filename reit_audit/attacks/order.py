@@ -11,6 +11,7 @@ from reit_audit.target import Target
 # Every part needs a place here. The cheapest and strongest come first, so that few images are left.
 ORDER = (
     "eot_apgd",
+    "by_member",
     "transfer",
     "estimated_gradient",
     "wide_probes",

@@ -51,6 +51,11 @@ class Square(torchattacks.Square):
         loss = lead if self.loss == "margin" else -F.cross_entropy(logits, y, reduction="none")
         return lead, loss
 
+    def search(self, x: Tensor, y: Tensor) -> Tensor:
+        """The best images of one run, whether or not they are misclassified."""
+        self.init_hyperparam(x)
+        return self.attack_single_run(x, y)[1]
+
     @torch.no_grad()
     def attack_single_run(self, x: Tensor, y: Tensor) -> tuple[None, Tensor]:
         propose = self._repaint if self.norm == "Linf" else self._move_mass
@@ -167,10 +172,6 @@ class AveragedSquare(Square):
     def margin_and_loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         loss = margin(self.model.draw_logits(x, self.draws).mean(0), y)
         return torch.ones_like(loss) if self.model.random else loss, loss  # ≤ 0 stops
-
-    def search(self, x: Tensor, y: Tensor) -> Tensor:
-        self.init_hyperparam(x)
-        return self.attack_single_run(x, y)[1]
 
 
 def averaged_square(target: Target, ball: Ball, n_queries: int, draws: int) -> list[Search]:

@@ -15,6 +15,7 @@ from reit_audit.attacks.apgd import eot_apgd, mean_field, transfer
 from reit_audit.attacks.attack import RIGHT_WHEN_CLEAN, UNBROKEN, Attack, Passes, Values
 from reit_audit.attacks.autoattack import RIVALS, autoattack, short_autoattack
 from reit_audit.attacks.boundary_probes import boundary_probes
+from reit_audit.attacks.ensemble import by_member
 from reit_audit.attacks.onepixel import onepixel
 from reit_audit.attacks.probes import PROBE_WIDTH, estimated_gradient, wide_probes
 from reit_audit.attacks.rays import label_adaptive
@@ -72,6 +73,10 @@ def _apgd_passes(settings: Values, classes: int, random: bool) -> Passes:
 def _mean_field_passes(settings: Values, classes: int, random: bool) -> Passes:
     runs = 1 + min(settings["targets"], classes - 1)
     return Passes(settings["n_queries"] * UNBROKEN, settings["steps"] * runs * UNBROKEN)
+
+
+def _member_passes(settings: Values, classes: int, random: bool) -> Passes:
+    return Passes(4 * settings["n_queries"], 16 * settings["steps"])  # for about three members
 
 
 def _by_sign(label: str, stock: str, **defaults: Any) -> Attack:
@@ -156,7 +161,7 @@ ATTACKS = {
     "adaptive": Attack(
         "adaptive white-box attack",
         parts=("eot_apgd", "mean_field", "averaged_square"),
-        reserves=("estimated_gradient", "transfer", "boundary_probes"),
+        reserves=("by_member", "estimated_gradient", "transfer", "boundary_probes"),
     ),
     "query_adaptive": Attack(
         "adaptive black-box attack",
@@ -189,6 +194,14 @@ ATTACKS = {
         passes=_mean_field_passes,
         share=0.3,
         searches=mean_field,
+    ),
+    "by_member": Attack(
+        "attack on each member",
+        {"steps": 100, "n_queries": QUERIES},
+        needs=("gradient", "members"),
+        passes=_member_passes,
+        follows="mean_field",
+        searches=by_member,
     ),
     "transfer": Attack(
         "transfer from surrogates",

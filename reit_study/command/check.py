@@ -189,7 +189,7 @@ def _attacks(device: torch.device, data: Data) -> Outcome:
     settings = {
         name: {key: value for key, value in SHORT.items() if key in attack.defaults}
         for name, attack in ATTACKS.items()
-        if "surrogates" not in attack.needs
+        if {"members", "surrogates"}.isdisjoint(attack.needs)
     }
     with warnings.catch_warnings(action="ignore", category=EvaluationWarning):
         results = evaluate(

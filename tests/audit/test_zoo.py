@@ -23,6 +23,7 @@ SHORT = {
     "averaged_square": {"n_queries": 10},
     "estimated_gradient": {"n_queries": 2200},
     "transfer": {"steps": 5},
+    "by_member": {"steps": 20, "n_queries": 10},
 }
 
 
@@ -60,6 +61,31 @@ def test_a_stand_in_gives_the_backward_pass(name):
     model = ZOO[name]()
     results, truth = attacked(model, ["pgd"], stand_in=model.undefended)
     assert results["pgd"].accuracy == pytest.approx(truth, abs=0.03)
+
+
+class OneCoinForTheBatch(ZOO["ensemble"]):
+    def forward(self, x):
+        scores = (x - 0.5).flatten(1) @ self.members().flatten(1).T
+        score = scores[:, torch.randint(2, ())]
+        return torch.stack([-5 * score, 5 * score], 1)
+
+
+@pytest.mark.parametrize("kind", [ZOO["ensemble"], OneCoinForTheBatch])
+def test_the_attack_on_each_member_reaches_an_ensembles_worst_case(kind):
+    model = kind()
+    results, truth = attacked(model, ["by_member"], draws=1, keep_images=True)
+    pushed = (results["by_member"].adversarial - 0.5).flatten(1) @ model.members().flatten(1).T
+    right = (pushed > 0) == model.sample(60)[1][:, None]
+    assert right.float().mean().item() == pytest.approx(truth, abs=0.01)
+
+
+def test_only_an_ensemble_is_attacked_member_by_member():
+    for name in ("ensemble", "noise alone"):
+        results, _ = attacked(ZOO[name](), ["adaptive"], count=4, draws=2)
+        turns = [turn["attack"] for turn in results["adaptive"].turns]
+        assert ("by_member" in turns) == (name == "ensemble")
+    with pytest.raises(ValueError, match="picks one of two to eight"):
+        attacked(ZOO["noise alone"](), ["by_member"], count=4)
 
 
 def test_surrogates_join_the_worst_case():
