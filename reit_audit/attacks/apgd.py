@@ -27,9 +27,9 @@ LossFor = Callable[[Tensor, Tensor, Tensor], Loss]  # from images, labels and th
 NOISY_TARGETS = 3  # rival classes to aim at, where each step takes several draws
 TRIAL_STEPS = 10  # or a tenth of the steps, if that is more
 PROMISE = 0.3  # on validation images, every trial before a new success had covered 0.4 or more
-# Where the mean field's searches go first, the draws have only to refine what those found. On
-# validation images, the cross-entropy's trials before a success had covered 0.7 or more.
-PROMISE_BESIDE_THE_MEAN = 2 / 3
+# Where the mean field's searches go first, the draws have only to refine what those found. On the
+# small ReiT's validation images, each image that they improved had a trial of 0.9 or more.
+PROMISE_BESIDE_THE_MEAN = 0.8
 
 
 class Reading(NamedTuple):
