@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -18,6 +19,8 @@ ROOT = HARNESS / "bundled" if (HARNESS / "bundled").is_dir() else HARNESS.parent
 PAPER_NOTEBOOKS = ROOT / "notebooks" / "paper"
 SHIPPED_RESULTS = ROOT / "data" / "results"
 SHIPPED_CHECKPOINTS = ROOT / "data" / "checkpoints"
+ANY_REQUEST = "any"  # for a part of index.html, whose earlier version is kept whole
+_SUFFIXES = {"table": ("csv", "md", "tex"), "figure": ("png", "pdf")}
 
 
 def shipped_results(profile: str) -> Path:
@@ -87,3 +90,10 @@ def commit() -> str | None:
         origin = metadata.distribution("reit-core").read_text("direct_url.json") or "{}"
         return json.loads(origin)["vcs_info"]["commit_id"][:12]
     return None
+
+
+def planned_files(name: str, code: str) -> list[str]:
+    """The files that a notebook's code names, so that a clash with a user's is found early."""
+    calls = re.findall(r"""report\.(?:lead_)?(table|figure)\(\s*(?:name=)?["'](.+?)["']""", code)
+    files = [f"{kind}s/{stem}.{suffix}" for kind, stem in calls for suffix in _SUFFIXES[kind]]
+    return [*files, f"pages/{name}.json", f"results/{name}.json"]

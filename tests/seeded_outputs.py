@@ -80,6 +80,8 @@ def trained(trainer, optimizer):
 
 def attacked(name, settings):
     plain, x = tiny(depth=1), pictures(10)
+    for weight in plain.parameters() if name in WORST_CASES else ():
+        weight.data.round_(decimals=2)  # a long search would show the last bit of float32's randn
     labels = plain(x).argmax(1)
     result = reit_audit.evaluate(
         reit_core.entangle(plain),

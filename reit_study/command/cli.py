@@ -9,8 +9,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from reit_study.command import collect_rarely
 from reit_study.command.arguments import parser
-from reit_study.command.garbage import collect_rarely
 from reit_study.resources import notebook_file, shipped_results
 from reit_study.settings.fields import Settings, method_name
 from reit_study.settings.profiles import ALL_NOTEBOOKS, NOTEBOOKS, profile_settings

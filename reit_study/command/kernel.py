@@ -29,7 +29,7 @@ from reit_support.stopping import OutOfTime, stop_requests
 
 LONGEST_SOCKET_FOLDER = 90  # characters; the system's limit on the whole path is about 104
 _KERNEL_ARGUMENTS = (
-    "--IPKernelApp.exec_lines=import reit_study.command.garbage as _g; _g.collect_rarely()",
+    "--IPKernelApp.exec_lines=import reit_study.command as _g; _g.collect_rarely()",
     "--IPKernelApp.capture_fd_output=False",  # so that bars and notices reach the terminal alone
 )
 

@@ -12,8 +12,7 @@ import torch
 from reit_study.command.kernel import Launch, execute
 from reit_study.command.notebooks import newer_script, read_notebook
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
-from reit_study.report.planned import ANY_REQUEST, planned_files
-from reit_study.resources import notebook_file
+from reit_study.resources import ANY_REQUEST, notebook_file, planned_files
 from reit_study.settings.profiles import profile_settings
 from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
 from reit_support import ranks

@@ -16,9 +16,8 @@ from matplotlib.figure import Figure
 
 from reit_study.data.parts import printable
 from reit_study.report.markup import files_line, summary_box, verdict_line
-from reit_study.report.planned import ANY_REQUEST, planned_files
 from reit_study.report.tables import Table
-from reit_study.resources import PAPER_NOTEBOOKS
+from reit_study.resources import ANY_REQUEST, PAPER_NOTEBOOKS, planned_files
 from reit_study.settings.run import STARTED_VARIABLE
 from reit_support.files import json_text
 from reit_support.outputs import Outputs

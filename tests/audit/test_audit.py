@@ -59,7 +59,7 @@ def test_adaptive_is_within_a_point_of_the_truth_where_stock_attacks_are_not(on_
     assert abs(results["adaptive"].accuracy - truth) < 0.01
     for stock in ("square", "short_autoattack"):
         assert results[stock].accuracy > truth + 0.05
-        assert "lucky miss" in results[stock].warnings[0]
+        assert "first wrong prediction" in results[stock].warnings[0]
     assert "mean_field" not in results["adaptive"].settings
 
 
@@ -112,7 +112,7 @@ def test_masked_gradients_are_flagged():
 
     settings = {name: values | {"steps": 2} for name, values in SHORT.items() if "steps" in values}
     settings |= {"averaged_square": {"n_queries": 100}, "estimated_gradient": {"n_queries": 300}}
-    with pytest.warns(UserWarning, match="Sanity check failed"):
+    with pytest.warns(UserWarning, match="sanity check .* failed"):
         results = evaluate(
             quantised, x, quantised(x).argmax(1), attacks="adaptive", eps=0.2, settings=settings
         )

@@ -80,7 +80,7 @@ def test_the_page_is_one_file_and_keeps_a_users_text_as_text(report, tmp_path):
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
     assert "(<code>adaptive</code>)" in page
     assert f"<td>{report.table.loc['adaptive', 'defended']:.1f}<small>" in page
-    assert re.search(r"Square takes one lucky miss.*Found for: defended, pixel noise", page)
+    assert re.search(r"Square stops at the first wrong.*Found for: defended, pixel noise", page)
     assert "Read the warnings" not in report.answer
 
 

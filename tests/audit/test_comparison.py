@@ -182,7 +182,7 @@ def test_with_one_seed_the_verdict_is_about_those_two_models():
 def test_a_small_run_says_that_it_is_too_small_and_contradicts_nothing():
     small = judged(runs(0.496, 0.495), runs(0.5, 0.5), reported=0.6, same_model=True)
     assert small.gain.low < 0 < small.gain.high < 0.6
-    assert str(small) == "no gain detected on this model (too small a run for the reported gain)"
+    assert str(small).endswith("on this model (the run could miss a gain of the reported size)")
 
 
 def test_the_smallest_resolved_gain_is_detected_four_times_in_five():

@@ -47,7 +47,8 @@ def linear(classes=10):
 def test_every_attack_on_awkward_sizes(classes, count, noisy):
     x, model = torch.rand(count, 1, 8, 8), linear(classes)
     y = model(x).argmax(1)
-    options = EVERY_ATTACK | {"attacks": [a for a in ATTACKS if not noisy or a != "mean_field"]}
+    unfit = {"by_member", "mean_field"} if noisy else {"by_member"}
+    options = EVERY_ATTACK | {"attacks": [name for name in ATTACKS if name not in unfit]}
     options["surrogates"] = linear(classes)
     model = nn.Sequential(Jitter(), model) if noisy else model
     results = evaluate(model, x, y, batch_size=4, keep_images=True, sanity=False, **options)
@@ -127,7 +128,7 @@ def test_stock_attacks_give_torchattacks_own_images(name, stock):
         ({"attacks": ["square"], "settings": {"square": {"queries": 3}}}, "'n_queries'"),
         ({"model": nn.Sequential(linear(), nn.Threshold(9, torch.nan))}, "non-finite logits"),
         ({"model": linear().half()}, "float16"),
-        ({"model": nn.Sequential(Jitter(), linear()), "attacks": ["mean_field"]}, "fixed model"),
+        ({"model": nn.Sequential(Jitter(), linear()), "attacks": ["mean_field"]}, "deterministic"),
     ],
 )
 def test_refusals_name_the_cause(change, message):

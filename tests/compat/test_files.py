@@ -173,7 +173,7 @@ def test_records_are_drawn_and_say_that_the_code_has_changed():
     (stored,) = RELEASE.glob("study/results/records/attack-*.json")
     result = study.attack(study.train("vanilla"), "fgsm", 20)
     assert result.correct == read_json(stored, "record")["result"]["fgsm"]["correct"]
-    assert "is no longer the code that made these records" in study.caveat()
+    assert "since these records were made" in study.caveat()
     assert study.settings.query_sweep_images is None  # or `ablations` would ask for more
 
 

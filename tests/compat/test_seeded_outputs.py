@@ -23,7 +23,7 @@ FROZEN_OUTPUTS = {
     "layer": ["731adb920c5e1389"],
     "trainer": ["17afcbcec89438e3"],
     "attack": ["bb7603f4de152c48"],
-    "worst case": [None, None, None, "5d81e3b85b044df0"],  # the first three were not frozen
+    "worst case": [None, None, None, "63ce2abaae4e5688"],  # the first three were not frozen
 }
 STOCK = ("clean", "fgsm", "mifgsm", "pgd", "pgd20", "eot_pgd", "eot_pgd20", "onepixel", "square")
 

@@ -44,7 +44,7 @@ def test_train_then_evaluate(cli):
     results = json.loads(cli(f"evaluate {path} --images 40 --seed 1.0 --json")[1])["results"]
     assert results["eot_pgd"]["eps"] == 1 / 16
     assert 0.15 < results["eot_pgd"]["accuracy"] < results["clean"]["accuracy"]
-    assert "lucky miss" in cli(f"evaluate {path} --attack onepixel --images 1")[1]
+    assert "noise caused it" in cli(f"evaluate {path} --attack onepixel --images 1")[1]
 
 
 def test_a_fresh_run_in_slices_always_gets_further_and_ends_as_an_unbroken_one(cli):

@@ -159,7 +159,7 @@ def test_a_fresh_run_that_was_stopped_goes_on(shell, capsys):
 def test_a_page_names_the_settings_that_differ_from_its_profile(tmp_path):
     report = open_study("x", {"profile": "quick", "std": 0.5, "draws": 10, "out": tmp_path}).report
     report.table("numbers", [{"value": 1}], "A caption.")
-    assert "the quick profile, with std = 0.5 (for 0.1)." in report.blocks[0]
+    assert "the quick profile, with std = 0.5 (instead of 0.1)." in report.blocks[0]
     assert "Changed: std = 0.5." in (tmp_path / "tables" / "numbers.md").read_text("utf-8")
 
 

@@ -90,7 +90,7 @@ def test_a_method_that_was_spared_an_attack_gets_no_gain_under_it():
     }
     gains = Gains(results, {name: name for name in ("vanilla", "a", "b")}, 10)
     under_square = [row for row in gains.gain_rows() if row["attack"] == "Square"]
-    assert [(row["method"], row["by_seed"]) for row in under_square] == [("b", "(+20.0)")]
+    assert [(row["method"], row["measured"].value) for row in under_square] == [("b", 20)]
     assert "Square" not in gains.summary("a")
     figure = gains.figure()
     a, b = (bars.lines[0].get_xdata().astype(float) for bars in figure.axes[0].containers)
