@@ -212,7 +212,7 @@ claimed = square["reit"] - square["vanilla"] if study.has_reported else None
 
 this_run = story.Model(
     data=study.data_name,
-    name=wording.backbone(settings.backbone),
+    name=wording.backbone(settings.backbone).partition(" (")[0],
     seeds=len(audited_seeds),
     gains={c.name: [c.gain(attack) for attack in story.ATTACKERS] for c in contests.values()},
     images=[size(attack) for attack in story.ATTACKERS],
@@ -226,6 +226,7 @@ report.lead_figure(
     "stays as the attack gets stronger.",
     data="",  # each panel names its own
     model="",
+    profile="deit and " * len(on_deit) + settings.profile,
 )
 
 # %% [markdown]
