@@ -17,7 +17,7 @@ from reit_core.method.entangle import entangled_layers
 
 CHEAP = {"steps": 2, "n_queries": 6, "draws": 2, "targets": 2}
 EVERY_ATTACK = {
-    "attacks": [name for name in ATTACKS if name != "transfer"],
+    "attacks": [name for name in ATTACKS if name not in ("transfer", "by_member")],
     "settings": {
         n: {k: v for k, v in CHEAP.items() if k in a.defaults} for n, a in ATTACKS.items()
     },

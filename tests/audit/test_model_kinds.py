@@ -20,7 +20,7 @@ from reit_support.modes import frozen
 evaluate = partial(reit_audit.evaluate, eps=0.03, sanity=False, progress=False)
 CHEAP = {"steps": 2, "n_queries": 8, "draws": 2, "targets": 1}
 SETTINGS = {n: {k: v for k, v in CHEAP.items() if k in a.defaults} for n, a in ATTACKS.items()}
-EVERY_ATTACK = [name for name in ATTACKS if name != "transfer"]
+EVERY_ATTACK = [name for name in ATTACKS if name not in ("transfer", "by_member")]
 
 
 class Then(nn.Module):

@@ -79,6 +79,15 @@ def test_the_attack_on_each_member_reaches_an_ensembles_worst_case(kind):
     assert right.float().mean().item() == pytest.approx(truth, abs=0.01)
 
 
+@pytest.mark.parametrize(("count", "batch_size"), [(1, 1), (5, 3)])
+def test_the_attack_on_each_member_takes_any_batch_size(count, batch_size):
+    model = ZOO["ensemble"]().double()
+    x, y = ZOO["ensemble"]().sample(count)
+    options = {"settings": SHORT, "batch_size": batch_size, "keep_images": True, "eps": 0.3}
+    found = evaluate(model, x, y, attacks="by_member", **options)["by_member"]
+    assert found.accuracy == 0
+
+
 def test_only_an_ensemble_is_attacked_member_by_member():
     for name in ("ensemble", "noise alone"):
         results, _ = attacked(ZOO[name](), ["adaptive"], count=4, draws=2)

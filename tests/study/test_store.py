@@ -457,7 +457,7 @@ def test_copied_records_say_when_a_stage_has_a_new_revision(out, monkeypatch):
     assert not ShippedStudy.copied("test", out / "results", None).caveat()
     monkeypatch.setitem(identity.REVISIONS, "layer", 99)
     caveat = ShippedStudy.copied("test", out / "results", None).caveat()
-    assert "code of the method is no longer" in caveat
+    assert "changed the method since" in caveat
 
 
 def test_records_do_not_answer_for_an_edited_measurement(tmp_path):
