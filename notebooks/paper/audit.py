@@ -122,7 +122,7 @@ def from_table_s1(attack, count):
 
 
 stock = {
-    "clean": from_table_s1("clean", settings.images),
+    "clean": from_table_s1("clean", settings.clean_images or settings.images),
     "eot_pgd20": from_table_s1("eot_pgd20", settings.images),
     "square": from_table_s1("square", settings.query_images),
 }
@@ -143,13 +143,13 @@ stock = {
 # What matters is the size of the attacker's change compared with the noise (Qin et al., 2021).
 # Averaging n answers improves that ratio by √n, and a change that is n times as large improves it
 # by n. So the wide probes change an image by more than ε while they explore, though the image that
-# they return is within ε. A defender might notice such queries, so a full audit (the setting
-# `full_audit`) also runs the attack with every query within ε.
+# they return is within ε. A defender might notice such queries, so the settings `full_audit` and
+# `audit_in_ball` also run the attack with every query within ε.
 
 # %%
 queried = on_every_model("query_adaptive", settings.query_audit_images)
 others = {}
-if full:
+if full or settings.audit_in_ball:
     in_ball = on_every_model("query_adaptive", settings.audit_images, in_ball=True)
     others["in_ball"] = in_ball["query_adaptive"]
 
@@ -238,11 +238,14 @@ titles = NAMES | {
     "in_ball": f"{NAMES['query_adaptive']} with every query within ε",
     "transfer": "transfer from an independent model",
 }
-means = {"adaptive": "weights", "query_adaptive": "queries"}
-if full:
-    means |= {"in_ball": "queries inside the ε ball", "transfer": "a model of their own"}
+means = {
+    "adaptive": "weights",
+    "query_adaptive": "queries",
+    "in_ball": "queries inside the ε ball",
+    "transfer": "a model of their own",
+}
 rows = []
-for method, attack in product(rivals, means):
+for method, attack in product(rivals, ["adaptive", "query_adaptive", *others]):
     sides = runs[attack][method], runs[attack]["vanilla"]
     verdict = verdicts.judge(
         *sides,

@@ -117,7 +117,7 @@ models = {m: [study.train(m, seed) for seed in settings.seeds] for m in METHOD_L
 
 # %%
 counts = {
-    "clean": settings.images,
+    "clean": settings.clean_images or settings.images,
     "eot_pgd": settings.images,
     "eot_pgd20": settings.images,
     "onepixel": settings.query_images,

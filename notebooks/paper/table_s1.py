@@ -160,7 +160,7 @@ report.figure(
 
 # %%
 counts = {
-    "clean": settings.images,
+    "clean": settings.clean_images or settings.images,
     "eot_pgd": settings.images,
     "eot_pgd20": settings.images,
     "onepixel": settings.onepixel_images or settings.query_images,
@@ -276,8 +276,8 @@ if has_further_rows:
         "token": models["reit"][0].at_inference(inference="token"),
     }
     requests = {
-        "clean": (settings.images, {}),
-        "eot_pgd20": (settings.images, {}),
+        "clean": (counts["clean"], {}),
+        "eot_pgd20": (counts["eot_pgd20"], {}),
         "square": (settings.released_code_images, {"n_queries": 100}),
     }
     as_released = Gains(
@@ -319,7 +319,7 @@ if has_further_rows:
 
 # %%
 if has_further_rows:
-    budgets = [budget for budget in (10, 100, 1000) if budget < settings.queries]
+    budgets = sorted(budget for budget in settings.square_budgets if budget < settings.queries)
     by_budget = {}
     for method in ("vanilla", "reit"):
         first, count = models[method][0], counts["square"]

@@ -167,6 +167,9 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
         "query_audit_images": recorded["audit_images"],
         "full_audit": True,
         "onepixel_images": None,
+        "clean_images": None,
+        "square_budgets": (10, 100, 1000),
+        "audit_in_ball": False,
     }
     known = {key: value for key, value in recorded.items() if key in Settings.model_fields}
     if SETTINGS_FORMAT.keys().isdisjoint(recorded) and "backbone_attacks" in known:

@@ -138,6 +138,9 @@ class Settings(TrainSettings):
 
     images: Count | None = None
     """Images for Table S1's clean accuracy and gradient attacks. None is all."""
+    clean_images: Count | None = None
+    """Images for the clean accuracy alone, which is cheap. None means as many as `images`. Changing
+    `images` resets it to None."""
     query_images: Count | None = None
     """Images for Table S1's Square. None is all."""
     onepixel_images: Count | None = None
@@ -147,8 +150,13 @@ class Settings(TrainSettings):
     """Images for Table S1's further rows: Square at 100 queries, and the released code's
     `inference=token`. None leaves out those rows and the curve over Square's budget. If you
     lower `images`, it is lowered too."""
+    square_budgets: Annotated[tuple[Count, ...], Listed, Distinct] = (10, 100, 1000)
+    """The numbers of queries on Square's curve. The curve ends at `queries`."""
     full_audit: bool = True
     """False limits the `audit` notebook to the stock attacks and the two adaptive attacks."""
+    audit_in_ball: bool = False
+    """True adds the black-box attack with every query within ε to a limited audit. A full audit
+    always has it."""
     audit_seeds: Count | None = None
     """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000

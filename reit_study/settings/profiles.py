@@ -148,6 +148,8 @@ def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
 
 def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
     """Apply the changes. A few settings follow a changed one, unless they are given too."""
+    if changes.get("schedule") == "step":  # which has no cycles
+        changes = {"restarts": ()} | changes
     changed = Settings.read(settings.model_dump() | changes)
     following: dict[str, Any] = {}
     stepped = settings if settings.schedule == "step" else Settings()  # whose milestones fit
@@ -159,6 +161,8 @@ def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
         value, most = getattr(changed, count), getattr(changed, ceiling)
         if value and most and most != getattr(settings, ceiling):
             following[count] = min(value, most)
+    if changed.images != settings.images:
+        following["clean_images"] = None  # which means images
     if changed.query_images != settings.query_images:
         following["onepixel_images"] = None  # which means query_images
     new_backbone = changed.profile == "pretrained" and changed.backbone != settings.backbone

@@ -138,17 +138,21 @@ def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     Path("idea.py").write_text("def untouched(model):\n    pass\n")
     given = TINY | {"methods": "vanilla,reit,idea.py:untouched", "query_audit_images": 3}
-    found = run_notebook(PAPER_NOTEBOOKS / "audit.py", profile="quick", full_audit=False, **given)
+    given |= {"full_audit": False, "audit_in_ball": True, "clean_images": 9}
+    found = run_notebook(PAPER_NOTEBOOKS / "audit.py", profile="quick", **given)
     study = found["study"]
     requests = [record["request"] for _, record, _ in study.served.values()]
-    assert len(statuses_of(study)) == 3 * 6  # a training and five attacks for each method
+    assert len(statuses_of(study)) == 3 * 7  # a training and six attacks for each method
     assert {(r["attack"], r["images"]) for r in requests if r["kind"] == "attack"} == {
-        ("clean", TINY["images"]),
+        ("clean", 9),
         ("eot_pgd20", TINY["images"]),
         ("square", TINY["query_images"]),
         ("query_adaptive", 3),
+        ("query_adaptive", TINY["audit_images"]),  # within ε
         ("adaptive", TINY["audit_images"]),
     }
+    attackers = pd.read_csv("runs/quick/tables/audit_verdicts.csv")["attacker_has"]
+    assert set(attackers) == {"weights", "queries", "queries inside the ε ball"}
     table = pd.read_csv("runs/quick/tables/audit.csv")
     assert table["untouched"].equals(table["vanilla"])
     assert (

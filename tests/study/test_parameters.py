@@ -11,7 +11,7 @@ from traitlets.config import Config
 
 from reit_study import open_study, profile_settings
 from reit_study.resources import PAPER_NOTEBOOKS
-from reit_study.settings.profiles import ALL_NOTEBOOKS
+from reit_study.settings.profiles import ALL_NOTEBOOKS, changed_settings
 from reit_study.settings.run import PARAMETERS_VARIABLE, Run
 
 FORGET = "from reit_study import forget_settings\nforget_settings(globals())\n"
@@ -231,6 +231,21 @@ def test_the_query_attacks_images_follow_the_others_unless_they_are_given():
     given = profile_settings("paper", **fewer, query_audit_images=9, query_sweep_images="none")
     assert (given.query_audit_images, given.query_sweep_images) == (9, None)
     assert profile_settings("quick", sweep_images=300).query_sweep_images == 20
+
+
+def test_a_shortened_run_does_not_keep_its_many_clean_images():
+    settings = profile_settings("cpu", images=2000, clean_images=10_000)
+    assert changed_settings(settings, queries=10).clean_images == 10_000
+    assert changed_settings(settings, images=8).clean_images is None
+    assert changed_settings(settings, images=8, clean_images=20).clean_images == 20
+
+
+def test_the_step_schedule_ends_the_cycles_unless_they_are_given():
+    settings = profile_settings("cpu", restarts="2,6")
+    assert changed_settings(settings, epochs=8).restarts == (2, 6)
+    assert changed_settings(settings, schedule="step").restarts == ()
+    with pytest.raises(ValueError, match="restarts needs schedule=linear"):
+        changed_settings(settings, schedule="step", restarts=2)
 
 
 def test_table_s1s_further_rows_follow_its_images_unless_they_are_given():

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from zipfile import ZipFile
 
+import pandas as pd
 import pytest
 import torch
 from helpers import reit, run, same_weights
@@ -127,6 +128,7 @@ def test_two_ranks_train_evaluate_and_hand_over_to_one(tmp_path, digits):
 
 def test_notebooks_run_under_torchrun(tmp_path):
     settings = TINY | {"images": 6, "eval_batch_size": 4, "released_code_images": 2}
+    settings |= {"square_budgets": "7,3,50"}
     notebooks = ("derivation", "table_s1")
     done = run(reit("reproduce", *notebooks, "--out", tmp_path, *arguments(settings), ranks=2))
     assert done.stdout.count("index.html") == 1
@@ -134,6 +136,8 @@ def test_notebooks_run_under_torchrun(tmp_path):
     assert {record["processes"] for record in records} == {2}
     counts = {len(r["result"]["eot_pgd"]["correct"]) for r in records if "eot_pgd" in r["result"]}
     assert counts == {6}
+    curve = pd.read_csv(tmp_path / "tables" / "table_s1_queries.csv")
+    assert list(curve["queries"]) == [3, 7, TINY["queries"]]
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
