@@ -71,9 +71,9 @@ for value in settings.retrained_stds:
     retrained[f"σ = {value:g}, retrained"] = study.train("reit", std=value)
 
 # %% [markdown]
-# The others run the default's weights in another way at **inference**. "$r_1$ only" has no search
-# at all. The last is what the authors' released code does: it adds the token itself, where the
-# supplement adds the token's term $R$.
+# The others run the default's weights in another way at **inference**. The variant "r₁ only" has no
+# search at all. The last is what the authors' released code does: it adds the token itself, where
+# the supplement adds the token's term $R$.
 
 # %%
 variants = {"default": default, **retrained}

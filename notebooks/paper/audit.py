@@ -23,12 +23,13 @@
 #
 # This notebook runs *adaptive* attacks, which are designed for a random model, on the same models.
 # That is the standard test of a random defence (Athalye et al., 2018; Tramèr et al., 2020).
-#
-# With unchanged settings, it plots our shipped results on the paper's model and computes nothing.
-# Set `profile = "cpu"` for a fuller audit of a small model, `profile = "quick"` to compute on
-# bundled digits in a minute or two, or `recompute = True` to repeat our run. The last four sections
-# before the conclusion belong to the fuller audit, so on the paper's model their cells show
-# nothing. The picture of Square's queries also needs a run that computes.
+
+# %% [markdown] tags=["jupyter-only"]
+# With unchanged settings, this notebook plots our shipped results on the paper's model and computes
+# nothing. Set `profile = "cpu"` for a fuller audit of a small model, `profile = "quick"` to compute
+# on bundled digits in a minute or two, or `recompute = True` to repeat our run. The last four
+# sections before the conclusion belong to the fuller audit, so on the paper's model their cells
+# show nothing. The picture of Square's queries also needs a run that computes.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -259,17 +260,17 @@ for method, attack in product(rivals, ["adaptive", "query_adaptive", *others]):
     left = "" if share is None else f" {share:.0%} of the gain under stock Square is left."
     claim = f"{labels[method]} keeps its gain under {titles[attack]}"
     report.verdict(claim, verdict.word, verdict.evidence + left)
-    rows.append(
-        {"method": labels[method], "attack": titles[attack].removeprefix("the ")}
-        | {"attacker_has": means[attack], "images": size(attack), "gain": verdict.gain}
-        | {"share_left": share, "by_seed": gains_by_seed(*sides), "verdict": str(verdict)}
-    )
+    row = {"method": labels[method], "attack": titles[attack].removeprefix("the ")}
+    row |= {"attacker_has": means[attack], "images": size(attack), "gain": verdict.gain}
+    if len(audited_seeds) > 1:
+        row["by_seed"] = gains_by_seed(*sides)
+    row["verdict"] = str(verdict)
+    rows.append(row if share is None else row | {"share_left": share})
 report.table(
     "audit_verdicts",
     rows,
-    "The gain that is left under each attack, in points and as a share of the gain under stock "
-    f"Square where it is statistically significant. "
-    f"The 95% intervals are over {verdict.over}.",
+    f"The gain that is left under each attack, in points, with a 95% interval over {verdict.over}. "
+    "A statistically significant gain is also given as a share of the gain under stock Square.",
     {"gain": "+.1f", "share_left": ".0%"},
     seeds=str(len(audited_seeds)),
 )
@@ -440,8 +441,9 @@ report.table(
     [row for row in rows if row["seed"] == audited_seeds[0] or row in failed],
     f"Sanity checks of the audit: {len(rows) - len(failed)} of {len(rows)} passed. These are the "
     "first seed's, and any that failed. Those that vary EoT-APGD compare half of its effort with "
-    "all of it.",
-    images=f"{min(size('adaptive'), SANITY_IMAGES)}, and {few:,} for the black-box attacks",
+    "all of it. A lead is the accuracy under the gradient attacks minus that under a black-box "
+    "attack, so it should be negative.",
+    images=wording.span([min(size("adaptive"), SANITY_IMAGES), few]),
 )
 for method, label in labels.items():
     worst_cases = runs["query_adaptive"][method] + runs["adaptive"][method]
@@ -573,9 +575,9 @@ if full:
 # contest it must cost as much on clean images, so we set its size on validation images until two
 # draws disagree as often as the method's do.
 #
-# Other controls take one thing away from ReiT. Its *mean field* has its weights and no noise.
-# "$r_1$ only" has no search. The search also makes the term $R$ larger, so one more control scales
-# $r_1$'s term to the same size.
+# Other controls take one thing away from ReiT. Its *mean field* has its weights and no noise. The
+# control "r₁ only" has no search. The search also makes the term $R$ larger, so one more control
+# scales $r_1$'s term to the same size.
 
 
 # %%

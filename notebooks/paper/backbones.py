@@ -120,11 +120,11 @@ if dropped := {"deepfool", "cw", "short_autoattack"} - set(settings.backbone_att
     report.note(f"Left out for time: {', '.join(sorted(ATTACKS[a].label for a in dropped))}.")
 
 # %%
-sizes = sorted({len(result.correct) for result in results[*cells[0], "reit"].values()})
+sizes = [len(result.correct) for result in results[*cells[0], "reit"].values()]
 origin = "pretrained" if settings.weights else "from scratch"
 about = {
     "model": f"{', '.join(settings.backbones)}, {origin}",
-    "images": " or ".join(f"{size:,}" for size in reversed(sizes)),
+    "images": wording.span(sizes),
 }
 length = f"after at most {steps} steps of training" if steps else "after a full training"
 report.table(
@@ -177,8 +177,9 @@ if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
 # %% [markdown]
 # ## Conclusion
 #
-# Only models that were trained in full are judged. The claim is that ReiT gains with every backbone
-# and trainer. One significant loss refutes it, and one inconclusive result makes it inconclusive.
+# We judge only models that were trained in full. The claim is that ReiT gains with every backbone
+# and trainer, so one statistically significant loss refutes it. If any result is inconclusive, so
+# is the verdict.
 
 
 # %%

@@ -78,12 +78,13 @@ if not has_targets:
 about = {
     "profile": settings.profile,
     "data": "random images",
-    "model": f"{' and '.join(settings.timed_backbones)} at 32 px",
+    "model": f"{' and '.join(map(wording.short_name, settings.timed_backbones))} at 32 px",
     "hardware": study.hardware,
 }
 rows = []
 for case in cases:
-    low, high = np.quantile(case["ratios"], [0.25, 0.75]).tolist()
+    is_repeated = len(case["ratios"]) > 1
+    low, high = np.quantile(case["ratios"], [0.25, 0.75]).tolist() if is_repeated else (None, None)
     row = {
         "what": case["what"],
         "against": case["against"],
@@ -125,7 +126,7 @@ report.figure("cost", figure, caption, **about)
 # %% [markdown]
 # ## Conclusion
 #
-# These are eager passes on the hardware that the captions name. A GPU has other bottlenecks.
+# These times are without `torch.compile`, and hold only for the hardware that the captions name.
 
 # %%
 if has_targets:

@@ -170,8 +170,7 @@ caption = (
     f"Accuracy minus vanilla's after fine-tuning, in points, with a 95% interval over {gains.over}."
 )
 report.table("pretrained_gains", gains.gain_rows(), caption, {"measured": "+.1f"})
-counted = sorted({row["images"] for row in gains.gain_rows()}, reverse=True)
-shown_counts = " or ".join(f"{count:,}" for count in counted)
+shown_counts = wording.span(row["images"] for row in gains.gain_rows())
 report.figure("pretrained_gains", gains.figure(), caption, images=shown_counts)
 
 # %%

@@ -22,12 +22,14 @@
 # each attention layer, so that the attacker never meets quite the same model twice.
 #
 # The paper's Table S1 compares ReiT with **vanilla**, the same training without the token. This
-# notebook trains both alike, and attacks them as the paper does.
-#
-# With unchanged settings, it plots our shipped results on the paper's model and computes nothing.
-# Set `profile = "cpu"` for the results on a small model, `profile = "quick"` to compute on bundled
-# digits in a minute or two, or `recompute = True` to repeat our run. The picture of attacked images
-# needs the weights, so it appears only in a run that computes.
+# notebook trains both alike, and attacks them as the paper does. We call those attacks *stock*,
+# because they run as they were published.
+
+# %% [markdown] tags=["jupyter-only"]
+# With unchanged settings, this notebook plots our shipped results on the paper's model and computes
+# nothing. Set `profile = "cpu"` for the results on a small model, `profile = "quick"` to compute on
+# bundled digits in a minute or two, or `recompute = True` to repeat our run. The picture of
+# attacked images needs the weights, so it appears only in a run that computes.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -110,7 +112,7 @@ models = {method: [study.train(method, seed) for seed in settings.seeds] for met
 for method in labels:
     for model in models[method]:
         for message in model.record["result"]["warnings"]:
-            report.note(f"{model.label}: {message}")
+            report.note(f"Training gave a warning for {model.label}. {message}")
 
 # %% [markdown]
 # A gap between the curves shows how much the token helps or hinders learning. Where ε rises early
@@ -250,7 +252,7 @@ else:
     )
     rows = gains.gain_rows()
     report.table("table_s1_gains", rows, caption, {"measured": "+.2f", "reported": "+.2f"})
-    sizes = " or ".join(dict.fromkeys(f"{row['images']:,}" for row in rows))
+    sizes = wording.span(row["images"] for row in rows)
     report.figure("table_s1_gains", gains.figure(), caption, images=sizes)
 
 # %%
@@ -339,13 +341,14 @@ if has_further_rows:
 # %% [markdown]
 # ## Conclusion
 #
-# These attacks are *stock*: they run as published. OnePixel and Square were published for models
-# that always give the same answer for the same image. On a random model, a gain under them may be
-# a failure of the attack. The `audit` notebook shows how they fail, and what is left of the gain.
+# OnePixel and Square were published for models that always give the same answer for the same image.
+# On a random model, a gain under them may be a failure of the attack. The `audit` notebook shows
+# how they fail, and what is left of the gain.
 
 # %%
 for message in dict.fromkeys(text for runs in results.values() for text in runs[0].warnings):
-    report.note(message)
+    if "overstates the accuracy of a random model" not in message:  # which is said above
+        report.note(message)
 findings = [gains.summary(method) for method in gains.rivals] or ["There is nothing to compare."]
 report.answer(" ".join(findings))
 study.finish()

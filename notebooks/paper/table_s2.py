@@ -154,7 +154,7 @@ rows = [
     }
     for (name, column), count in counts.items()
 ]
-formats = dict.fromkeys(rows[0], ".4f") | {"literal_(G)": ".2f", "literal_(+%)": ".0f"}
+formats = dict.fromkeys(rows[0], ".4f") | {"literal_(G)": ".2f", "literal_(+%)": ",.0f"}
 formats |= {"paper's_count_(+%)": ".2f", "closed_form_(+%)": ".2f"}
 report.table(
     "table_s2_full",
@@ -188,11 +188,12 @@ report.figure(
 
 # %%
 closed, literal = ([row[key] for row in rows] for key in ("closed_form_(+%)", "literal_(+%)"))
-for search, extra in (("in closed form", closed), ("as S1–S7 write it", literal)):
+searches = ("in closed form", closed, ".1f"), ("as S1–S7 write it", literal, ",.0f")
+for search, extra, spec in searches:
     report.verdict(
         f"With the search {search}, ReiT adds under a tenth to the operations",
         "supported" if max(extra) < 10 else "contradicted",
-        f"It adds {min(extra):,.1f}% to {max(extra):,.1f}%.",
+        f"It adds {min(extra):{spec}}% to {max(extra):{spec}}%.",
     )
 report.answer(
     f"One counting rule gives {equal} of the table's {3 * len(counts)} entries, but it leaves out "

@@ -117,8 +117,9 @@ def drowning_warnings(model: nn.Module, images: Tensor) -> list[str]:
         return []
     worst = max(drowned, key=sizes.__getitem__)
     return [
-        f"R outweighs the attention's own output in {len(drowned)} of {len(sizes)} layers, "
-        f"{sizes[worst]:.3g} times in {worst}, and can drown pretrained features. Call "
+        f"In {len(drowned)} of {len(sizes)} layers, the token's term R is larger than the "
+        f"attention's own output (up to {sizes[worst]:.3g} times as large, in {worst}). That much "
+        "noise can ruin pretrained features. To shrink it, call "
         "reit_core.calibrate(model, images) before training (in a study, use reit_calibrated)."
     ]
 

@@ -24,6 +24,7 @@ from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
 from reit_core.training.step import Objective
 from reit_study.experiments.models import load_shipped
+from reit_study.report.wording import short_name
 from reit_support.backbones.classifier import build_classifier
 from reit_support.modes import frozen
 from reit_support.progress import progress_bar
@@ -88,12 +89,13 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
 
     large = partial(inference, images=x, count=2 * rounds, times=1)
     single = partial(inference, vits, x[:1], max(rounds // 5, 1), CONSECUTIVE_PASSES)
+    vit_name, swin_name, plain = short_name(vit), short_name(swin), "the plain model"
     return [
-        Case(f"{vit} inference, batch 64", "stock timm", 1.03, partial(large, vits)),
-        Case(f"{vit} inference, batch 1", "stock timm", 1.15, single),
-        Case(f"{swin} inference, batch 64", "stock timm", 1.08, partial(large, swins)),
-        Case(f"{vit} peak memory, batch 64", "stock timm", 1.05, memory),
-        Case(f"{vit} PGD-10 step, batch 8", "timm + torchattacks", 1.05, training),
+        Case(f"{vit_name} inference, batch 64", plain, 1.03, partial(large, vits)),
+        Case(f"{vit_name} inference, batch 1", plain, 1.15, single),
+        Case(f"{swin_name} inference, batch 64", plain, 1.08, partial(large, swins)),
+        Case(f"{vit_name} peak memory, batch 64", plain, 1.05, memory),
+        Case(f"{vit_name} PGD-10 step, batch 8", "timm with torchattacks", 1.05, training),
     ]
 
 
@@ -117,7 +119,7 @@ def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
     def overhead(attack: Attack, images: int) -> Callable[[], list[float]]:
         return lambda: list(_against_bare_passes(device, model, attack, images, few))
 
-    bare = "its passes, bare"
+    bare = "the model's passes alone"
     return [
         Case(f"OnePixel, {pixel_images} images: model calls", None, 250, calls),
         Case(f"OnePixel, {pixel_images} images", bare, 1.3, overhead(onepixel, pixel_images)),

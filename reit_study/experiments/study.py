@@ -135,7 +135,7 @@ class Study:
     def describe(self) -> dict[str, str]:
         """The profile, data and model, which every caption names."""
         origin = "pretrained" if self.settings.weights else "from scratch"
-        model = f"{self.settings.backbone}, {origin}"
+        model = f"{wording.short_name(self.settings.backbone)}, {origin}"
         return {"profile": self.settings.profile, "data": self.data_name, "model": model}
 
     def introduce(self, paper: str) -> None:

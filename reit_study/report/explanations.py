@@ -15,9 +15,14 @@ def with_mathml(source: str) -> str:
 
 
 def without_skipped(cells: list[NotebookNode]) -> list[NotebookNode]:
-    """Leave out prose that is tagged "optional", with its code, if that code showed nothing."""
+    """Leave out prose that is tagged "optional", with its code, if that code showed nothing.
+
+    Prose that is tagged "jupyter-only" says how to run the notebook, so no page has it.
+    """
     sections: list[list[NotebookNode]] = []
     for cell in cells:
+        if "jupyter-only" in cell.metadata.get("tags", []):
+            continue
         if cell.cell_type == "markdown" or not sections:
             sections.append([])
         sections[-1].append(cell)

@@ -11,6 +11,7 @@ from reit_audit.rendering import csv_text, latex_table, markdown_text, one_line
 from reit_audit.results import Estimate, number
 
 _INTERVAL = re.compile(r"\[[+−]?[\d.]+, [+−]?[\d.]+\]")  # stays on one line
+_SHORT_CELL = 14  # letters that stay on one line. A cell of twice as many keeps room to wrap.
 
 
 def show(value: Any, spec: str = ".1f") -> str:
@@ -60,11 +61,20 @@ class Table:
 
     def html(self) -> str:
         table = self.frame().map(one_line).to_html(index=False, border=0, justify="left")
-        # Jupyter's own style would set every cell to the right.
-        table = re.sub(r"\s*<(t[dh])>", r'<\1 style="text-align:left">', table)
+        table = re.sub(r"\s*<(t[dh])>([^<]*)", _styled_cell, table)
         table = _INTERVAL.sub(r'<span style="white-space:nowrap">\g<0></span>', table)
         caption = f'<p class="caption"><small>{html.escape(self.caption)}</small></p>'
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{caption}</div>'
+
+
+def _styled_cell(match: re.Match[str]) -> str:
+    tag, text = match.groups()
+    style = "text-align:left"  # Jupyter's own style would set every cell to the right
+    if tag == "td" and len(text) <= _SHORT_CELL:
+        style += ";white-space:nowrap"
+    elif tag == "td" and len(text) > 2 * _SHORT_CELL:
+        style += ";min-width:12em"
+    return f'<{tag} style="{style}">{text}'
 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:

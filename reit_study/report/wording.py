@@ -1,5 +1,7 @@
 """Settings and results in words, for a reader who has not seen the code."""
 
+from collections.abc import Iterable
+
 from reit_audit.auditing.sentences import listed as listed
 from reit_audit.results import points as points
 from reit_study.data.parts import counted as counted
@@ -18,22 +20,31 @@ _TRAINERS = {
 _OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon"}
 
 
-def backbone(name: str) -> str:
+def short_name(name: str) -> str:
+    """The paper's name for a backbone. Any other keeps the name that the settings give it."""
     family, _, size = name.partition("_")
-    if name in PAPER_BACKBONES:
-        return f"{_FAMILIES[family]}-{size.upper()}"
+    return f"{_FAMILIES[family]}-{size.upper()}" if name in PAPER_BACKBONES else name
+
+
+def backbone(name: str) -> str:
     if name in SMALL_BACKBONES:
         shape = SMALL_BACKBONES[name][2]
         layers = shape.get("depth") or sum(shape["depths"])
-        kind = "vision transformer" if family == "vit" else "Swin transformer"
+        kind = "vision transformer" if name.startswith("vit") else "Swin transformer"
         return f"a small {kind} ({layers} layers of width {shape['embed_dim']})"
-    return _PRETRAINED.get(name, name)
+    return _PRETRAINED.get(name, short_name(name))
 
 
 def radius(eps: float) -> str:
     if (16 * eps).is_integer():  # the digits have 17 grey levels
         return f"ε = {16 * eps:g}/16"
     return f"ε = {255 * eps:.3g}/255"
+
+
+def span(counts: Iterable[int]) -> str:
+    """As in "200 to 1,000", or one number if they are all equal."""
+    ordered = sorted(set(counts))
+    return f"{ordered[0]:,}" + (f" to {ordered[-1]:,}" if len(ordered) > 1 else "")
 
 
 def setting(settings: Settings, data_name: str) -> str:
