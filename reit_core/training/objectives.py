@@ -40,6 +40,15 @@ def fgsm_from_random_start(f: Model, x: Tensor, y: Tensor, eps: float) -> Tensor
     return ascend(lambda z: cross_entropy(f, z, y), x, start, eps, 1.25 * eps, 1)
 
 
+def noisy_fgsm(f: Model, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    """x′ for N-FGSM (de Jorge et al., 2022): noise within ±2ε, and one step of ε from there.
+
+    It alone leaves the ε-ball, and that keeps a long run from catastrophic overfitting.
+    """
+    noisy = x + torch.empty_like(x).uniform_(-2 * eps, 2 * eps)
+    return fgsm(f, noisy.clamp(0, 1), y, eps)
+
+
 def pgd(f: Model, x: Tensor, y: Tensor, eps: float, steps: int) -> Tensor:
     """x′ after `steps` steps of ε/4 from a random point."""
     start = torch.empty_like(x).uniform_(-eps, eps)

@@ -15,7 +15,7 @@ from reit_support.settings import (
     StrictSettings,
 )
 
-Trainer = Literal["natural", "fgsm", "fgsm_rs", "pgd", "trades"]
+Trainer = Literal["natural", "fgsm", "fgsm_rs", "n_fgsm", "pgd", "trades"]
 
 # These decide how a run is computed and not its result, so it may resume with other values.
 EXECUTION = {"micro_batch", "compile", "workers", "save_seconds"}
@@ -26,7 +26,8 @@ class TrainSettings(StrictSettings):
 
     trainer: Trainer = "pgd"
     """What the model learns from: `natural` (clean images), `fgsm`, `fgsm_rs` (FGSM from a random
-    start, with a step of 1.25ε), `pgd` or `trades`."""
+    start, with a step of 1.25ε), `n_fgsm` (FGSM from noise within ±2ε, for long runs), `pgd` or
+    `trades`."""
     eps: Radius = 8 / 255
     """How far an attack may move each pixel, in training and in a study's attacks."""
     eps_ramp: Annotated[tuple[Number, Number], Listed] = (0, 0)

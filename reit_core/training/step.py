@@ -40,6 +40,8 @@ class Objective(nn.Module):
                 return objectives.trades_attack(self.logits, x, eps, self.settings.attack_steps)
             case "fgsm_rs":
                 return objectives.fgsm_from_random_start(self.logits, x, y, eps)
+            case "n_fgsm":
+                return objectives.noisy_fgsm(self.logits, x, y, eps)
         return objectives.fgsm(self.logits, x, y, eps)
 
     def forward(self, x: Tensor, y: Tensor, eps: float) -> Tensor:

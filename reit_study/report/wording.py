@@ -14,6 +14,7 @@ _TRAINERS = {
     "natural": "clean images",
     "fgsm": "one gradient step (FGSM)",
     "fgsm_rs": "one gradient step from a random start (FGSM)",
+    "n_fgsm": "one gradient step from strong noise (N-FGSM)",
     "pgd": "{steps} gradient steps (PGD-{steps})",
     "trades": "{steps} gradient steps, with TRADES' loss",
 }

@@ -20,6 +20,7 @@ from reit_audit import evaluate
 from reit_core import calibrate, train
 from reit_core.training.batches import Batches, augment
 from reit_core.training.muon import Muon
+from reit_core.training.objectives import noisy_fgsm
 from reit_core.training.settings import TrainSettings
 from reit_core.training.step import Objective
 from reit_core.training.validation import training_warnings
@@ -48,7 +49,7 @@ def at_step(number, action):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["natural", "fgsm", "fgsm_rs", "pgd", "trades"])
+@pytest.mark.parametrize("trainer", ["natural", "fgsm", "fgsm_rs", "n_fgsm", "pgd", "trades"])
 def test_every_trainer_learns(trainer, digits):
     recipe = DIGITS_RECIPE | {"trainer": trainer, "epochs": 4, "attack_steps": 2}
     run = train(digits_model(), digits.train, digits.validation, **recipe)
@@ -86,6 +87,18 @@ def test_training_attacks_are_torchattacks(trainer, stock, trained, digits):
         p, q = model(x).softmax(1), logits.softmax(1)
         expected = F.cross_entropy(model(x), y) + 6 * (p * (p / q).log()).sum(1).mean()
     assert relative_error(loss, expected) < 1e-9
+
+
+def test_n_fgsm_is_uniform_noise_and_one_step_that_only_the_pixels_range_clips():
+    weights = torch.tensor([[0.0, 0.0], [1.0, -1.0]])  # class 0 loses where pixel 0 leads
+    x, y = torch.tensor([0.5, 0.05]).repeat(20_000, 1), torch.zeros(20_000).long()
+    torch.manual_seed(0)
+    raised, lowered = noisy_fgsm(lambda z: z @ weights.T, x, y, 0.1).T
+    shares = torch.linspace(0, 1, 11)
+    assert raised.quantile(shares).tolist() == pytest.approx(0.4 + 0.4 * shares, abs=0.005)
+    assert lowered.quantile(shares).tolist() == pytest.approx(
+        (-0.25 + 0.4 * shares).clamp(min=0), abs=0.005
+    )
 
 
 def test_the_papers_schedule():
