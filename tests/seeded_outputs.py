@@ -23,6 +23,7 @@ TRAINERS = {
     "natural": "sgd",
     "fgsm": "adamw",
     "fgsm_rs": "muon",
+    "n_fgsm": "muon",
     "pgd": "sgd",
     "trades": "sgd",
 }
@@ -78,13 +79,27 @@ def trained(trainer, optimizer):
     return summary(*model.state_dict().values())
 
 
-def attacked(name, settings):
-    plain, x = tiny(depth=1), pictures(10)
-    for weight in plain.parameters() if name in WORST_CASES else ():
+class OneOf(torch.nn.ModuleList):
+    """Each image is answered by a member that is drawn at random."""
+
+    def forward(self, x):
+        answers = torch.stack([member(x) for member in self])
+        return answers[torch.randint(len(self), (len(x),)), torch.arange(len(x))]
+
+
+def rounded(model):
+    for weight in model.parameters():
         weight.data.round_(decimals=2)  # a long search would show the last bit of float32's randn
+    return model
+
+
+def attacked(name, settings, defend=reit_core.entangle, **options):
+    plain, x = tiny(depth=1), pictures(10)
+    if name not in ATTACKS:
+        rounded(plain)
     labels = plain(x).argmax(1)
     result = reit_audit.evaluate(
-        reit_core.entangle(plain),
+        defend(plain),
         x,
         labels,
         attacks=[name],
@@ -93,8 +108,17 @@ def attacked(name, settings):
         draws=3,
         keep_images=True,
         progress=False,
+        **options,
     )[name]
     return summary(result.adversarial - x, torch.tensor(result.correct))
+
+
+def with_others(name):
+    """An attack that needs a second model: as a member of an ensemble, or as a surrogate."""
+    other, short = rounded(tiny(depth=1)), {"steps": 5, "n_queries": 10}
+    settings = SHORT | {"by_member": short, "transfer": {"steps": 5, "draws": 2}}
+    settings["eot_apgd"] = settings["transfer"]
+    return attacked(name, settings, lambda plain: OneOf([plain, other]), surrogates=[other])
 
 
 CASES = {"layer: calibrated": calibrated}
@@ -106,6 +130,23 @@ CASES |= {f"trainer: {name}": partial(trained, name, TRAINERS[name]) for name in
 CASES |= {f"attack: {name}": partial(attacked, name, {name: ATTACKS[name]}) for name in ATTACKS}
 SHORT = WORST_CASES | {"averaged_square": {"n_queries": 60}}
 CASES |= {f"worst case: {name}": partial(attacked, name, SHORT) for name in WORST_CASES}
+CASES |= {
+    f"worst case: {name}, ensemble": partial(with_others, name)
+    for name in ("by_member", "transfer", "adaptive")
+}
+SHORT_STOCK = ATTACKS | {"autoattack": {"steps": 3, "n_queries": 10}, "cw": {"steps": 10}}
+DETERMINISTIC, IN_L2 = {"defend": lambda plain: plain}, {"norm": "L2", "eps": 0.5}
+for name in ("autoattack", "cw"):
+    CASES[f"attack: {name}"] = partial(attacked, name, SHORT_STOCK)
+for label, options in {
+    "deterministic": DETERMINISTIC,
+    "L2": IN_L2,
+    "deterministic, L2": DETERMINISTIC | IN_L2,
+}.items():
+    for name in ("eot_pgd", "square", "autoattack"):
+        CASES[f"attack: {name}, {label}"] = partial(attacked, name, SHORT_STOCK, **options)
+    for name in ("label_adaptive", "query_adaptive", "adaptive"):
+        CASES[f"worst case: {name}, {label}"] = partial(attacked, name, SHORT, **options)
 
 
 def output_of(case):

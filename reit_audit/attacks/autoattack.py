@@ -35,7 +35,7 @@ def autoattack(
     ]
     # FAB works in float32, and would fail to write its result into images of float64.
     found = attack.run_standard_evaluation(x.float(), y, batch_size=len(x))[0]
-    return x + (found - x.float()).to(x)
+    return (x + (found - x.float()).to(x)).clamp(0, 1)
 
 
 def short_autoattack(
