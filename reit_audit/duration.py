@@ -136,6 +136,6 @@ class Pace:
             frozen(self.models),
             seeded("pace", model=self.models),
             true_float32(target.device),
-            repeatable(target, self.batch[:2]),
+            repeatable(self.batch[:2], target),
         ):
             return settled_seconds(target.device, job) / len(x)

@@ -137,7 +137,7 @@ def evaluate(
         with explaining_failures(model, sample):
             target = _target(model, stand_in, surrogates, sample, options.batch_size)
         sample = sample.to(target.device, target.dtype)
-        stack.enter_context(repeatable(target, sample[:PROBE_IMAGES]))
+        stack.enter_context(repeatable(sample[:PROBE_IMAGES], target, *target.surrogates))
         stack.enter_context(requiring_no_state(target, sample))
         doubts = check_batch_independence(target, sample)
         check_all_images(source, target, ball, [catalog[name] for name in names])

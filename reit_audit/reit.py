@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass, wants_compile
-from reit_core.acceleration.products import convolving_pass, gains_from_convolving
 from reit_core.method.calibration import token_warnings as token_warnings
 from reit_core.method.entangle import entangled_layers, expectations, in_token_mode, token_mode
 from reit_core.method.entangle import require_tokens as require_tokens
@@ -40,7 +39,5 @@ def mean_field_of(model: nn.Module) -> Callable[[], AbstractContextManager[None]
 def search_pass(
     model: nn.Module, batch_size: int, device: torch.device, compile: bool | None
 ) -> Pass | None:
-    """A faster pass for the attacks' searches, or None if the model's own is the best."""
-    if wants_compile(compile, device):
-        return FastPass(model, batch_size)
-    return partial(convolving_pass, model) if gains_from_convolving(model) else None
+    """The compiled pass for the attacks' searches, or None if they use the model's own."""
+    return FastPass(model, batch_size) if wants_compile(compile, device) else None

@@ -93,10 +93,11 @@ def ordinary_torch() -> Iterator[None]:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """Turn off autocast and TF32, and afterwards leave torch's switches exactly as they were.
+    """Turn off autocast and TF32, and afterwards leave torch's switches as they were.
 
     A switch that was never set follows a more general one, and setting it would end that. torch
     also has older switches, which must agree with the newer ones where the caller has used them.
+    cuDNN's must always agree, so on a GPU it gets its value back but is set from then on.
     """
     backends: Any = torch.backends
     cudnn, mkldnn = backends.cudnn, backends.mkldnn
@@ -116,26 +117,36 @@ def true_float32(device: torch.device) -> Iterator[None]:
             undo.callback(torch.set_float32_matmul_precision, reduced)
             torch.set_float32_matmul_precision("highest")
         if device.type == "cuda":
-            set_precision("ieee", cudnn)
-            if cudnn.conv.fp32_precision == "tf32":
-                set_precision("ieee", cudnn.conv, cudnn.rnn)
-                undo.callback(setattr, cudnn, "allow_tf32", True)
-                cudnn.allow_tf32 = False
+            uses_tf32 = cudnn.conv.fp32_precision == "tf32"
+            set_precision("ieee", cudnn.conv, cudnn.rnn, cudnn)
+            undo.callback(setattr, cudnn, "allow_tf32", uses_tf32)
+            cudnn.allow_tf32 = False
         with torch.autocast(device.type, enabled=False):
             yield
 
 
 @contextmanager
-def repeatable(model: nn.Module, images: Tensor) -> Iterator[None]:
+def repeatable(images: Tensor, *models: nn.Module) -> Iterator[None]:
     """Use deterministic kernels on a GPU, unless the caller has already asked torch for them."""
     with ExitStack() as stack:
         if images.is_cuda and not torch.are_deterministic_algorithms_enabled():
-            stack.enter_context(deterministic_kernels(model, images))
+            stack.enter_context(deterministic_kernels(images, *models))
         yield
 
 
 @contextmanager
-def deterministic_kernels(model: nn.Module, images: Tensor) -> Iterator[None]:
+def any_kernel() -> Iterator[None]:
+    """For code that we cannot try first. An operation with no deterministic kernel only warns."""
+    wanted = torch.are_deterministic_algorithms_enabled()
+    with ExitStack() as undo:
+        if wanted and not torch.is_deterministic_algorithms_warn_only_enabled():
+            undo.callback(torch.use_deterministic_algorithms, True)
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        yield
+
+
+@contextmanager
+def deterministic_kernels(images: Tensor, *models: nn.Module) -> Iterator[None]:
     """Require deterministic kernels, unless a pass over `images` shows that torch lacks one.
 
     torch's `warn_only` is not enough, because the gradient of fused attention ignores it.
@@ -145,7 +156,7 @@ def deterministic_kernels(model: nn.Module, images: Tensor) -> Iterator[None]:
     try:
         options.fill_uninitialized_memory = False  # a debugging aid that slows every allocation
         torch.use_deterministic_algorithms(True)
-        if lacking := _lacking_kernel(model, images):
+        if lacking := next(filter(None, (_lacking_kernel(m, images) for m in models)), None):
             torch.use_deterministic_algorithms(True, warn_only=True)
             notice(f"One seed may not give one result on this GPU: {lacking}.")
         yield

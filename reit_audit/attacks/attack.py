@@ -11,6 +11,7 @@ from reit_audit.attacks import own, stock
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.turns import Search, in_turn, on_a_budget
 from reit_audit.target import Target
+from reit_support.devices import any_kernel
 
 Values = Mapping[str, Any]
 # Two assumptions behind the expected costs. They affect only progress bars and time estimates.
@@ -86,7 +87,8 @@ class Attack:
 
     def _run(self, target: Target, x: Tensor, y: Tensor, ball: Ball, settings: Values) -> Tensor:
         if self.search is not None:
-            return own.run_search(self.label, self.search, target, x, y, ball, settings)
+            with any_kernel():
+                return own.run_search(self.label, self.search, target, x, y, ball, settings)
         if self.searches is not None:
             by_name = in_turn if self.sees == "weights" else on_a_budget
             return by_name(self.searches, target, x, y, ball, **settings)

@@ -9,7 +9,12 @@ from torch import Tensor
 from reit_audit.attacks.apgd import check_lengths
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.square import Square
-from reit_audit.attacks.stock import TARGETED_DLR_CLASSES, call_quietly, drawn_seed
+from reit_audit.attacks.stock import (
+    TARGETED_DLR_CLASSES,
+    call_quietly,
+    drawn_seed,
+    leaving_the_gpus_seed,
+)
 from reit_audit.target import Target
 
 RIVALS = 9
@@ -34,7 +39,8 @@ def autoattack(
         name for name in attack.attacks_to_run if target.classes >= too_few_classes.get(name, 0)
     ]
     # FAB works in float32, and would fail to write its result into images of float64.
-    found = attack.run_standard_evaluation(x.float(), y, batch_size=len(x))[0]
+    with leaving_the_gpus_seed():
+        found = attack.run_standard_evaluation(x.float(), y, batch_size=len(x))[0]
     return (x + (found - x.float()).to(x)).clamp(0, 1)
 
 

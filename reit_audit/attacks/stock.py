@@ -4,8 +4,10 @@ FGSM, MI-FGSM and PGD step along the gradient's sign. DeepFool and CW look for t
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -42,8 +44,22 @@ def as_published(
 
 
 def call_quietly(attack: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with quiet, leaving_the_gpus_seed():
         return attack(x, y).detach()
+
+
+@contextmanager
+def leaving_the_gpus_seed() -> Iterator[None]:
+    """Both libraries seed the GPU, and `seeded` cannot put back one that has not started yet."""
+    with ExitStack() as stack:
+        if not torch.cuda.is_initialized():
+            for module, name in (
+                (torch.cuda, "manual_seed_all"),
+                (torch.cuda.random, "manual_seed"),
+            ):
+                stack.enter_context(mock.patch.object(module, name))
+        yield
 
 
 def drawn_seed() -> int:

@@ -1,1 +1,1 @@
-"""Faster passes: compiled, captured as CUDA graphs, or through a faster library on a CPU."""
+"""Passes that torch.compile makes faster on a GPU."""

@@ -1,4 +1,4 @@
-"""A model's pass, compiled whole for one batch size, and on a GPU replayed as a CUDA graph."""
+"""A model's pass, compiled whole for one batch size and checked against the eager pass."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reit_core.acceleration.fixed_pass import FixedPass, token_state
-from reit_core.acceleration.graphs import Repeatable, Run, can_capture, captured
-from reit_core.acceleration.trial import Trial
+from reit_core.acceleration.trial import Run, Trial
 from reit_core.method.entangle import entangled_layers
 from reit_support.classifiers import classify, logits_of
 from reit_support.progress import notice
@@ -31,23 +30,21 @@ class Variant:
     name: str
     state: tuple[Any, ...]  # what it was built from, beside its kind
     fixed: FixedPass | None = None
-    run: Run | None = None
-    how: str = "eager"  # or "compiled", or "compiled and captured"
+    run: Run | None = None  # None if it runs eagerly
     error: float = 0.0  # against the eager float32 pass, on its first batch
-    fallback: str | None = None  # why it is slower than was asked
+    fallback: str | None = None  # why it runs eagerly
 
 
 class FastPass:
     """`fast(images)` gives the model's logits, whatever its mode and whichever gradients are due.
 
     Each kind of pass is compiled when it first comes, for `batch_size` images (by default, as many
-    as the first call has), and is checked against the eager pass on that batch. If it fails, a
-    slower way takes its place, with a notice.
+    as the first call has), and is checked against the eager pass on that batch. If it fails, the
+    eager pass takes its place, with a notice.
 
-    A pass in eval mode over frozen weights, as in any attack, is padded to size and captured. Any
-    other is only compiled, so that gradient accumulation, DistributedDataParallel and the
-    optimiser meet ordinary tensors. Weights may change in value; a model that gains or loses a
-    parameter or a module needs a new FastPass.
+    A pass in eval mode over frozen weights, as in any attack, is split and padded to that size.
+    Weights may change in value; a model that gains or loses a parameter or a module needs a new
+    FastPass.
 
     `autocast` lowers the precision, as training does with bf16.
     """
@@ -69,6 +66,8 @@ class FastPass:
         size = self.batch_size = self.batch_size or count
         learning = torch.is_grad_enabled() and any(w.requires_grad for w in self._weights)
         pure = not learning and not any(module.training for module in self._modules)
+        if pure and count > size:
+            return torch.cat([self(piece) for piece in images.split(size)])
         if not (count == size or (pure and LEAST_FILL * size <= count < size)):
             return self._eager(images)
         needs_gradient = learning or (torch.is_grad_enabled() and images.requires_grad)
@@ -92,9 +91,8 @@ class FastPass:
     def _variant(self, images: Tensor, learning: bool, pure: bool) -> Variant:
         modes = tuple(layer.sampler.mode_of(layer) for layer in self._layers)
         kind = (images.shape, images.dtype, images.requires_grad, learning, pure, modes)
-        # A graph reads the weights where they lay, so it follows updates in place and no others.
         state = (
-            [(weight.data_ptr(), weight.requires_grad) for weight in self._weights],
+            [(weight.device, weight.requires_grad) for weight in self._weights],
             [module.training for module in self._modules],
             token_state(self._layers),
         )
@@ -117,33 +115,21 @@ class FastPass:
         # What the lower precision costs without the compiler.
         eager_errors = trial.errors(partial(_logits, fixed, self.autocast)) if self.autocast else 0
         if pure and (impurity := trial.impurity()):
-            self._fall_back(variant, "eager", impurity)
+            self._fall_back(variant, impurity)
             return
-
         compiled = _compiled(fixed, self.autocast)
-        run = Repeatable(compiled) if pure else compiled
         try:
-            variant.error = trial.require_close(run, eager_errors)
+            variant.error = trial.require_close(compiled, eager_errors)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers fail in many ways; the eager pass has just run
-            self._fall_back(variant, "eager", f"torch.compile failed ({_first_line(error)})")
+            self._fall_back(variant, f"torch.compile failed ({_first_line(error)})")
             return
-        variant.run, variant.how = run, "compiled"
+        variant.run = compiled
 
-        if pure and can_capture(images.device):
-            try:
-                run = Repeatable(captured(compiled, images, noise))
-                variant.error = trial.require_close(run, eager_errors)
-            except Exception as error:  # also for want of memory, since a graph keeps its own
-                cause = f"the CUDA graph failed ({_first_line(error)})"
-                self._fall_back(variant, "compiled", cause)
-                return
-            variant.run, variant.how = run, "compiled and captured"
-
-    def _fall_back(self, variant: Variant, slower: str, cause: str) -> None:
+    def _fall_back(self, variant: Variant, cause: str) -> None:
         variant.fallback = cause
-        message = f"The pass for the {variant.name} falls back to {slower}: {cause}."
+        message = f"The pass for the {variant.name} falls back to eager: {cause}."
         if message not in self._said:
             self._said.add(message)
             notice(message)
@@ -152,8 +138,7 @@ class FastPass:
 def _logits(
     fixed: FixedPass, autocast: torch.dtype | None, images: Tensor, noise: Tensor
 ) -> Tensor:
-    # Autocast's cache would hand a graph copies of the weights that no later step updates.
-    with torch.autocast(images.device.type, autocast, autocast is not None, cache_enabled=False):
+    with torch.autocast(images.device.type, autocast, autocast is not None):
         return logits_of(fixed(images.clone(), noise)).to(images.dtype)
 
 

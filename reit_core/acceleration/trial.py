@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from reit_core.acceleration.graphs import Run
 from reit_support.seeds import global_generators, seeded, states_of
+
+Run = Callable[[Tensor, Tensor], Tensor]  # from images and noise to logits
 
 FLOAT32_TOLERANCE = 1e-3  # TF32 convolutions and reordered sums stay below it
 ROUNDING_FACTOR = 3  # under autocast, a fast pass may err by this multiple of the eager one's error
@@ -41,7 +42,7 @@ class Trial:
         return torch.stack([measure(ours.double(), exact.double()) for ours, exact in pairs]).cpu()
 
     def impurity(self) -> str | None:
-        """Why a pass cannot be padded and repeated, or None if it can."""
+        """Why a pass cannot be split and padded, or None if it can."""
         images = self.images.detach()
         half = (len(images) + 1) // 2
         with self._undone(), torch.no_grad():
@@ -65,7 +66,10 @@ class Trial:
             if logits.requires_grad:
                 # Unequal weights, or errors could cancel over the classes.
                 loss = (logits * torch.linspace(-1, 2, logits.shape[1]).to(logits)).sum()
-                parts = torch.autograd.grad(loss, inputs + weights, materialize_grads=True)
+                # The first gradient decides whether a compiled pass allows several, as for FAB.
+                parts = torch.autograd.grad(
+                    loss, inputs + weights, retain_graph=not weights, materialize_grads=True
+                )
                 answers += [part.flatten(1) for part in parts[: len(inputs)]]
                 if weights:
                     answers.append(torch.cat([p.flatten() for p in parts[len(inputs) :]])[None])

@@ -203,10 +203,11 @@ class _Run:
 
     def to_the_end(self, folder: Path | None, progress: bool | str, deadline: float | None) -> None:
         state, config, total = self.state, self.config, self.batches.total
+        save_seconds = state.usual_pause() if config.save_seconds is None else config.save_seconds
         title = progress if isinstance(progress, str) else "training"
         with ExitStack() as stack:
             stack.enter_context(in_mode(self.model, training=True))
-            stack.enter_context(repeatable(self.model, self.sample[0]))
+            stack.enter_context(repeatable(self.sample[0], self.model))
             if self.objective.bf16 and self.device.type == "cpu":
                 stack.enter_context(unfused_attention(self.model))
             objective: nn.Module = self.objective
@@ -220,7 +221,7 @@ class _Run:
             for x, y in stack.enter_context(closing(self.batches.starting_at(state.step))):
                 losses.append(self._step(objective, x, y))
                 bar.update()
-                due = time.monotonic() - saved >= config.save_seconds
+                due = time.monotonic() - saved >= save_seconds
                 late = folder is not None and has_passed(deadline) and state.step < total
                 stopping, late, saving = ranks.any_rank(stop.is_set() or late, late, due)
                 saving = saving or stopping or state.step == total

@@ -76,8 +76,9 @@ class TrainSettings(StrictSettings):
     """Whether to use `torch.compile`. None means on a GPU only. A study's attacks follow it too."""
     workers: Annotated[Natural, Field(le=1024)] = 0
     """Processes that load streamed images."""
-    save_seconds: Number = 60.0
-    """Seconds between two saves of the training state."""
+    save_seconds: Number | None = None
+    """Seconds between two saves of the training state. None saves as often as half a gigabyte an
+    hour allows, but at most once a minute and at least once an hour."""
 
     @model_validator(mode="after")
     def _ramp_ends_within_the_run(self) -> Self:

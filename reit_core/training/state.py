@@ -19,6 +19,9 @@ from reit_support.progress import notice
 from reit_support.seeds import digest, seeded
 
 STATE, PREVIOUS_STATE = "state.safetensors", "state.previous.safetensors"
+# On a mounted Google Drive, every replaced state may stay in the Trash and use up the quota.
+BYTES_AN_HOUR = 500_000_000
+COPIES = 5  # of the weights in a state: the present, the best and the first, and two of Adam's
 # Digests of a start, and of the unsaved weights that an error left in its model in this process.
 _LEFT_BY_AN_ERROR: set[tuple[str, str]] = set()
 
@@ -74,6 +77,11 @@ class RunState:
         self.best_weights: dict[str, Tensor] = {}
 
     _PLAIN = ("identity", "start", "step", "seconds", "epoch_loss", "history", "best_epoch")
+
+    def usual_pause(self) -> float:
+        """The seconds between two saves, from a minute to an hour."""
+        size = COPIES * sum(weight.nbytes for weight in weights_of(self.model).values())
+        return min(max(3600 * size / BYTES_AN_HOUR, 60), 3600)
 
     def save(self, folder: Path) -> None:
         tensors = {f"model/{key}": value for key, value in weights_of(self.model).items()}

@@ -65,7 +65,7 @@ def check(device_name: str) -> bool:
         print("", *_estimate(rehearsal), sep="\n")
     print(f"\n{counts[OK]} passed, {counts[FELL_BACK]} fell back, {counts[FAILED]} failed.")
     if device.type == "cpu":
-        print(no_gpu, "CUDA graphs did not run, and the times say nothing about a GPU.")
+        print(no_gpu, "The times say nothing about a GPU.")
     return not counts[FAILED]
 
 
@@ -120,7 +120,7 @@ def _how_it_ran(fast: object) -> Outcome:
     assert isinstance(fast, FastPass)
     variants = fast.variants.values()
     details = [
-        f"{v.name} {v.how}" + (f", as {v.fallback}" if v.fallback else f", off by {v.error:.0e}")
+        f"{v.name} " + (f"eager, as {v.fallback}" if v.fallback else f"off by {v.error:.0e}")
         for v in variants
     ]
     return Outcome(FELL_BACK if any(v.fallback for v in variants) else OK, "; ".join(details))

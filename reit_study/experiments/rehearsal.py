@@ -49,7 +49,7 @@ class Rehearsal:
     def attention_kernel(self) -> str | None:
         """The fused kernel that training's attention gets, if it gets one."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
-        with repeatable(self.model, self.x[:2]), autocast:
+        with repeatable(self.x[:2], self.model), autocast:
             nodes = {self.model(self.x).grad_fn}
         while nodes:  # back through the gradient's graph, which names each kernel
             for node in nodes:
@@ -62,7 +62,7 @@ class Rehearsal:
         """How one seeded step changes the starting weights."""
         self.model.load_state_dict(self.start)
         before = nn.utils.parameters_to_vector(self.model.parameters()).detach()
-        with seeded("step", model=self.model), repeatable(self.model, self.x[:2]):
+        with seeded("step", model=self.model), repeatable(self.x[:2], self.model):
             self._step(build_optimizers(self.model, self.settings))
         return nn.utils.parameters_to_vector(self.model.parameters()).detach() - before
 
@@ -100,7 +100,7 @@ class Rehearsal:
     def _step_seconds(self) -> float:
         """For each image."""
         job = partial(self._step, build_optimizers(self.model, self.settings))
-        with repeatable(self.model, self.x[:2]):
+        with repeatable(self.x[:2], self.model):
             return settled_seconds(self.device, job) / len(self.x)
 
     def _step(self, optimizers: list[torch.optim.Optimizer]) -> None:

@@ -7,19 +7,16 @@ import sys
 import warnings
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
 from unittest.mock import Mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import (
     DIGITS_RECIPE,
     SWIN,
     VIT,
     digits_model,
     pictures,
-    relative_error,
     run,
     same_weights,
     tiny,
@@ -29,21 +26,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from reit_audit import evaluate
 from reit_audit.attacks.onepixel import OnePixel
 from reit_audit.attacks.square import Square
-from reit_audit.reit import search_pass
 from reit_core import build_classifier, entangle, seed_tokens, token_mode, train
-from reit_core.acceleration import products
 from reit_core.acceleration.fixed_pass import FixedPass
 from reit_core.method.entangle import entangled_layers
 from reit_core.training.batches import augment
 from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
-from reit_core.training.state import build_optimizers
+from reit_core.training.state import RunState, build_optimizers
 from reit_core.training.step import Objective, uses_bf16
 from reit_study.experiments.flops import full_count
-from reit_support.devices import choose_device, deterministic_kernels
-from reit_support.seeds import seeded
+from reit_support.devices import any_kernel, choose_device, deterministic_kernels
 
 
 @pytest.mark.slow
@@ -91,7 +86,12 @@ for choice in sys.argv[1:]:
     with true_float32(torch.device("cuda")):
         assert {switch.fp32_precision for switch in switches} == {"ieee"}, choice
         assert torch.get_float32_matmul_precision() == "highest", choice
-    assert behaviour() == before, choice
+        assert b.cudnn.allow_tf32 is False, choice
+        with b.cudnn.flags(enabled=False):
+            pass
+    # cuDNN's older switch cannot be unset, so it keeps its value but follows no general one.
+    compared = slice(-1, None) if choice == "pass" else slice(None)
+    assert behaviour()[compared] == before[compared], choice
 assert torch.get_float32_matmul_precision() == "medium" and b.cudnn.allow_tf32
 """
 
@@ -134,7 +134,7 @@ class Scattering(nn.Module):
 @pytest.mark.parametrize(("model", "strict"), [(nn.Flatten(), True), (Scattering(), False)])
 def test_deterministic_kernels_are_demanded_unless_the_model_has_none(model, strict, capsys):
     x = pictures()
-    with deterministic_kernels(model, x), warnings.catch_warnings(action="ignore"):
+    with deterministic_kernels(x, model), warnings.catch_warnings(action="ignore"):
         assert torch.are_deterministic_algorithms_enabled()
         assert torch.is_deterministic_algorithms_warn_only_enabled() != strict
         model(x)
@@ -332,24 +332,31 @@ def test_auto_takes_bf16_on_a_cpu_that_has_it(features, backbone, expected, monk
     assert uses_bf16("auto", model, torch.device("cpu")) == expected
 
 
-@pytest.mark.parametrize("gain", [1.1, 2])
-def test_attacks_go_through_onednn_only_where_it_is_clearly_faster(gain, monkeypatch):
-    model = entangle(build_classifier("deit_t", 10, depth=1), seed=0).eval().requires_grad_(False)
-    monkeypatch.setattr(products, "product_rate", lambda linear: 1 if linear is F.linear else gain)
-    monkeypatch.setattr(products, "_onednn_is_faster", products._onednn_is_faster.__wrapped__)
-    faster = search_pass(model, 16, torch.device("cpu"), None)
-    assert (faster is not None) == (gain == 2)
+def test_a_surrogate_or_an_own_attack_may_lack_a_deterministic_kernel(capsys):
+    x = pictures()
+    with deterministic_kernels(x, nn.Flatten(), Scattering()):
+        assert "may not give one result" in capsys.readouterr().err
+    with deterministic_kernels(x, nn.Flatten()):
+        with any_kernel(), pytest.warns(UserWarning, match="deterministic"):
+            Scattering()(x)
+        with pytest.raises(RuntimeError, match="deterministic"):
+            Scattering()(x)
 
 
-def test_linear_layers_as_convolutions_give_the_same_logits_and_gradient(monkeypatch):
-    model = entangle(build_classifier("deit_t", 10, depth=2)).eval().requires_grad_(False)
-    x, answers = torch.rand(16, 3, 32, 32, requires_grad=True), []
-    monkeypatch.setattr(products, "convolved_linear", Mock(wraps=products.convolved_linear))
-    for forward in (model, partial(products.convolving_pass, model)):
-        with seeded("tokens", model=model):
-            logits = forward(x)
-        answers.append((logits, torch.autograd.grad(logits[:, 0].sum(), x)[0]))
-    (logits, gradient), (fast_logits, fast_gradient) = answers
-    assert products.convolved_linear.call_count == 8
-    assert (fast_logits - logits).abs().max() < 1e-5
-    assert relative_error(fast_gradient, gradient) < 1e-5
+@pytest.mark.parametrize("attack", ["autoattack", "square"])
+def test_an_attack_on_the_cpu_does_not_seed_the_gpu(attack, monkeypatch):
+    model, x = small_classifier(), torch.rand(4, 3, 10, 10)
+    monkeypatch.setattr(torch.cuda.random, "_lazy_call", queued := Mock())
+    settings = {"autoattack": {"steps": 2, "n_queries": 2}, "square": {"n_queries": 2}}
+    evaluate(model, x, model(x).argmax(1), attacks=attack, settings=settings)
+    assert torch.cuda.is_initialized() or not queued.called
+
+
+def test_saving_deit_t_writes_under_a_gigabyte_an_hour(digits, tmp_path):
+    small, settings = digits_model(), TrainSettings(optimizer="adamw")
+    train(small, digits.train, optimizer="adamw", max_steps=1, out=tmp_path, device="cpu")
+    large = build_classifier("deit_t", 10)
+    sizes = [sum(p.numel() for p in model.parameters()) for model in (small, large)]
+    state_bytes = (tmp_path / "state.safetensors").stat().st_size * sizes[1] / sizes[0]
+    assert state_bytes * 3600 / RunState(large, settings, {}).usual_pause() < 1e9
+    assert RunState(small, settings, {}).usual_pause() == 60

@@ -1,9 +1,7 @@
-"""Compiled and captured passes against eager ones, with a stand-in for CUDA graphs on the CPU."""
+"""Compiled passes against eager ones."""
 
 import copy
-import inspect
 import random
-from contextlib import nullcontext
 from functools import partial
 from unittest.mock import Mock
 
@@ -11,14 +9,12 @@ import pytest
 import torch
 from helpers import SWIN, VIT, pictures, relative_error, tiny
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from reit_audit import evaluate
 from reit_core import entangle, seed_tokens, token_mode
 from reit_core.acceleration import fast_pass, trial
 from reit_core.acceleration.fast_pass import FastPass
 from reit_core.acceleration.fixed_pass import FixedPass
-from reit_core.acceleration.graphs import captured
 from reit_support.modes import frozen
 
 
@@ -41,66 +37,6 @@ def no_compiler(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
-class Tape(TorchDispatchMode):
-    """A CUDA graph's ways: a replay runs no Python, and writes into the tensors of the capture."""
-
-    replays = 0
-    pool = Mock()
-
-    def __init__(self):
-        super().__init__()
-        self.steps = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
-            self.steps.append((partial(func, *args, **kwargs or {}), result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        Tape.replays += 1
-        for step, result in self.steps:
-            for old, new in zip(tree_leaves(result), tree_leaves(step()), strict=True):
-                if old is not None:
-                    old.data.copy_(new)
-
-
-class GpuGenerator:
-    def __init__(self):
-        self.state = {"capturing": False}
-
-    def clone_state(self):
-        return dict(self.state)
-
-    def graphsafe_get_state(self):
-        return self.state
-
-    def graphsafe_set_state(self, state):
-        self.state = state
-
-
-@pytest.fixture
-def tapes(monkeypatch, no_compiler):
-    """Tapes in place of CUDA graphs. A capture must suit the installed torch's signature."""
-    signature = inspect.signature(torch.cuda.graph)
-
-    def capture(tape, **options):
-        signature.bind(tape, **options)
-        assert options["capture_error_mode"] == "thread_local"
-        return tape
-
-    monkeypatch.setattr(fast_pass, "can_capture", lambda _: True)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
-    monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
-    for name in ("Stream", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, Mock())
-    monkeypatch.setattr(torch.cuda, "default_generators", (GpuGenerator(),))
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(Tape, "replays", 0)
-
-
 def eager(model):
     """The pass that FastPass stands for, on the same noise."""
 
@@ -121,7 +57,9 @@ def on_same_draws(model, job, *passes):
 
 
 def ways(fast):
-    return {variant.name: variant.how for variant in fast.variants.values()}
+    return {
+        variant.name: "compiled" if variant.run else "eager" for variant in fast.variants.values()
+    }
 
 
 def gradient(run, x):
@@ -166,18 +104,22 @@ def test_another_copy_of_a_model_needs_no_new_compile(graphs):
 
 
 @pytest.mark.slow
-def test_a_ragged_batch_is_padded_and_a_small_one_is_eager(graphs):
-    model, x = tiny(depth=1).requires_grad_(False), pictures(8)
+def test_a_ragged_batch_is_split_and_padded_and_a_small_one_is_eager(graphs):
+    model, x = tiny(depth=1).requires_grad_(False), pictures(21)
     fast = FastPass(model, 8)
     assert torch.equal(fast(x[:1]), model(x[:1]))
     assert not graphs
-    for count in (5, 8, 2):
+    for count in (5, 8, 2, 21):
         assert relative_error(gradient(fast, x[:count]), gradient(model, x[:count])) < 1e-9
     assert len(graphs) == 1
 
 
-def test_no_replay_spoils_what_the_caller_holds(tapes):
-    model, batches = entangle(tiny()).requires_grad_(False), [pictures(4) for _ in range(3)]
+@pytest.mark.slow
+def test_passes_can_be_differentiated_late_and_twice(graphs):
+    model, batches = (
+        entangle(tiny(depth=1), steps=1).requires_grad_(False),
+        [pictures(4) for _ in range(3)],
+    )
     fast = FastPass(model)
 
     def out_of_order(run):
@@ -190,24 +132,23 @@ def test_no_replay_spoils_what_the_caller_holds(tapes):
         return kept + logits
 
     assert relative_error(*on_same_draws(model, out_of_order, fast, eager(model))) < 1e-9
-    assert set(ways(fast).values()) == {"compiled and captured"}
+    assert set(ways(fast).values()) == {"compiled"}
 
 
-def test_an_attacks_step_is_two_replays_and_a_learning_pass_is_none(tapes):
-    model, x = entangle(tiny()), pictures(4)
-    fast = FastPass(model)
-    with frozen(model):
-        gradient(fast, x)
-        Tape.replays = 0
-        gradient(fast, x)
-    fast(x).sum().backward()
-    assert Tape.replays == 2
-    assert ways(fast)["weight gradient"] == "compiled"
+def test_an_attack_on_few_images_searches_through_the_compiled_pass(monkeypatch):
+    compiled = Mock(side_effect=fast_pass._logits)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    model, x = entangle(tiny(depth=1), std=0.01), pictures(10)
+    settings = {"eot_apgd": {"steps": 3, "draws": 4}}
+    options = {"attacks": "eot_apgd", "eps": 1e-5, "compile": True, "settings": settings}
+    result = evaluate(model, x, model(x).argmax(1), **options)["eot_apgd"]
+    rows = sum(len(call.args[2]) for call in compiled.call_args_list)
+    assert rows >= 10 * result.spent["gradients"] > 0
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 @pytest.mark.parametrize("mode", ["paired", "single", "mean", "off"])
-def test_a_graph_never_answers_from_stale_weights_or_modes(mode, autocast, tapes):
+def test_no_pass_answers_from_stale_weights_or_modes(mode, autocast, no_compiler):
     model, x = entangle(tiny(depth=1).float(), steps=2), pictures(4).float()
     start, fast = copy.deepcopy(model.state_dict()), FastPass(model, autocast=autocast)
     qkv = model.blocks[0].attn.qkv
@@ -229,16 +170,7 @@ def test_a_graph_never_answers_from_stale_weights_or_modes(mode, autocast, tapes
             return eager(model)(images).float()
 
     assert relative_error(*on_same_draws(model, changes, fast, reference)) < 1e-6
-    assert ways(fast) == {"logits": "compiled and captured"}
-
-
-def test_a_graph_that_replays_nothing_is_caught(tapes, monkeypatch, capsys):
-    monkeypatch.setattr(Tape, "replay", lambda _: None)
-    model, x = tiny().requires_grad_(False), pictures(4)
-    fast = FastPass(model)
-    assert torch.equal(fast(x), model(x))
     assert ways(fast) == {"logits": "compiled"}
-    assert "falls back to compiled: the CUDA graph failed" in capsys.readouterr().err
 
 
 def no_toolchain(run, *arguments):
@@ -292,7 +224,7 @@ class Wrapped(nn.Module):
         (lambda x: x - x.mean(0), "mixes the images"),
     ],
 )
-def test_a_model_that_a_graph_would_falsify_stays_eager(before, cause, tapes, capsys):
+def test_a_model_that_padding_would_falsify_stays_eager(before, cause, no_compiler, capsys):
     fast = FastPass(Wrapped(before))
     fast(torch.rand(4, 3, 2, 2))
     assert ways(fast) == {"logits": "eager"}
@@ -319,34 +251,12 @@ def test_a_lost_gradient_is_caught_however_much_bf16_errs(factor, monkeypatch):
     assert relative_error(found, gradient(model, x)) < 0.05
 
 
-def test_a_failed_capture_leaves_the_generator_usable(tapes, monkeypatch):
-    (generator,) = torch.cuda.default_generators
-
-    def failing(*_, **__):
-        generator.state["capturing"] = True  # which torch 2.11 never takes back
-        raise RuntimeError("operation not permitted when stream is capturing")
-
-    monkeypatch.setattr(torch.cuda, "graph", failing)
-    fast = FastPass(Wrapped(lambda x: x))
-    fast(torch.rand(4, 3, 2, 2))
-    assert ways(fast) == {"logits": "compiled"}
-    assert generator.state == {"capturing": False}
-
-
-@pytest.mark.cuda
-def test_random_numbers_go_on_after_a_real_capture_has_failed():
-    x = torch.rand(4, 3, device="cuda")
-    with pytest.raises(RuntimeError):
-        captured(lambda images, _: images * images.sum().item(), x, x)
-    assert torch.rand(4, device="cuda").isfinite().all()
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", [VIT, SWIN])
-def test_real_graphs_give_eager_answers(name):
+def test_passes_compiled_for_a_gpu_give_eager_answers(name):
     model, x = entangle(tiny(name).float().cuda()).requires_grad_(False), pictures(8).float().cuda()
     fast = FastPass(model)
     with token_mode(model, "single"):
         job = lambda run: [run(x), gradient(run, x), gradient(run, 1 - x)]  # noqa: E731
         assert relative_error(*on_same_draws(model, job, fast, eager(model))) < 1e-2
-    assert set(ways(fast).values()) == {"compiled and captured"}
+    assert set(ways(fast).values()) == {"compiled"}
