@@ -1,10 +1,7 @@
-"""The detectors around an evaluation: what is refused before it, and what is said after it.
-
-Before the attacks, a model or images that would give a wrong number are refused, with the cause.
-After them, a warning goes on each result whose accuracy may be overstated.
-"""
+"""The detectors that refuse a model or images which would give a wrong number, with the cause."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from numbers import Number
@@ -14,18 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reit_audit.abstaining import HOW_TO_ABSTAIN
 from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.stock import SIGN_ATTACKS, TARGETED_DLR_CLASSES
 from reit_audit.callables import DEPTH, held_by
-from reit_audit.gradients import FAULTS
+from reit_audit.examination import PROBE_IMAGES, PROBE_PASSES
 from reit_audit.images import Chunk, Images, check_bound
 from reit_audit.reit import without_tokens
-from reit_audit.results import Result
-from reit_audit.sanity import lowered_by, query_check
-from reit_audit.session import Session
-from reit_audit.target import PROBE_PASSES, Target
+from reit_audit.results import Cause, Doubt
+from reit_audit.target import Target
 from reit_support.classifiers import MASKED
+from reit_support.gradients import has_gradient
 from reit_support.seeds import Stream, is_generator, seeded
 
 MOST_CHANNELS = 4
@@ -37,12 +33,6 @@ _PERMUTE = "Give images.permute(0, 3, 1, 2), and permute back inside the model i
 LONG_TRIAL = 128  # passes. A published detector waits for 50 similar queries.
 LAST_ITEMS = 32  # of a long container, which is where it grows
 _TORCHS_OWN = vars(nn.Module()).keys()
-NOTABLE_SHARE = 0.25  # of the first images
-QUERIED_SHARE = 1 / 16  # of the pixels, about as many as an early query of Square changes
-COMPARE = "Compare `adaptive`."
-
-
-# Models and images that cannot be evaluated.
 
 
 @contextmanager
@@ -61,7 +51,22 @@ def explaining_failures(model: nn.Module, sample: Tensor) -> Iterator[None]:
                 f"{failure} It comes from torch.export, and must take any number of images up to "
                 "batch_size. Export it with dynamic_shapes=({0: torch.export.Dim('images')},)."
             ) from error
+        if held := _tensors_of_a_named_size(model, str(error)):
+            raise ValueError(
+                f"{failure} If `{held[0]}` is state from an earlier call, reset it in each call."
+            ) from error
         raise
+
+
+def _tensors_of_a_named_size(model: nn.Module, message: str) -> list[str]:
+    """The attributes that may hold something for each image of another batch."""
+    sizes, weights = set(re.findall(r"\d+", message)), dict(model.named_parameters())
+    return [
+        name
+        for name, values in _attributes(model).items()
+        if name not in weights
+        and any(isinstance(v, Tensor) and v.ndim > 1 and str(len(v)) in sizes for v in values)
+    ]
 
 
 @torch.no_grad()
@@ -75,6 +80,34 @@ def try_batch_sizes(target: Target, sample: Tensor) -> None:
 
 def _is_exported(model: nn.Module) -> bool:
     return any("range_constraints" in vars(module) for module in model.modules())
+
+
+def check_helpers(target: Target, sample: Tensor) -> None:
+    """The surrogates and the stand-in must fit the model, and give input gradients."""
+    x = sample[:PROBE_IMAGES]
+    for other in target.surrogates:
+        assert isinstance(other, Target)
+        require_same_classes(target, other)
+        if other.device != target.device:
+            raise ValueError(f"A surrogate must be on {target.device}, and not {other.device}.")
+        if not has_gradient(other, x):
+            raise ValueError("A surrogate must give input gradients, and this one gives none.")
+    if target.stand_in is not None:
+        try:
+            usable = target(x.clone().requires_grad_()).requires_grad
+        except RuntimeError as error:
+            raise ValueError(f"The stand-in cannot take the images: {error}") from error
+        if not usable:
+            raise ValueError("The stand-in must give input gradients, and it gives none.")
+
+
+def require_same_classes(target: Target, other: Target) -> None:
+    if target.classes != other.classes:
+        may_abstain = target.classes == other.classes + 1 and target.abstain is None
+        raise ValueError(
+            f"The model has {target.classes} classes, and its baseline or surrogate "
+            f"{other.classes}.{f' {HOW_TO_ABSTAIN}' * may_abstain}"
+        )
 
 
 def check_layout(sample: Tensor, attacks: Sequence[Attack]) -> None:
@@ -95,7 +128,7 @@ def _layout_of(images: Tensor) -> str:
 
 
 @torch.no_grad()
-def check_batch_independence(target: Target, sample: Tensor) -> list[str]:
+def check_batch_independence(target: Target, sample: Tensor) -> list[Doubt]:
     """Refuse a model whose answer for an image depends strongly on the rest of its batch.
 
     The same images go through twice under one seed, beside themselves and beside noise. If the
@@ -136,7 +169,8 @@ def check_batch_independence(target: Target, sample: Tensor) -> list[str]:
             "statistics (call eval() on its BatchNorm layers), or wrap it so that it sees one "
             "image at a time."
         )
-    return [f"{cause}. The effect is small, but the accuracy may change with batch_size."]
+    text = f"{cause}. The effect is small, but the accuracy may change with batch_size."
+    return [Doubt(Cause.OTHER, text)]
 
 
 def _deviation(answers: Tensor) -> float:
@@ -163,7 +197,7 @@ def check_all_images(source: Images, target: Target, ball: Ball, attacks: Sequen
         if not 0 <= y.min() <= y.max() < target.classes:
             raise ValueError(
                 f"Labels must run from 0 to {target.classes - 1}, as the model has "
-                f"{target.classes} logits, but they include {y.min() if y.min() < 0 else y.max()}."
+                f"{target.classes} classes, but they include {y.min() if y.min() < 0 else y.max()}."
             )
         for attack in made_elsewhere:
             check_bound(attack, attack.images[start : start + len(x)], Chunk(start, x, y), ball)
@@ -176,10 +210,13 @@ def check_all_images(source: Images, target: Target, ball: Ball, attacks: Sequen
 
 @contextmanager
 def requiring_no_state(target: Target, sample: Tensor) -> Iterator[None]:
-    """The same images under the same seed must get the same answer, before and after the block."""
+    """The same images under the same seed must get the same answer, before and after the block.
+
+    It comes before any pass of another size, which would crash a state of the batch's shape.
+    """
     # Unseeded, because the model must never have seen these images. No result depends on them.
-    unseen = np.random.default_rng().random(sample[:2].shape)
-    x = (sample[:2] + torch.from_numpy(unseen).to(sample)) / 2
+    unseen = np.random.default_rng().random(sample[:1].shape)
+    x = (sample[:1] + torch.from_numpy(unseen).to(sample)) / 2
     values = [value for held in _attributes(target.model).values() for value in held]
     generators = [value for value in values if is_generator(value.__class__)]
 
@@ -244,132 +281,3 @@ def _summary(value: Any) -> str:
         with suppress(RuntimeError, TypeError):  # a quantized tensor has no sum, for one
             return f"{value.shape} {value.sum().item()}"
     return str(value) if isinstance(value, Number | str) else ""
-
-
-# Results that may overstate the accuracy.
-
-
-def add_cautions(session: Session, results: dict[str, Result], x: Tensor) -> None:
-    """Fill in each result's `warnings`, and the checks that compare attacks. `x` is a sample."""
-    searched = [results[name] for name in results if _follows_scores(session, name)]
-    flatness = None
-    if searched:
-        flatness = _flatness(session.target, x, Ball(searched[0].eps, session.norm))
-    for name, result in results.items():
-        result.warnings += _about_noise(session, name)
-        if result.accuracy > 0:  # otherwise the attack was good enough
-            result.warnings += _about_outputs(session, name, result, x)
-            if _follows_scores(session, name):
-                result.warnings += _about_scores(session, name, flatness)
-        result.warnings += _about_gradient(session, name, results)
-        result.warnings += _about_boundary(name, result)
-        result.checks += query_check(name, results, session.attacks)
-    for result in results.values():
-        failed = (check for check in result.checks if not check["passed"])
-        result.warnings += [
-            f"The sanity check “{c['check']}” failed ({c['detail']})." for c in failed
-        ]
-
-
-def _follows_scores(session: Session, name: str) -> bool:
-    """Whether the attack relies on scores alone, as `adaptive` does if the gradient is masked."""
-    attack, finding = session.attacks[name], session.gradient
-    masked = finding is not None and finding.word in FAULTS
-    if name in ("adaptive", "estimated_gradient"):
-        return masked
-    return attack.sees == "logits" and name != "boundary_probes"
-
-
-def _about_scores(session: Session, name: str, flatness: str | None) -> list[str]:
-    attack = session.attacks[name]
-    effect = f"so {attack.label} may overstate the accuracy"
-    if flatness:
-        advice = "Evaluate the model's exact logits too."
-        return [
-            f"The model {flatness}. A search by scores has nothing to follow, {effect}. {advice}"
-        ]
-    if session.reshaped_scores and attack.stock:
-        cause = "The model's scores do not fall steadily towards its decision boundary"
-        return [f"{cause}, {effect}. Compare `query_adaptive`."]
-    return []
-
-
-def _about_boundary(name: str, result: Result) -> list[str]:
-    """Tell of a worst case whose search along the boundary clearly beat the parts before it."""
-    if not lowered_by(result, "boundary_probes"):
-        return []
-    return [
-        f"The model's scores lead away from its decision boundary, so `{name}` added a search "
-        "that follows the boundary itself."
-    ]
-
-
-@torch.no_grad()
-def _flatness(target: Target, x: Tensor, ball: Ball) -> str | None:
-    """If a query's small change often leaves the scores exactly as they were, name the cause."""
-    with seeded("flatness"):
-        pattern = (torch.rand_like(x) < QUERIED_SHARE) * (2 * torch.randint_like(x, 2) - 1)
-    moved, leads = (x + ball.per_pixel(x) * pattern).clamp(0, 1), []
-    changed = (moved != x).flatten(1).any(1)
-    for points in (x, moved):
-        with seeded("probe", model=target.model):
-            leads.append(target(points).topk(2).values.diff()[:, 0])
-    if not _often((leads[0] == leads[1])[changed]):
-        return None
-    if len(x) > 1 and len(torch.cat(leads).unique()) == 1:
-        return "gives only hard labels, such as one-hot rows"
-    return (
-        "gives scores that are flat under small changes (rounded, saturated, or of a rounded input)"
-    )
-
-
-def _about_noise(session: Session, name: str) -> list[str]:
-    attack = session.attacks[name]
-    if not (session.target.random and attack.misleads):
-        return []
-    effect = "so it overstates the accuracy of a random model"
-    return [f"{attack.label} {attack.misleads}, {effect}. {COMPARE}"]
-
-
-def _about_outputs(session: Session, name: str, result: Result, x: Tensor) -> list[str]:
-    """Warn if the model's outputs defeat the loss that a stock attack uses."""
-    attack, target, messages = session.attacks[name], session.target, []
-    is_autoattack = name == "autoattack" or attack.stock == "AutoAttack"
-    if is_autoattack and target.classes < TARGETED_DLR_CLASSES:
-        messages.append("AutoAttack ran without targeted APGD, which needs 4 classes.")
-    if attack.stock is None or attack.sees != "weights":
-        return messages
-    with seeded("probe", model=target.model), torch.no_grad():
-        outputs = target(x)
-    # Without a given weight, `cw` uses the true margin.
-    has_cws_loss = attack.stock == "CW" and result.settings.get("c", 1) is not None
-    if target.gives_probabilities:
-        cause = "takes the outputs for logits, but they are probabilities"
-    elif has_cws_loss and _often(outputs.topk(2).values.sum(1) < -1e-6):
-        cause = "has a wrong loss where the top logits are negative, as this model's are"
-    elif attack.stock in SIGN_ATTACKS and _often(outputs.softmax(1).amax(1) == 1):
-        cause = "follows the gradient of a cross-entropy that this model's large logits saturate"
-    else:
-        return messages
-    return [*messages, f"{attack.label} {cause}, so it may overstate the accuracy. {COMPARE}"]
-
-
-def _often(flags: Tensor) -> bool:
-    return bool(flags.float().mean() >= NOTABLE_SHARE)
-
-
-def _about_gradient(session: Session, name: str, results: dict[str, Result]) -> list[str]:
-    attack, finding = session.attacks[name], session.gradient
-    if finding is None or attack.sees != "weights" or attack.images is not None:
-        return []
-    whose = "model's" if session.target.stand_in is None else "stand-in's"
-    found = f"The {whose} input gradient {finding.detail}"
-    if attack.parts:
-        won = finding.word == "doubtful" and lowered_by(results[name], "estimated_gradient")
-        if finding.word in FAULTS or won:
-            return [f"{found}, so `{name}` added a gradient that it estimated from logits."]
-        return []
-    follows_it = "gradient" in attack.needs or attack.is_own
-    if follows_it and finding.word in FAULTS and results[name].accuracy > 0:
-        return [f"{found}. If {attack.label} follows it, it overstates the accuracy. {COMPARE}"]
-    return []

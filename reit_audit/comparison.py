@@ -28,6 +28,31 @@ def accuracy(*seeds: Result) -> Estimate:
     return percent(bounded_mean(_mean_outcomes(seeds)))
 
 
+def wrong_answers(*seeds: Result) -> Estimate:
+    """The percent of answers that are accepted and wrong."""
+    return percent(bounded_mean(1 - _mean_outcomes([result.not_wrong for result in seeds])))
+
+
+def abstentions(*seeds: Result) -> Estimate:
+    return percent(bounded_mean(_abstained(seeds)))
+
+
+def net_gain(
+    ours: Mapping[str, Sequence[Result]], baseline: Mapping[str, Sequence[Result]], attack: str
+) -> Estimate:
+    """The wrong answers that `ours` avoids under attack, less its abstentions on clean images.
+
+    Each side has its results by attack, and only `ours` may abstain. It cannot gain by abstaining
+    always, or at random.
+    """
+
+    def worth(side: Mapping[str, Sequence[Result]]) -> np.ndarray:
+        return _mean_outcomes([each.not_wrong for each in side[attack]]) - _abstained(side["clean"])
+
+    require_same_images(*ours[attack], *baseline[attack])
+    return percent(bounded_mean(worth(ours) - worth(baseline), lowest=-2))
+
+
 def paired_gain(ours: Sequence[Result], baseline: Sequence[Result]) -> Estimate:
     """Points by which `ours` is ahead on the same images, from one result per training seed.
 
@@ -119,6 +144,10 @@ def _same_attack(attack: Any, results: Mapping[Any, list[Result]]) -> list[Resul
 
 def _mean_outcomes(seeds: Sequence[Result]) -> np.ndarray:
     return np.mean([result.outcomes for result in seeds], axis=0)
+
+
+def _abstained(seeds: Sequence[Result]) -> np.ndarray:
+    return _mean_outcomes([result.not_wrong for result in seeds]) - _mean_outcomes(seeds)
 
 
 def _seed_half_width(ours: Sequence[Result], baseline: Sequence[Result]) -> float:

@@ -7,13 +7,15 @@ their code, and each of those says how it differs.
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reit_audit.examination import look
 from reit_audit.target import Target
-from reit_support.classifiers import classify
+from reit_support.classifiers import answers, classify
 from reit_support.modes import frozen
 from reit_support.seeds import seeded
 
@@ -150,5 +152,6 @@ def match_strength(
 def _predictions(model: nn.Module, images: Tensor, batch_size: int) -> Tensor:
     """(draws, images). Every call has the same seed, so that a cost rises smoothly with noise."""
     with frozen(model), seeded("clean cost", model=model):
-        target = Target(model, batch_size, images[:2])
-        return target.draw_logits(images.to(target.device, target.dtype), DRAWS).argmax(2)
+        is_examined = isinstance(model, Target)
+        target: Any = model if is_examined else look(Target(model, batch_size, images), images[:2])
+        return answers(target.draw_logits(images.to(target.device, target.dtype), DRAWS))

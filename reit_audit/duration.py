@@ -1,24 +1,24 @@
 """How long attacks will take. `audit`, `reit check` and `--dry-run` all ask `Pace`.
 
-Each attack in attacks/table.py says how many passes through the model it expects to need. `Pace`
-times those passes on the model, and multiplies.
+attacks/plan.py says how many passes through the model it expects to need. `Pace` times those passes
+on the model, and multiplies.
 """
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from reit_audit.attacks.attack import Attack
-from reit_audit.attacks.table import ATTACKS
-from reit_audit.gradients import has_gradient
+from reit_audit.attacks.plan import Task, expected_passes, plans_for
+from reit_audit.examination import look
 from reit_audit.reit import Pass, search_pass
 from reit_audit.sanity import SANITY_IMAGES
 from reit_audit.target import Target
 from reit_support.devices import repeatable, synchronize, true_float32
+from reit_support.gradients import attackable
 from reit_support.modes import frozen
 from reit_support.seeds import seeded
 
@@ -51,20 +51,18 @@ def settled_seconds(device: torch.device, job: Job) -> float:
 class Pace:
     """The seconds that one image of `batch` takes in each kind of pass, timed when first needed."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        batch: Tensor,
-        *,
-        compile: bool = False,
-        stand_in: nn.Module | None = None,
-    ) -> None:
-        self.models = nn.ModuleList([model] if stand_in is None else [model, stand_in])
-        with frozen(self.models), seeded("pace", model=self.models):
-            self.target = Target(model, len(batch), batch[:2], stand_in=stand_in)
-        self.random = self.target.random
-        self.batch = batch.to(self.target.device, self.target.dtype)
-        self.search_pass = search_pass(model, len(batch), self.target.device, compile)
+    def __init__(self, target: Target, batch: Tensor, search_pass: Pass | None = None) -> None:
+        self.target, self.search_pass = target, search_pass
+        self.batch = batch.to(target.device, target.dtype)
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, batch: Tensor, compile: bool, surrogates: Sequence[Target] = ()
+    ) -> Self:
+        """For a model that has not been examined. Its gradient is taken to be sound."""
+        with frozen(model):
+            target = look(Target(model, len(batch), batch, surrogates=surrogates), batch)
+        return cls(target, batch, search_pass(model, len(batch), target.device, compile))
 
     @cached_property
     def score(self) -> float:
@@ -84,44 +82,23 @@ class Pace:
         """An image's PGD-10 after an epoch of training, and its two scores."""
         return VALIDATION_STEPS * self._time(None, gradient=True) + 2 * self.score
 
-    def of_attacks(
-        self,
-        names: Collection[str],
-        settings: Mapping[str, Mapping[str, Any]],
-        images: int,
-        draws: int,
-        surrogates: bool = False,
-        catalog: Mapping[str, Attack] = ATTACKS,
-    ) -> dict[str, float]:
-        """The seconds of each attack and each part of a worst case, with its scoring.
-
-        `settings` is what `resolve_settings` gives for `names`.
-        """
-        target, expected = self.target, {}
-        offered = {"mean field": target.has_mean_field, "surrogates": surrogates}
-        for name, values in settings.items():
-            attack = catalog[name]
-            is_idle = name == "single_square" and name not in names and not self.random
-            if is_idle or not all(offered.get(need, True) for need in attack.needs):
-                continue
-            if "gradient" in attack.needs and not self._has_gradient:
-                continue
-            met = images * (1 if name in names else attack.share)  # a part meets those still left
-            if name == "eot_apgd" and "adaptive" in names:  # the sanity checks run it, shortened
-                met += min(images, SANITY_IMAGES) / 2
-            passes = attack.cost(values, target.classes, self.random)
-            each = (draws if self.random else 1) * self.score
-            if passes.forward:  # a pass that is not needed is not timed
-                each += passes.forward * self.query
-            if passes.gradient:
-                each += passes.gradient * self.gradient
-            expected[name] = met * each
+    def of_task(self, task: Task, images: int, draws: int) -> list[float]:
+        """The seconds of each attack and of each turn of a worst case, with their scoring."""
+        expected = [
+            images * self._seconds(*passes)
+            for plan in plans_for(task, self.target)
+            for passes in expected_passes(plan, self.target, draws)
+        ]
+        if "adaptive" in task.names and self.target.found.has_gradient:
+            # The sanity checks run the gradient attacks again, shortened.
+            checks = task._replace(names=["eot_apgd"])
+            expected += self.of_task(checks, min(images, SANITY_IMAGES) // 2, draws)
         return expected
 
-    @cached_property
-    def _has_gradient(self) -> bool:
-        with frozen(self.models), seeded("pace", model=self.models), torch.enable_grad():
-            return has_gradient(self.target, self.batch[:2])
+    def _seconds(self, forward: float, gradient: float, scoring: float) -> float:
+        """A kind of pass that is not needed is not timed."""
+        queries, gradients = forward and forward * self.query, gradient and gradient * self.gradient
+        return queries + gradients + scoring * self.score
 
     def _time(self, faster_pass: Pass | None, gradient: bool) -> float:
         target, x = self.target, self.batch.detach().requires_grad_(gradient)
@@ -133,8 +110,8 @@ class Pace:
                     torch.autograd.grad(logits.sum(), x)
 
         with (
-            frozen(self.models),
-            seeded("pace", model=self.models),
+            attackable(target.model, self.batch[:2]),
+            seeded("pace", model=target),
             true_float32(target.device),
             repeatable(self.batch[:2], target),
         ):

@@ -2,45 +2,52 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from reit_audit.abstaining import Abstain, read_abstain
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import check_call, read_attacks, resolve_settings
-from reit_audit.attacks.ensemble import find_members
-from reit_audit.attacks.scores import FEWEST_QUERIES, has_reshaped_scores
+from reit_audit.attacks.plan import Task
+from reit_audit.attacks.scores import FEWEST_QUERIES
 from reit_audit.callables import Function, as_module
 from reit_audit.checks import (
-    add_cautions,
     check_all_images,
     check_batch_independence,
+    check_helpers,
     check_layout,
     explaining_failures,
     requiring_no_state,
     try_batch_sizes,
 )
 from reit_audit.comparison import accuracy
-from reit_audit.gradients import examine_gradient, has_gradient
+from reit_audit.doubts import add_doubts
+from reit_audit.examination import PROBE_IMAGES, examine, knowing_its_batches, look
 from reit_audit.images import Images
 from reit_audit.reit import require_tokens, search_pass, token_warnings
-from reit_audit.results import Result
-from reit_audit.resuming import model_folder
+from reit_audit.results import Cause, Doubt, Result
+from reit_audit.resuming import chunks_in
 from reit_audit.sanity import audit_checks
 from reit_audit.session import Session
-from reit_audit.target import Target, like_weights
+from reit_audit.target import Target
 from reit_support import ranks
-from reit_support.devices import explaining_memory, ordinary_torch, repeatable, true_float32
-from reit_support.modes import frozen
+from reit_support.devices import (
+    explaining_memory,
+    like_weights,
+    ordinary_torch,
+    repeatable,
+    true_float32,
+)
+from reit_support.gradients import attackable
 from reit_support.seeds import seeded
 from reit_support.settings import Count, Natural, Number, Radius, StrictSettings, read_value
 
-PROBE_IMAGES = 8  # enough to find out what kind of model it is
 SAMPLE_IMAGES = 64  # enough to examine its gradient and its outputs
 _NORMS = {"linf": "Linf", "inf": "Linf", "l∞": "Linf", "∞": "Linf", "l2": "L2", "2": "L2"}
 _MEMORY_ADVICE = (
@@ -60,11 +67,15 @@ class EvaluationWarning(UserWarning):
     """An accuracy may not mean what it seems to. The text is also in `Result.warnings`."""
 
 
-class _Options(StrictSettings):
+class Options(StrictSettings):
+    """What all the attacks of one call share."""
+
     seed: Natural
     draws: Count
     batch_size: Count
     compile: bool | None
+    keep_images: bool
+    deadline: float | None
 
 
 def evaluate(
@@ -81,6 +92,7 @@ def evaluate(
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     stand_in: Any = None,
     surrogates: Any = (),
+    abstain: int | str | None = None,
     sanity: bool = True,
     keep_images: bool = False,
     compile: bool | None = None,
@@ -98,92 +110,123 @@ def evaluate(
     torchattacks, an `Attack`, a tensor of attacked images, or a dict that names any of these.
     `settings` changes an attack's arguments, as in {"square": {"n_queries": 100}}. `stand_in` is
     a differentiable model for the backward pass (BPDA), and `surrogates` are models to transfer
-    from. `sanity` adds the checks that rerun the audit. "adaptive" is the worst case, image by
-    image, of its own parts and every other bounded attack of this call.
+    from. `sanity` adds the checks that rerun the audit. An adaptive attack is the worst case, image
+    by image, of its own parts and every bounded attack of this call that sees no more than it does.
+
+    `abstain` is the number of the output by which the model declines to answer, or "tie" if no
+    class then leads. The attacks then aim at an answer that is accepted and wrong.
 
     `compile` speeds up the attacks' searches, by default on a GPU only. Scores always come from
     the eager model. With `out`, the same call resumes from that folder, and after `deadline`, a
     value of time.time(), it raises `OutOfTime` as soon as the chunk in hand is saved. The model and
     the global generators are left as they were.
     """
+    task = read_task(attacks, settings, eps, norm)
+    given = {"seed": seed, "draws": draws, "batch_size": batch_size, "compile": compile}
+    options = Options.read(given | {"keep_images": keep_images, "deadline": deadline})
+    if deadline is not None and out is None:
+        raise ValueError("With a deadline, give a folder as `out`, where the work is kept.")
+    model, helpers = as_module(model), read_helpers(stand_in, surrogates, abstain)
+    with session_for(model, images, labels, task, options, out, **helpers) as session:
+        results = attack_all(replace(session, progress=progress), task, sanity)
+    for message in dict.fromkeys(text for result in results.values() for text in result.warnings):
+        warnings.warn(message, EvaluationWarning, stacklevel=2)
+    return results
+
+
+def read_task(
+    attacks: Any, settings: Mapping[str, Mapping[str, Any]] | None, eps: Any, norm: Any
+) -> Task:
     names, catalog = read_attacks(attacks)
-    reserves = [part for name in names if name in catalog for part in catalog[name].reserves]
-    resolved = resolve_settings([*names, *reserves], settings or {}, catalog)
+    resolved = resolve_settings(names, settings or {}, catalog)
     for name in names:
         check_call(catalog[name], resolved[name])
-    ball = read_bound(eps, norm)
-    options = _Options.read(
-        {"seed": seed, "draws": draws, "batch_size": batch_size, "compile": compile}
-    )
-    model = as_module(model)
-    stand_in = None if stand_in is None else as_module(stand_in, "stand-in")
-    surrogates = _as_modules(surrogates)
+    return Task(names, catalog, resolved, read_bound(eps, norm))
 
+
+def read_helpers(stand_in: Any, surrogates: Any, abstain: Any) -> dict[str, Any]:
+    """What the user says about the model, as the arguments of `session_for`."""
+    single = callable(surrogates) and not isinstance(surrogates, nn.ModuleList)
+    others = [surrogates] if single else surrogates or ()
+    return {
+        "stand_in": None if stand_in is None else as_module(stand_in, "stand-in"),
+        "surrogates": [as_module(each, "surrogate") for each in others],
+        "abstain": read_abstain(abstain),
+    }
+
+
+@contextmanager
+def session_for(
+    model: nn.Module,
+    images: Any,
+    labels: Any,
+    task: Task,
+    options: Options,
+    out: str | os.PathLike[str] | None,
+    *,
+    stand_in: nn.Module | None = None,
+    surrogates: Sequence[nn.Module] = (),
+    abstain: Abstain = None,
+) -> Iterator[Session]:
+    """Examine the model, and refuse it if the task's attacks would give a wrong number."""
+    size, attacks = options.batch_size, [task.catalog[name] for name in task.names]
     with ExitStack() as stack:
         stack.enter_context(ordinary_torch())
         stack.enter_context(seeded("evaluate"))
         stack.enter_context(explaining_memory(_MEMORY_ADVICE))
-        for module in (model, stand_in, *surrogates):
-            if module is not None:
-                stack.enter_context(frozen(module))
         source = images if isinstance(images, Images) else Images(images, labels)
-        sample, sample_labels = source.read(0, min(SAMPLE_IMAGES, options.batch_size))
-        like = like_weights(model, sample[:1])
-        stack.enter_context(true_float32(like.device))
-        if like.dtype == torch.float32:  # torchattacks makes its tensors in the default type
+        sample, sample_labels = source.read(0, min(SAMPLE_IMAGES, size))
+        sample = like_weights(model, sample)
+        stack.enter_context(true_float32(sample.device))
+        if sample.dtype == torch.float32:  # torchattacks makes its tensors in the default type
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-        check_layout(sample, [catalog[name] for name in names])
+        for module in (model, stand_in, *surrogates):
+            if module is not None:
+                stack.enter_context(attackable(module, like_weights(module, sample[:2])))
+        check_layout(sample, attacks)
+
         with explaining_failures(model, sample):
-            target = _target(model, stand_in, surrogates, sample, options.batch_size)
-        sample = sample.to(target.device, target.dtype)
-        stack.enter_context(repeatable(sample[:PROBE_IMAGES], target, *target.surrogates))
-        stack.enter_context(requiring_no_state(target, sample))
-        doubts = check_batch_independence(target, sample)
-        check_all_images(source, target, ball, [catalog[name] for name in names])
-        if not any(isinstance(module, Function) for module in model.modules()):
-            require_tokens(model)  # a function may name an entangled model that it does not use
-        if target.random:
-            doubts += token_warnings(model, sample, sample_labels.to(target.device))
+            others = [look(Target(each, size, sample), sample) for each in surrogates]
+            target = Target(
+                model, size, sample, stand_in=stand_in, surrogates=others, abstain=abstain
+            )
+            stack.enter_context(repeatable(sample[:PROBE_IMAGES], target, *others))
+            watching = requiring_no_state(knowing_its_batches(target, sample), sample)
+            stack.enter_context(watching)
+            target = look(target, sample)
+            try_batch_sizes(target, sample)
+            check_helpers(target, sample)
+        check_all_images(source, target, task.ball, attacks)
+        target = examine(target, sample, task.ball, set(_findings_for(task)))
+        doubts = check_batch_independence(target, sample) + _token_doubts(
+            target, sample, sample_labels
+        )
+        target = target.knowing(doubts=doubts)
+        _require_needs(target, task)
 
         ranks.join(target.device)
-        session = Session(
+        yield Session(
             target=target,
             images=source,
             seed=options.seed,
             draws=options.draws if target.random else 1,
-            folder=None
-            if out is None
-            else model_folder(Path(out).expanduser(), target, sample, ball),
-            progress=progress,
-            keep_images=keep_images,
-            norm=ball.norm,
-            attacks=catalog,
-            deadline=deadline,
-            search_pass=search_pass(
-                model, min(options.batch_size, source.count), target.device, options.compile
-            ),
+            chunks=chunks_in(out, target, sample, task.ball, options.deadline),
+            progress=False,
+            keep_images=options.keep_images,
+            search_pass=search_pass(model, min(size, source.count), target.device, options.compile),
         )
-        if any(catalog[name].sees == "weights" and catalog[name].images is None for name in names):
-            with target.fixed_if_possible():
-                session.gradient = examine_gradient(target, sample, ball)
-            target.mends_gradients = session.gradient.word != "sound"
-        if "by_member" in resolved and not target.has_mean_field:
-            target.ensemble_members = find_members(target, sample)
-        if "boundary_probes" in reserves:
-            affordable = resolved["boundary_probes"]["n_queries"] >= FEWEST_QUERIES
-            with target.fixed_if_possible():
-                session.reshaped_scores = affordable and has_reshaped_scores(target, sample, ball)
-        results = _run(session, names, ball, resolved)
-        if sanity and "adaptive" in results:
-            results["adaptive"].checks += audit_checks(session, results)
-        add_cautions(session, results, sample)
 
-    for result in results.values():
-        result.warnings += doubts
-    for message in dict.fromkeys(text for name in names for text in results[name].warnings):
-        warnings.warn(message, EvaluationWarning, stacklevel=2)
-    return {name: results[name] for name in (*names, *results)}
+
+def attack_all(session: Session, task: Task, sanity: bool) -> dict[str, Result]:
+    """The task's results on all the images, with their checks and warnings."""
+    target = session.target
+    results = session.run(task, session.images.count)
+    if sanity and "adaptive" in results:
+        results["adaptive"].checks += audit_checks(session, results["adaptive"])
+    sample = session.images.read(0, min(SAMPLE_IMAGES, target.batch_size))[0]
+    add_doubts(target, task, results, sample.to(target.device, target.dtype))
+    return results
 
 
 def accuracy_curve(
@@ -230,60 +273,33 @@ def read_bound(eps: Any, norm: Any) -> Ball:
     return Ball(read_value("eps", eps, kind), _NORMS[spelling])
 
 
-def _as_modules(surrogates: Any) -> list[nn.Module]:
-    single = callable(surrogates) and not isinstance(surrogates, nn.ModuleList)
-    return [as_module(each, "surrogate") for each in ([surrogates] if single else surrogates or ())]
+def _findings_for(task: Task) -> Iterator[str]:
+    attacks = [task.catalog[name] for name in task.names]
+    if any(attack.sees == "weights" and attack.images is None for attack in attacks):
+        yield "gradient"
+    if "by_member" in task.settings:
+        yield "members"
+    may_add_probes = any("boundary_probes" in attack.parts for attack in attacks)
+    if may_add_probes and task.settings["boundary_probes"]["n_queries"] >= FEWEST_QUERIES:
+        yield "reshaped scores"
 
 
-def _target(
-    model: nn.Module,
-    stand_in: nn.Module | None,
-    surrogates: Sequence[nn.Module],
-    sample: Tensor,
-    batch_size: int,
-) -> Target:
-    probe = sample[:PROBE_IMAGES]
-    others = [Target(surrogate, batch_size, probe) for surrogate in surrogates]
-    target = Target(model, batch_size, probe, stand_in=stand_in, surrogates=others)
-    sample = sample.to(target.device, target.dtype)
-    try_batch_sizes(target, sample)
-    if not target.random:  # saturated outputs show their noise only on images near the boundary
-        target.look_for_noise(sample, 3)
-    for other in others:
-        if (other.classes, other.device) != (target.classes, target.device):
-            raise ValueError(
-                f"A surrogate must have the model's {target.classes} classes, on {target.device}. "
-                f"This one has {other.classes}, on {other.device}."
-            )
-        if not has_gradient(other, sample[:PROBE_IMAGES]):
-            raise ValueError("A surrogate must give input gradients, and this one gives none.")
-        other.spent = target.spent
-    if stand_in is not None:
-        try:
-            usable = target(sample[:PROBE_IMAGES].clone().requires_grad_()).requires_grad
-        except RuntimeError as error:
-            raise ValueError(f"The stand-in cannot take the images: {error}") from error
-        if not usable:
-            raise ValueError("The stand-in must give input gradients, and it gives none.")
-    return target
+def _token_doubts(target: Target, x: Tensor, y: Tensor) -> list[Doubt]:
+    # A function may name an entangled model that it does not use.
+    if not any(isinstance(module, Function) for module in target.model.modules()):
+        require_tokens(target.model)
+    texts = token_warnings(target.model, x, y.to(x.device)) if target.random else []
+    return [Doubt(Cause.OTHER, text) for text in texts]
 
 
-def _run(
-    session: Session, names: list[str], ball: Ball, settings: dict[str, dict[str, Any]]
-) -> dict[str, Result]:
-    for name in names:
-        for need in session.lacks(name):
-            raise ValueError(f"{name} {_REFUSALS[need]}.")
-    count, results = session.images.count, {}
-    together = [name for name in names if session.attacks[name].parts]
-    if any(session.attacks[name].sees == "weights" for name in together):
-        together = [name for name in names if session.attacks[name].bounded]
-    else:  # a black-box worst case takes up the images of the user's black-box attacks
-        parts = {part for name in together for part in session.parts(name)}
-        together += [name for name in names if name in parts and session.attacks[name].is_own]
-    if together:
-        results = session.run_together(together, ball.eps, settings, count)
-    for name in names:
-        if name not in results:
-            results |= session.run(name, ball.eps, settings, count)
-    return results
+def _require_needs(target: Target, task: Task) -> None:
+    offered = {
+        "gradient": target.found.has_gradient,
+        "mean field": target.found.has_mean_field,
+        "members": len(target.found.members) > 0,
+        "surrogates": len(target.surrogates) > 0,
+    }
+    for name in task.names:
+        for need in task.catalog[name].needs:
+            if not offered[need]:
+                raise ValueError(f"{name} {_REFUSALS[need]}.")

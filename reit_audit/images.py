@@ -74,7 +74,8 @@ class Images:
                 for parts in zip(*blocks, strict=True)
             )
         check_pixels(x, "Images")
-        return x.detach().clone(memory_format=torch.contiguous_format), y.clone()
+        x, y = (part.detach().clone(memory_format=torch.contiguous_format) for part in (x, y))
+        return x, y
 
     def _block(self, start: int) -> tuple[Tensor, Tensor]:
         with seeded("reading", start):  # a random transform gives every attack the same image

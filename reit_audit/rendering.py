@@ -3,6 +3,7 @@
 import html
 import re
 import unicodedata
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ _FLOAT = r"""% Needs \usepackage{booktabs,graphicx}.
 \begin{table}\centering\small
 \caption{CAPTION}\label{tab:LABEL}
 \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
-TABULAR}
+TABULAR}NOTES
 \end{table}
 """
 
@@ -40,11 +41,15 @@ def latex_text(text: str) -> str:
     return _LATEX.unicode_to_latex(one_line(text))
 
 
-def latex_table(cells: pd.DataFrame, caption: str, name: str) -> str:
+def latex_table(cells: pd.DataFrame, caption: str, name: str, notes: Sequence[str] = ()) -> str:
     """A table of text as a float, which shrinks to the line's width if it must."""
     tabular = cells.map(latex_text).rename(columns=latex_text).style.hide().to_latex(hrules=True)
     label = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
     parts = {"CAPTION": latex_text(caption), "LABEL": label, "TABULAR": tabular.strip()}
+    below = (latex_text(note.replace("`", "")) for note in notes)
+    parts["NOTES"] = "".join(
+        f"\n\\par\\smallskip{{\\raggedright\\footnotesize {note}\\par}}" for note in below
+    )
     return re.sub("|".join(parts), lambda word: parts[word[0]], _FLOAT)
 
 

@@ -1,7 +1,9 @@
 """Outcomes per image, and the intervals that follow from them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,22 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, comb
 
 MARK = 4  # hex digits for each image in `Result.marks`
+BY_IMAGE = ("correct", "abstained", "unchanged", "adversarial")  # of a `Result`
 AHEAD, BEHIND, UNCLEAR = "ahead", "behind", "unclear"
+
+
+class Cause(StrEnum):
+    """Why a result has a warning. Decisions rest on these codes, and never on a warning's words."""
+
+    NOISE = "noise"  # which misleads a stock attack
+    MISLED = "misled"  # by the scores, by the loss or by a masked gradient
+    FAILED_CHECK = "failed check"
+    OTHER = "other"  # nothing that would let an attack overstate the accuracy
+
+
+class Doubt(NamedTuple):
+    cause: Cause
+    text: str
 
 
 class Estimate(NamedTuple):
@@ -52,7 +69,7 @@ def settled(value: float) -> float:
 
 
 def bounded_mean(outcomes: ArrayLike, lowest: float = 0.0) -> Estimate:
-    """The mean of independent outcomes in [`lowest`, 1], with Gaffke's interval."""
+    """The mean of independent outcomes in [`lowest`, 1], with an interval after Gaffke."""
     values = np.asarray(outcomes, float)
     low, high = -_upper_limit(-values, -lowest), _upper_limit(values, 1.0)
     return Estimate(settled(values.mean()), settled(low), settled(high))
@@ -98,8 +115,21 @@ class Result:
     unchanged: list[int] | None = field(default=None, repr=False)
     # For a worst case: its attacks in the order of their turns. Each has the "attack", the number
     # of "images" that it met, its "queries" and "gradients" (means over all images), and "left":
-    # for each image, the draws that are right after this attack and all before it.
+    # for each image, the draws that are not wrong after this attack and all before it.
     turns: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    causes: list[str] = field(default_factory=list, repr=False)  # a `Cause` for each warning
+    # For each image, on how many draws the model abstained. None if it cannot abstain.
+    abstained: list[int] | None = field(default=None, repr=False)
+
+    def add_doubts(self, doubts: Iterable[Doubt]) -> None:
+        for cause, text in doubts:
+            self.causes.append(cause.value)
+            self.warnings.append(text)
+
+    @property
+    def may_overstate(self) -> bool:
+        """Whether something may have kept the attack from its full strength."""
+        return any(cause != Cause.OTHER for cause in self.causes)
 
     @property
     def outcomes(self) -> NDArray[np.float64]:
@@ -109,6 +139,22 @@ class Result:
     def accuracy(self) -> float:
         """Expected accuracy: the mean over images and draws."""
         return sum(self.correct) / (len(self.correct) * self.draws)
+
+    @property
+    def abstention(self) -> float:
+        """The share of answers that were abstentions."""
+        return sum(self.abstained or ()) / (len(self.correct) * self.draws)
+
+    @property
+    def error(self) -> float:
+        """The share of answers that were accepted and wrong."""
+        return settled(1 - self.accuracy - self.abstention)
+
+    @property
+    def not_wrong(self) -> "Result":
+        """The same with each abstention counted as right, which is what an attack lowers."""
+        counts = np.add(self.correct, self.abstained or 0)
+        return replace(self, correct=counts.tolist(), abstained=None)
 
     @property
     def estimate(self) -> Estimate:
@@ -131,12 +177,11 @@ class Result:
         return bounded_mean(comb(self.correct, count) / comb(self.draws, count))
 
     def head(self, count: int) -> "Result":
-        """The outcomes of the first images only."""
-        correct = self.correct[:count]
-        marks = self.marks[: MARK * len(correct)]
-        by_image = {"unchanged": self.unchanged, "adversarial": self.adversarial}
-        cut = {name: values[:count] for name, values in by_image.items() if values is not None}
-        return replace(self, correct=correct, marks=marks, turns=[], **cut)
+        """The outcomes of the first images only. `distance` and `spent` stay means over all."""
+        by_image = {key: vars(self)[key] for key in BY_IMAGE}
+        cut = {key: values[:count] for key, values in by_image.items() if values is not None}
+        turns = [turn | {"left": turn["left"][:count]} for turn in self.turns]
+        return replace(self, marks=self.marks[: MARK * count], turns=turns, **cut)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for JSON. `Result(**values)` reads them back."""

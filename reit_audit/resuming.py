@@ -7,8 +7,10 @@
 An edit starts a new version beside the old one, so several models can share a folder.
 """
 
+import os
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ from torch import Tensor, nn
 
 from reit_audit.attacks.attack import Attack
 from reit_audit.attacks.ball import Ball
-from reit_audit.target import Target, like_weights
+from reit_audit.attacks.plan import Task
+from reit_audit.target import Target
 from reit_support import ranks
 from reit_support.files import (
     DamagedFileError,
@@ -25,7 +28,14 @@ from reit_support.files import (
     write_json,
     write_tensors,
 )
-from reit_support.identity import Identity, code_identity, differences, probe, revisions
+from reit_support.identity import (
+    Identity,
+    Settled,
+    code_identity,
+    differences,
+    model_identity,
+    revisions,
+)
 from reit_support.progress import notice
 from reit_support.seeds import digest
 from reit_support.stopping import OutOfTime, has_passed
@@ -38,7 +48,7 @@ OUR_CODE = ("reit_support", "reit_core", "reit_audit")
 _NO_CODE = digest(digest([]), [])
 
 
-def model_folder(out: Path, target: Target, sample: Tensor, ball: Ball) -> Path:
+def _model_folder(out: Path, target: Target, sample: Tensor, ball: Ball) -> Path:
     """The folder for this model, its stand-in and its surrogates, as they are now."""
     models: dict[str, nn.Module] = {"model": target.model}
     if target.stand_in is not None:
@@ -49,28 +59,17 @@ def model_folder(out: Path, target: Target, sample: Tensor, ball: Ball) -> Path:
     identity = revisions("layer", "attack")
     for role, model in models.items():
         identity[f"the {role}'s weights"] = digest([*model.parameters(), *model.buffers()])
-        identity |= probed(model, x[:PROBED_IMAGES], role)
+        identity |= model_identity(model, x[:PROBED_IMAGES], role)
     named = {f"the {role}'s code and attributes": model for role, model in models.items()}
-    identity |= code_identity(named, OUR_CODE)
+    identity |= code_identity(named, OUR_CODE, x)
     if any(out.glob("*/chunk-*")) and not any(out.glob("model-*")):
         notice(f"Attacking again: the chunks in {out} do not say which code made them.")
     return _version(out, f"model-{digest(list(models), x, ball.eps, ball.norm)}", identity)
 
 
-def probed(model: nn.Module, images: Tensor, role: str) -> Identity:
-    logits, gradient = probe(model, like_weights(model, images))
-    return {f"the {role}'s logits": logits, f"the {role}'s input gradient": gradient}
-
-
 def definition(attack: Attack, settings: Mapping[str, Any]) -> tuple[Any, ...]:
     """What a user has given of an attack."""
     return attack.search, attack.images, attack.perform, sorted(settings.items())
-
-
-def own_attack_folder(folder: Path, attack: Attack, settings: Mapping[str, Any]) -> Path:
-    """The folder for a user's attack, as it is now."""
-    named = {f"the code and values of {attack.label}": definition(attack, settings)}
-    return _version(folder, f"attack-{digest(attack.label)}", code_identity(named, ()))
 
 
 def _version(parent: Path, request: str, identity: Identity) -> Path:
@@ -98,28 +97,106 @@ def _version(parent: Path, request: str, identity: Identity) -> Path:
     return ranks.on_first_rank(find)
 
 
-def stored_chunk(
-    path: Path, compute: Callable[[], Tensors], keep: bool, deadline: float | None
-) -> Tensors:
-    """The chunk in `path`, or else a new one, which is stored there.
+@dataclass
+class Chunks:
+    """Stores each piece of work in `folder`, or gives the stored one. Without one, it computes."""
 
-    The attacked "images" are stored only with `keep`.
-    """
+    folder: Path | None = None
+    deadline: float | None = None  # a value of time.time()
+    is_settled: bool = False  # whether a study has already decided on the user's code
+    _places: dict[str, str] = field(default_factory=dict)
+    # The files with images, of the block in hand.
+    _singles: list[Path] = field(default_factory=list)
+    _turns: list[Path] = field(default_factory=list)
+
+    def place_of(self, task: Task, name: str) -> str:
+        """The subfolder of an attack. Only a user's has one, for the version that it now is."""
+        attack, self._places[name] = task.catalog[name], ""
+        if attack.is_own and self.folder is not None and not self.is_settled:
+            given = definition(attack, task.settings[name])
+            identity = code_identity({f"the code and values of {attack.label}": given}, ())
+            version = _version(self.folder, f"attack-{digest(attack.label)}", identity)
+            self._places[name] = version.name
+        return self._places[name]
+
+    def single(
+        self, name: str, request: str, compute: Callable[[], Tensors], keep: bool
+    ) -> Tensors:
+        """The attacked "images" are stored only with `keep`."""
+        if self.folder is None:
+            return compute()
+        self._singles.append(self.folder / self._places[name] / f"chunk-{request}.safetensors")
+        return self._stored(self._singles[-1], compute, keep)
+
+    def turn(self, request: str, compute: Callable[[], Tensors]) -> Tensors:
+        if self.folder is None:
+            return compute()
+        self._turns.append(self.folder / f"chunk-{request}.safetensors")
+        return self._stored(self._turns[-1], compute, keep=True)
+
+    def block(self, request: str, compute: Callable[[], dict[str, Tensors]]) -> dict[str, Tensors]:
+        """The outcomes of a worst case and its rivals, which replace their copies of the images."""
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"chunk-{request}.safetensors"
+        done: dict[str, Tensors] = {}
+        for key, tensor in _read(path)[0].items():
+            name, _, part = key.rpartition("/")
+            done.setdefault(name, {})[part] = tensor
+        if done:
+            return done
+        self._singles, self._turns = [], []
+        done = compute()
+        flat = {f"{name}/{part}": t for name, each in done.items() for part, t in each.items()}
+        seconds = sum(_read(turn)[1].get("seconds", 0) for turn in self._turns)
+        write_tensors(path, KIND, flat, {"seconds": seconds})
+        for turn in self._turns:
+            turn.unlink(missing_ok=True)
+        for single in self._singles:
+            tensors, content = _read(single)
+            write_tensors(single, KIND, _without_images(tensors), content)
+        return done
+
+    def _stored(self, path: Path, compute: Callable[[], Tensors], keep: bool) -> Tensors:
+        if tensors := _read(path)[0]:
+            if "images" in tensors or not keep:
+                return tensors
+            if tensors["distance"].any():  # clean images cost nothing
+                notice("Attacking a chunk again, because its images are needed and were not kept.")
+        start = time.monotonic()
+        tensors = compute()
+        seconds = (time.monotonic() - start) / ranks.world_size()  # ranks work side by side
+        write_tensors(
+            path, KIND, tensors if keep else _without_images(tensors), {"seconds": seconds}
+        )
+        if has_passed(self.deadline):
+            raise OutOfTime
+        return tensors
+
+
+def chunks_in(
+    out: str | os.PathLike[str] | None,
+    target: Target,
+    sample: Tensor,
+    ball: Ball,
+    deadline: float | None,
+) -> Chunks:
+    if out is None:
+        return Chunks()
+    if isinstance(out, Settled):
+        return Chunks(Path(out), deadline, is_settled=True)
+    return Chunks(_model_folder(Path(out).expanduser(), target, sample, ball), deadline)
+
+
+def _read(path: Path) -> tuple[Tensors, dict[str, Any]]:
     try:
-        tensors, _ = read_tensors(path, KIND)
-    except FileNotFoundError:
-        pass
+        return read_tensors(path, KIND)
     except DamagedFileError as error:
         notice(f"{error} Computing that part again.")
-    else:
-        if "images" in tensors or not keep:
-            return tensors
-        notice("Attacking a chunk again, because its images are needed and were not kept.")
-    start = time.monotonic()
-    tensors = compute()
-    to_store = {key: value for key, value in tensors.items() if keep or key != "images"}
-    seconds = (time.monotonic() - start) / ranks.world_size()  # ranks work side by side
-    write_tensors(path, KIND, to_store, {"seconds": seconds})
-    if has_passed(deadline):
-        raise OutOfTime
-    return tensors
+    except FileNotFoundError:
+        pass
+    return {}, {}
+
+
+def _without_images(tensors: Tensors) -> Tensors:
+    return {key: value for key, value in tensors.items() if key != "images"}

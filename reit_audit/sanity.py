@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from reit_audit.attacks.attack import Attack
-from reit_audit.attacks.order import GRADIENT_PARTS
+from reit_audit.attacks.ball import Ball
+from reit_audit.attacks.plan import GRADIENT_PARTS, Task
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import percent
 from reit_audit.results import Result, paired_difference, points
@@ -20,25 +21,28 @@ GRADIENT_ATTACKS = ("fgsm", "mifgsm", "pgd", "pgd20", "eot_pgd", "eot_pgd20", "e
 TOLERANCE = 0.01  # a check fails only if its whole interval lies beyond this
 
 
-def audit_checks(session: Session, results: dict[str, Result]) -> list[dict[str, Any]]:
+def audit_checks(session: Session, adaptive: Result) -> list[dict[str, Any]]:
     """Vary `adaptive`'s gradient attacks on the first images, and add the passes to its `spent`."""
-    adaptive, count = results["adaptive"], min(SANITY_IMAGES, session.images.count)
+    count = min(SANITY_IMAGES, session.images.count)
     turns = [turn for turn in adaptive.turns if turn["follows_gradient"]]
     if not turns:
         return []
     by_gradients = _after(adaptive, turns[-1])
     reruns: list[Result] = []
 
+    def run(name: str, attack: Attack, eps: float, **settings: dict[str, Any]) -> Result:
+        task = Task([name], ATTACKS | {name: attack}, settings, Ball(eps, adaptive.norm))
+        return replace(session, keep_images=False).run(task, count)[name].not_wrong
+
     def rerun(eps: float, **settings: dict[str, Any]) -> Result:
-        attacks = ATTACKS | {"check": Attack("sanity check", parts=tuple(settings))}
-        reruns.append(replace(session, attacks=attacks).run("check", eps, settings, count)["check"])
+        reruns.append(run("check", Attack("sanity check", parts=tuple(settings)), eps, **settings))
         return reruns[-1]
 
-    clean = session.run("clean", 0, {}, count)["clean"]
-    reruns += session.run("eot_apgd", 0, {"eot_apgd": {"steps": 1, "draws": 1}}, count).values()
+    clean = run("clean", ATTACKS["clean"], 0)
+    reruns.append(run("eot_apgd", ATTACKS["eot_apgd"], 0, eot_apgd={"steps": 1, "draws": 1}))
     zero = paired_difference(reruns[0], clean)
     pixels = session.images.read(0, 1)[0].numel()
-    large_eps = LARGE_EPS * (1 if session.norm == "Linf" else math.sqrt(pixels))
+    large_eps = LARGE_EPS * (1 if adaptive.norm == "Linf" else math.sqrt(pixels))
     large = rerun(large_eps, eot_apgd=adaptive.settings["eot_apgd"] | {"draws": 1}).estimate
     halves = {
         part: _halved(adaptive.settings[part])
@@ -61,10 +65,8 @@ def audit_checks(session: Session, results: dict[str, Result]) -> list[dict[str,
 
 def _halved(settings: dict[str, int]) -> dict[str, int]:
     """Half the steps and draws, and next to nothing of the mean field's Square."""
-    halves = {key: max(value // 2, 1) for key, value in settings.items()}
-    return (
-        halves | {"targets": settings["targets"], "n_queries": 1} if "targets" in halves else halves
-    )
+    halved = {key: max(settings[key] // 2, 1) for key in ("steps", "draws") if key in settings}
+    return settings | halved | ({"n_queries": 1} if "n_queries" in settings else {})
 
 
 def lowered_by(worst_case: Result, part: str) -> bool:
@@ -77,18 +79,20 @@ def lowered_by(worst_case: Result, part: str) -> bool:
 
 
 def _after(worst_case: Result, turn: dict[str, Any]) -> Result:
-    return replace(worst_case, correct=turn["left"])
+    return replace(worst_case, correct=turn["left"], abstained=None)
 
 
 def query_check(
     name: str, results: dict[str, Result], attacks: Mapping[str, Attack] = ATTACKS
 ) -> list[dict[str, Any]]:
     """A query attack that beats every gradient attack points to masked gradients."""
-    rivals = [result for rival, result in results.items() if rival in GRADIENT_ATTACKS]
+    rivals = [result.not_wrong for rival, result in results.items() if rival in GRADIENT_ATTACKS]
     attack = attacks[name]
     if attack.sees != "logits" or not attack.bounded or attack.parts or not rivals:
         return []
-    lead = paired_difference(min(rivals, key=lambda result: result.accuracy), results[name])
+    lead = paired_difference(
+        min(rivals, key=lambda result: result.accuracy), results[name].not_wrong
+    )
     return [_check(f"{attack.label} does not beat the gradient attacks", "lead", lead)]
 
 

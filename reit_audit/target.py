@@ -1,23 +1,23 @@
-"""The model under attack. Find out what kind of model it is, and count and check every pass."""
+"""The model under attack, with what is known about it. It counts and checks every pass."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reit_audit.reit import Pass, is_entangled, mean_field_of, without_tokens
-from reit_support.classifiers import MASKED, classify
-from reit_support.devices import device_of, require_supported
-from reit_support.modes import frozen, modes_of, restore_modes
-from reit_support.seeds import global_generators, keeping_states, reseeded_by, seeded
-
-PROBE_PASSES = 16  # many, since a model may flip one coin for a whole batch
-CALLS, COPIES = 16, 64  # of one image, in `shares_draws`
-CHANCE = 2.5  # with independent draws its ratio is about 1, and above this under once in 500 times
+from reit_audit.abstaining import Abstain, counted_as, with_abstention_last
+from reit_audit.reit import Pass
+from reit_audit.results import Doubt
+from reit_support.classifiers import MASKED, answers, classify, without_softmax
+from reit_support.devices import like_weights
+from reit_support.gradients import Finding
+from reit_support.modes import modes_of, restore_modes
+from reit_support.seeds import keeping_states, seeded
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -25,14 +25,6 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     true = labels[:, None].expand(*logits.shape[:-1], 1)
     others = logits.scatter(-1, true, -torch.inf).amax(-1)
     return logits.gather(-1, true)[..., 0] - others
-
-
-def like_weights(model: nn.Module, images: Tensor) -> Tensor:
-    """The images on the model's device and in its precision, if it has weights."""
-    floats = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
-    device = device_of(model, images.device)
-    require_supported(device)
-    return images.to(device, next(floats, images).dtype)
 
 
 @dataclass
@@ -43,94 +35,102 @@ class Spent:
     backward: int = 0
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What examination.py has found out about a model."""
+
+    classes: int = 0  # without the abstention
+    takes_one_image: bool = True
+    reseeded: Sequence[Any] = ()  # the global generators that the model seeds itself
+    gives_probabilities: bool = False
+    random: bool = False
+    has_mean_field: bool = True  # it has no noise, or only that of `entangle`
+    shares_draws: bool = False  # between the images of one call
+    # The rest are examined only for the attacks that depend on them.
+    gradient: Finding | None = None
+    members: Sequence[Any] = ()  # of a random ensemble
+    reshaped_scores: bool = False  # they lead away from the decision boundary
+    doubts: Sequence[Doubt] = ()  # about every result
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.gradient is None or self.gradient.word != "absent"
+
+    @property
+    def has_sound_gradient(self) -> bool:
+        return self.gradient is None or self.gradient.word == "sound"
+
+
 class Target(nn.Module):
     """Passes any number of images through the model, `batch_size` at a time.
 
-    A `stand_in` gives the backward pass in the model's place (BPDA).
+    A `stand_in` gives the backward pass in the model's place (BPDA). If the model may `abstain`,
+    that is the last of the target's outputs.
     """
 
     def __init__(
         self,
         model: nn.Module,
         batch_size: int,
-        probe: Tensor,
+        images: Tensor,
         *,
         stand_in: nn.Module | None = None,
         surrogates: Sequence["Target"] = (),
+        abstain: Abstain = None,
     ) -> None:
         super().__init__()
-        self.model, self.stand_in = model, stand_in
-        self.surrogates = nn.ModuleList(surrogates)
-        self.modes = modes_of(model)
-        probe = like_weights(model, probe)
-        self.device, self.dtype = probe.device, probe.dtype
+        self.model, self.stand_in, self.abstain = model, stand_in, abstain
+        self.found, self.modes = Findings(), modes_of(model)
+        like = like_weights(model, images[:1])
+        self.device, self.dtype = like.device, like.dtype
         if self.dtype not in (torch.float32, torch.float64):
             raise ValueError(f"{self.dtype} would round the perturbations. Use model.float().")
         # torchattacks reads the device from the first parameter, and a model may have none.
         self.anchor = nn.Parameter(torch.zeros((), device=self.device), requires_grad=False)
         self.batch_size, self.spent = batch_size, Spent()
-        self.exact_pass: Pass = partial(classify, model)
+        self.surrogates = nn.ModuleList(map(copy.copy, surrogates))
+        for surrogate in self.surrogates:
+            surrogate.spent = self.spent  # type: ignore[assignment]
         self.current_pass: Pass = self.exact_pass
-        self.mends_gradients = False
-        self.ensemble_members: list[Any] = []  # if `evaluate` finds it to be a random ensemble
+        self.label: int | None = None  # for which an abstention counts, inside `groups`
         self.finite = torch.ones((), dtype=torch.bool, device=self.device)
 
-        self.takes_one_image = self._takes(probe[:1])
-        # A model that reseeds a global generator would make an attack's own draws repeat.
-        one_pass = partial(self._bare_pass, self.padded(probe[: min(2, batch_size)]))
-        self.reseeded = reseeded_by(one_pass, global_generators(self.device), self)
-        answers = self._answers(probe, 1)
-        self.require_finite()
-        self.classes = answers.shape[2]
-        self.gives_probabilities = _are_probabilities(answers)
-        self.random, self.has_mean_field = False, True
-        self.look_for_noise(probe, PROBE_PASSES)
+    def knowing(self, **findings: Any) -> Self:
+        """The same target, with these findings."""
+        twin = copy.copy(self)
+        twin.found = replace(self.found, **findings)
+        return twin
 
-    @torch.no_grad()
-    def _bare_pass(self, x: Tensor) -> None:
-        self.exact_pass(x)
-        if self.stand_in is not None:
-            with suppress(RuntimeError):  # `evaluate` explains a stand-in's failure
-                self.stand_in(x.clone())
+    @property
+    def classes(self) -> int:
+        return self.found.classes
 
-    def _takes(self, x: Tensor) -> bool:
-        try:
-            with seeded("probe", model=self.model), torch.no_grad():
-                self.exact_pass(x)
-        except Exception:  # a fault that has another cause is raised again by the next pass
-            return False
-        return True
+    @property
+    def random(self) -> bool:
+        return self.found.random
+
+    def exact_pass(self, x: Tensor) -> Tensor:
+        return classify(self.model, x)
 
     def padded(self, x: Tensor) -> Tensor:
         """A lone image twice, for a model that fails on one, as after `squeeze()`."""
-        return x if len(x) > 1 or self.takes_one_image else torch.cat([x, x])
+        return x if len(x) > 1 or self.found.takes_one_image else torch.cat([x, x])
 
-    def look_for_noise(self, x: Tensor, passes: int) -> None:
-        """Set `random`, and `has_mean_field`, which holds if `entangle` is the only noise."""
-        self.random = self.random or self._varies(x, passes)
-        if self.random and self.has_mean_field:
-            with without_tokens(self.model):
-                self.has_mean_field = is_entangled(self.model) and not self._varies(x, passes)
+    def groups(self, rows: Tensor, y: Tensor) -> Iterator[Tensor]:
+        """The rows to attack at once. For a model that may abstain, those of one label at a time.
 
-    @contextmanager
-    def fixed_if_possible(self) -> Iterator[None]:
-        """Be the mean field, if there is one. A fixed model is several times quicker to examine."""
-        with ExitStack() as stack:
-            if self.random and self.has_mean_field:
-                stack.enter_context(mean_field_of(self.model)())
-                stack.callback(setattr, self, "random", True)
-                self.random = False
-            yield
-
-    def _varies(self, x: Tensor, passes: int) -> bool:
-        answers = self._answers(x, passes)
-        self.require_finite()
-        return not (answers == answers[0]).all()
-
-    @torch.no_grad()
-    def _answers(self, x: Tensor, passes: int) -> Tensor:
-        with seeded("probe", model=self.model):
-            return torch.stack([self(x) for _ in range(passes)])
+        While a group is in hand, an abstention counts as that label. So any attack on this target
+        aims at an answer that is accepted and wrong, without knowing of abstentions.
+        """
+        if self.abstain is None:
+            yield rows
+            return
+        before = self.label
+        try:
+            for self.label in y[rows].unique().tolist():
+                yield rows[y[rows] == self.label]
+        finally:
+            self.label = before
 
     def train(self, mode: bool = True) -> Self:
         """Do nothing. torchattacks calls this after an attack, which would end eval mode."""
@@ -155,13 +155,13 @@ class Target(nn.Module):
             self.current_pass = before
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.mends_gradients and x.requires_grad:
+        if x.requires_grad and not self.found.has_sound_gradient:
             x = x.clone()
             x.register_hook(torch.nan_to_num)
         pieces = x.to(self.dtype).split(self.batch_size)  # torchattacks' FAB casts to float32
-        with keeping_states(self.reseeded):
-            answers = [self._one_batch(self.padded(piece))[: len(piece)] for piece in pieces]
-        logits = (answers[0] if len(answers) == 1 else torch.cat(answers)).to(x)
+        with keeping_states(self.found.reseeded):
+            outputs = [self._one_batch(self.padded(piece))[: len(piece)] for piece in pieces]
+        logits = (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(x)
         best = logits.detach().amax(1)  # some classes may be masked, but not all
         self.finite = self.finite & ((best > MASKED) & (best < torch.inf)).all()
         self.spent.forward += len(x)
@@ -171,16 +171,22 @@ class Target(nn.Module):
 
     def _one_batch(self, x: Tensor) -> Tensor:
         if self.stand_in is None or not (x.requires_grad and torch.is_grad_enabled()):
-            return self.current_pass(x)
+            return self._as_attacked(self.current_pass(x))
         with torch.no_grad():
-            logits = self.current_pass(x.detach())
+            logits = self._as_attacked(self.current_pass(x.detach()))
         smooth = classify(self.stand_in, x)
-        if smooth.shape != logits.shape:
+        if smooth.shape[1] == self.classes:  # it does not abstain
+            smooth = F.pad(smooth, (0, logits.shape[1] - self.classes))
+        elif (smooth := self._as_attacked(smooth)).shape != logits.shape:
             raise ValueError(
                 f"The stand-in must give the model's {logits.shape[1]} logits, not "
                 f"{smooth.shape[1]}. It stands in for the whole model."
             )
         return logits + (smooth - smooth.detach())
+
+    def _as_attacked(self, outputs: Tensor) -> Tensor:
+        outputs = with_abstention_last(outputs, self.abstain)
+        return outputs if self.label is None else counted_as(self.label, outputs)
 
     def _count_backward(self, gradient: Tensor) -> None:
         self.spent.backward += len(gradient)
@@ -192,9 +198,7 @@ class Target(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """The model's outputs, with the softmax undone if it ends in one."""
         outputs = self(x)
-        if self.gives_probabilities:
-            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
-        return outputs
+        return without_softmax(outputs) if self.found.gives_probabilities else outputs
 
     def copies_per_call(self, count: int, draws: int) -> list[int]:
         """How many draws of `count` images each call takes.
@@ -202,7 +206,7 @@ class Target(nn.Module):
         An entangled model draws noise for each row, so several draws can share a call. Another
         model may draw once for the whole batch, so it gets one call for each draw.
         """
-        most = max(self.batch_size // count, 1) if self.has_mean_field else 1
+        most = max(self.batch_size // count, 1) if self.found.has_mean_field else 1
         return [min(most, draws - done) for done in range(0, draws, most)]
 
     @torch.no_grad()
@@ -213,14 +217,15 @@ class Target(nn.Module):
         return torch.cat(logits).view(draws, len(x), -1)
 
     def score(self, x: Tensor, y: Tensor, draws: int) -> Tensor:
-        """For each image, how many of `draws` exact passes are right."""
+        """For each image, how many of `draws` exact passes are right and abstain, as (2, N)."""
         restore_modes(self.modes)  # a user's attack may have called eval() on a part
-        correct = torch.zeros_like(y)
+        counts = y.new_zeros(2, len(y))
         with self.through(None):
             for copies in self.copies_per_call(len(x), draws):
-                correct += (self.draw_logits(x, copies).argmax(2) == y).sum(0)
+                given = answers(self.draw_logits(x, copies))
+                counts += torch.stack([given == y, given == self.classes]).sum(1)
         self.require_finite()
-        return correct
+        return counts
 
     def on_the_same_draws(self, candidates: Sequence[Tensor], draws: int) -> Tensor:
         """Exact logits (candidates, draws, N, classes), so that luck favours no candidate."""
@@ -231,44 +236,7 @@ class Target(nn.Module):
         return torch.stack(logits)
 
 
-@torch.no_grad()
-def seeded_outputs(model: nn.Module, x: Tensor, batch_size: int) -> Tensor:
-    """A model's outputs on the CPU, always under the same seed. The model is left as it was."""
-    with frozen(model):
-        target = Target(model, batch_size, x[:2])
-        with seeded("outputs", model=model):
-            return target(x.to(target.device, target.dtype)).cpu()
-
-
 def worst_choice(logits: Tensor, y: Tensor) -> Tensor:
     """For each image, the candidate that is right least often. Ties go to the least margin."""
-    correct, margins = (logits.argmax(3) == y).sum(1), margin(logits, y).mean(1)
+    correct, margins = (answers(logits) == y).sum(1), margin(logits, y).mean(1)
     return margins.masked_fill(correct > correct.amin(0), torch.inf).argmin(0)
-
-
-def _are_probabilities(outputs: Tensor) -> bool:
-    return bool((outputs >= 0).all() and ((outputs.sum(-1) - 1).abs() < 1e-4).all())
-
-
-@torch.no_grad()
-def shares_draws(target: Target, images: Tensor) -> bool:
-    """Whether the images of one call may share a draw, as behind torchvision's `RandomCrop`.
-
-    Every interval assumes that they do not. This is an analysis of variance on copies of the first
-    image. A shared draw moves them all together, so their mean varies more between calls than their
-    spread within a call explains. In doubt the answer is yes, which only costs time.
-    """
-    copies = min(COPIES, target.batch_size)
-    if not target.random or target.has_mean_field or copies == 1:
-        return False
-    batch = images[:1].to(target.device, target.dtype).repeat(copies, 1, 1, 1)
-    with seeded("shared draws", model=target.model), target.through(None):
-        outputs = torch.stack([target(batch) for _ in range(CALLS)]).cpu().double()
-    between, within = copies * outputs.mean(1).var(0).sum(), outputs.var(1).mean(0).sum()
-    return not (outputs != outputs[:, :1]).any() or bool(between >= CHANCE * within)
-
-
-def score_one_by_one(target: Target, x: Tensor, y: Tensor, draws: int) -> Tensor:
-    """For each image, how many of `draws` passes are right, with a call for every pass."""
-    pairs = zip(x.split(1), y.split(1), strict=True)
-    return torch.cat([target.score(image, label, draws) for image, label in pairs])

@@ -7,7 +7,7 @@ from scipy import stats
 
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.comparison import IMAGES_ALONE, THESE_TWO, interval_over, paired_gain
-from reit_audit.results import AHEAD, BEHIND, Estimate, Result, number, points
+from reit_audit.results import AHEAD, BEHIND, Estimate, Result, points
 
 LEARNED = 1 / 3  # of the way from chance to 100%, in clean accuracy
 POWER = 0.8  # a run resolves a gain that it would detect this often
@@ -16,21 +16,18 @@ MUCH_LESS = 0.5  # of the gain under stock Square
 SUPPORTED = "supported"
 UNCONFIRMED = "unconfirmed"
 MOSTLY_LOST = "mostly lost"
+DISAPPEARS = "disappears under the adaptive attack"
+SHRINKS = "mostly lost under the adaptive attack"
 LOWERS = "lowers accuracy"
 INCONCLUSIVE = "inconclusive"
 NO_GAIN = "no gain detected on this model"
 CONTRADICTED = "contradicted"
 NO_VERDICT = "no verdict"
+_PLAINLY = dict.fromkeys([INCONCLUSIVE, NO_GAIN], "no significant gain")
 
 RULE = (
-    "A gain is a method's accuracy minus vanilla's on the same images. It is statistically "
-    "significant if its 95% interval does not include 0. A significant gain is called "
-    f'"{SUPPORTED}", or "{UNCONFIRMED}" if the attack is known to overstate the accuracy of such '
-    f'a model. A significant loss is called "{LOWERS}". Any other result is "{INCONCLUSIVE}", or '
-    f"\"{NO_GAIN}\" if the interval ends below the paper's gain. Only the paper's own model and "
-    "recipe, with several training seeds, can contradict the paper. With one seed, the interval "
-    "and the verdict are about the two models that we trained. If a model has barely learned (on "
-    "ten classes, under 40% on clean images), only a significant loss gets a verdict."
+    "A gain is significant if its 95% interval does not include 0. It is unconfirmed if the attack "
+    "is known to overstate the accuracy of such a model."
 )
 
 
@@ -41,22 +38,26 @@ class Verdict:
     gain: Estimate  # in points
     over: str  # what the gain's interval counts
     too_small: bool  # whether the run could miss a gain of the reported size
-    evidence: str  # the numbers and their limits, in sentences
+    evidence: str  # the gain, and any reason to doubt it
 
     @property
     def word(self) -> str:
-        """The finding with its scope, as in "supported for these two trained models"."""
-        if self.finding in (INCONCLUSIVE, NO_GAIN, NO_VERDICT):
-            return self.finding
-        return f"{self.finding} {self.scope}".strip()
+        """The finding in a few plain words. `limits` says what they can show."""
+        return _PLAINLY.get(self.finding, self.finding)
 
     def __str__(self) -> str:
-        """For a table, which may be read without the evidence."""
-        if self.finding == UNCONFIRMED:
-            return f"{self.word} (the gain may be the attack's failure)"
-        if self.too_small:
-            return f"{self.word} (the run could miss a gain of the reported size)"
         return self.word
+
+
+def limits(verdicts: Iterable[Verdict]) -> str:
+    """What the seeds and the images behind these verdicts can show. It goes under their table."""
+    verdicts = list(verdicts)
+    sizes = sorted({f"{smallest_resolved(each.gain):.1f}" for each in verdicts}, key=float)
+    span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
+    text = f"This run could miss a gain of under {span} points" + ", by row" * (len(sizes) > 1)
+    if any(each.scope for each in verdicts):
+        return f"{text}. It has one training seed, so it is about these trained models alone."
+    return f"{text}."
 
 
 def has_learned(clean_accuracy: float, classes: int) -> bool:
@@ -91,6 +92,7 @@ def judge(
     classes: int,
     reported: float | None = None,
     under_square: Estimate | None = None,
+    adaptive: Estimate | None = None,
     same_model: bool = False,
     same_weights: bool = False,
 ) -> Verdict:
@@ -98,14 +100,14 @@ def judge(
 
     `clean` holds the clean results of all these models. `reported` is a published gain in points,
     and `same_model` says that this run has the model, data and recipe that it was reported for.
-    `under_square` is the gain under stock Square, where `ours` met an adaptive attack. With
+    `under_square` is the gain under stock Square, where `ours` met an adaptive attack, and
+    `adaptive` is the gain under the adaptive attack of its kind, where it met a stock one. With
     `same_weights` both sides are one trained model, so the luck of a training plays no part.
     """
     gain, over, scope = paired_gain(ours, baseline), interval_over(ours, baseline), ""
     if not same_weights and 1 in (len(ours), len(baseline)):
         scope = THESE_TWO if over == IMAGES_ALONE else "for these trained models"
-        over = f"{over}, {scope}"
-    sentences = [f"The gain is {points(gain, '+.2f')}; the interval is over {over}."]
+    sentences = [f"{points(gain)}."]
 
     too_small, weakest = False, min(result.accuracy for result in clean)
     if unlearned := not has_learned(weakest, classes):
@@ -118,29 +120,22 @@ def judge(
     elif unlearned:
         finding = NO_VERDICT
     elif gain.standing == AHEAD and any(map(_is_overstated, ours)):
-        finding = UNCONFIRMED
-        sentences.append(
-            "This attack can overstate the accuracy of such a model, so only an adaptive attack "
-            "can confirm the gain."
-        )
+        finding = _settled(gain, adaptive)
     elif gain.standing == AHEAD:
         finding = MOSTLY_LOST if under_square and is_mostly_lost(gain, under_square) else SUPPORTED
     else:
-        finding, resolved = INCONCLUSIVE, smallest_resolved(gain)
-        too_small = reported is not None and resolved > abs(reported)
-        if too_small:
-            sentences.append(
-                f"This run is too small to detect the reported {number(reported or 0, '+.2f')}: it "
-                f"would reliably detect only {resolved:.2f} points or more."
-            )
+        finding = INCONCLUSIVE
+        too_small = reported is not None and smallest_resolved(gain) > abs(reported)
         if reported is not None and gain.high < reported:
             finding = CONTRADICTED if same_model and not scope and not too_small else NO_GAIN
-    if reported is not None and not same_model:
-        sentences.append(
-            "This run differs from the paper's in its model, data or training, so it cannot "
-            "contradict the reported gain."
-        )
     return Verdict(finding, scope, gain, over, too_small, " ".join(sentences))
+
+
+def _settled(stock: Estimate, adaptive: Estimate | None) -> str:
+    """What an adaptive attack has made of a significant gain under a stock attack."""
+    if adaptive is None or not (is_mostly_lost(adaptive, stock) and adaptive.high < stock.low):
+        return UNCONFIRMED
+    return SHRINKS if adaptive.standing == AHEAD else DISAPPEARS
 
 
 def _is_overstated(result: Result) -> bool:
@@ -148,4 +143,4 @@ def _is_overstated(result: Result) -> bool:
     attack = ATTACKS.get(result.attack)
     if attack is not None and attack.misleads and result.draws > 1:
         return True
-    return any("overstate" in warning for warning in result.warnings)
+    return result.may_overstate

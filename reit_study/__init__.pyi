@@ -3,7 +3,6 @@ from .data.parts import DataWarning as DataWarning
 from .experiments.example import example as example
 from .experiments.flops import full_count as full_count
 from .experiments.flops import matrix_count as matrix_count
-from .experiments.flops import paper_count as paper_count
 from .experiments.models import load_shipped as load_shipped
 from .experiments.opening import open_study as open_study
 from .experiments.speed import speed_ratios as speed_ratios

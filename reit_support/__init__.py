@@ -11,4 +11,4 @@ progress, stopping, settings   progress bars, time limits, and reading the value
 
 import reit_support.release  # noqa: F401  (it reads our files now, before any can be edited)
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

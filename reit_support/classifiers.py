@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MASKED = -1e9  # in place of the −∞ that rules a class out, which would make NaN in a loss
+NO_ANSWER = -1
 
 
 def classify(model: Callable[[Tensor], Any], images: Tensor) -> Tensor:
@@ -18,6 +19,21 @@ def classify(model: Callable[[Tensor], Any], images: Tensor) -> Tensor:
             f"The model returned {logits.shape[0]} rows of logits for {images.shape[0]} images."
         )
     return logits
+
+
+def answers(logits: Tensor) -> Tensor:
+    """The class with the highest score, or NO_ANSWER where several share it."""
+    best, classes = logits.max(-1)
+    return classes.masked_fill((logits == best[..., None]).sum(-1) > 1, NO_ANSWER)
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    """Whether the model that gave these ends in a softmax."""
+    return bool((outputs >= 0).all() and ((outputs.sum(-1) - 1).abs() < 1e-4).all())
+
+
+def without_softmax(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()
 
 
 def logits_of(output: Any, lone: bool = False) -> Tensor:
@@ -48,22 +64,21 @@ def _one_row_per_image(logits: Tensor, lone: bool) -> Tensor:
         logits = logits[None]
     if logits.ndim > 2 and all(size == 1 for size in logits.shape[2:]):  # a convolutional head
         logits = logits.flatten(1)
-    if logits.ndim != 2 or logits.shape[1] < 2 or not logits.is_floating_point():
+    if logits.ndim != 2 or logits.shape[1] < 2 or logits.is_complex():
         raise ValueError(
-            "The model must return float logits of shape (images, 2 or more classes), not "
+            "The model must return logits of shape (images, 2 or more classes), not "
             f"{logits.dtype} of shape {tuple(logits.shape)}. Turn a single score s into the two "
             "logits (0, s), and a predicted class into a one-hot row."
         )
+    if not logits.is_floating_point():  # counts of votes, or one-hot rows
+        logits = logits.float()
     return logits.clamp(min=max(MASKED, torch.finfo(logits.dtype).min))
 
 
 def _only_matrix(parts: dict[Any, Any], lone: bool) -> Tensor:
     """Features look like logits, and either may come first, so two matrices are not guessed at."""
-    keys = [
-        key
-        for key, part in parts.items()
-        if isinstance(part, Tensor) and part.ndim == 2 and part.is_floating_point()
-    ]
+    matrices = [key for key, part in parts.items() if isinstance(part, Tensor) and part.ndim == 2]
+    keys = [key for key in matrices if parts[key].is_floating_point()] or matrices
     if lone and not keys:
         keys = [key for key, part in parts.items() if getattr(part, "ndim", 0) == 1 < len(part)]
     if not keys:

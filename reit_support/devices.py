@@ -65,6 +65,14 @@ def device_of(model: nn.Module, default: torch.device) -> torch.device:
     return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), default)
 
 
+def like_weights(model: nn.Module, images: Tensor) -> Tensor:
+    """The images on the model's device and in its precision, if it has weights."""
+    floats = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
+    device = device_of(model, images.device)
+    require_supported(device)
+    return images.to(device, next(floats, images).dtype)
+
+
 def describe(device: torch.device) -> str:
     """The hardware, for a record."""
     if device.type == "cuda":

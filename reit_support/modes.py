@@ -4,6 +4,7 @@ A plain `model.train()` or `model.eval()` would overrule the user's own choices,
 BatchNorm or MC dropout. These functions keep them.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,13 +12,16 @@ import torch
 from torch import nn
 
 Modes = list[tuple[nn.Module, bool]]  # each module, and whether it is in train mode
+_DEPENDS_ON_MODE = re.compile("Dropout|DropPath|StochasticDepth|BatchNorm")  # in a class's name
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode and stop weight gradients, as an attack needs. Both are put back."""
+def frozen(model: nn.Module, weights: bool = True) -> Iterator[None]:
+    """Switch to eval mode and stop the `weights`' gradients. Both are put back."""
     leave_inference_mode(model)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = [
+        parameter for parameter in model.parameters() if weights and parameter.requires_grad
+    ]
     with ExitStack() as undo:
         undo.enter_context(in_mode(model, training=False))
         for parameter in trainable:
@@ -78,10 +82,32 @@ def _sampling_parts(model: nn.Module) -> list[nn.Module]:
     modules = list(model.modules())
     resting = [module for module in modules if not _is_training(module)]
     parts = [part for module in resting for part in module.children() if _is_training(part)]
+    # `train()` reaches all that is inside a part. So one around a layer in eval mode is in train
+    # mode only because it is new, as an adapter is.
+    parts = [part for part in parts if all(map(_is_training, part.modules()))]
+    _refuse_new_or_sampling(model, parts)
     weighted = [module for module in modules if list(module.parameters(recurse=False))]
     if weighted and not any(map(_is_training, weighted)):
         parts += [m for m in modules if _is_training(m) and "Dropout" in type(m).__name__]
     return parts
+
+
+def _refuse_new_or_sampling(model: nn.Module, parts: list[nn.Module]) -> None:
+    """A new head with dropout looks exactly like an old one that was put back in train mode."""
+    weighted = (part for part in parts if list(part.parameters()))
+    inside = {layer for part in weighted for layer in part.modules() if layer is not part}
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if layer in inside and _DEPENDS_ON_MODE.search(type(layer).__name__)
+        if getattr(layer, "p", 1) and getattr(layer, "drop_prob", 1)
+    ]
+    if names:
+        raise ValueError(
+            f"The model is in eval mode, but these layers are in train mode: {', '.join(names)}. "
+            "If that is only because they are new, call model.eval(). For MC dropout, then call "
+            "train() on the dropout layers alone."
+        )
 
 
 def modes_of(model: nn.Module) -> Modes:

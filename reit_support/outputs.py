@@ -4,14 +4,14 @@
 - One that we wrote for the same request, and that nobody has edited since, is replaced.
 - Any other file of ours is first moved into `earlier/TIME/`.
 
-A file is ours if the folder's list names it, or if it bears one of our marks.
+A file is ours if the folder's list names it.
 """
 
 import hashlib
 import itertools
 import json
 import os
-import re
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,19 +21,9 @@ from reit_support.progress import notice
 
 LIST = ".reit-outputs"  # a line for each file written: its name, its digest and its request
 EARLIER = "earlier"
-# These recognise a file that was copied without the list, or written before there were lists.
-_MARKS = {
-    ".html": rb'<title>ReiT: results<|All results</a>|class="reit-audit ',
-    ".ipynb": rb'"input_path": ".*\bsource\.ipynb"|"format": "reit ',
-    ".json": rb'"format": "reit ',
-    ".safetensors": rb'"1\.dist_token"',  # tutorial 4's model
-    ".csv": rb"\A.*(,profile,data\b|,defended_low,)",
-    ".md": rb"Profile: .*Data: ",
-    ".tex": rb"(Profile|Defended model): .*Data: ",
-    ".pdf": rb"/Creator \(reit\)",
-    ".npz": rb"defended_adaptive\.npy",
-    ".png": rb"pHYs\0\0\x18\x9b",  # our 160 dpi
-}
+# The first line of a list that has every file. Release 0.3 left out tables, figures and indexes.
+COMPLETE = "# every file that reit wrote here"
+_ONCE_UNLISTED = ("tables/", "figures/", "results/")
 
 
 class Outputs:
@@ -55,8 +45,8 @@ class Outputs:
                 raise NotADirectoryError(f"Cannot write {path}, because {nearest} is a file.")
             if os.path.lexists(path) and not self.owns(name):
                 raise FileExistsError(
-                    f"reit did not write {path}, and will not replace it. Move it, or write to "
-                    "another folder (--out, or `out` in a notebook)."
+                    f"{path} is not on the list of files that reit wrote, so it is not replaced. "
+                    "Move it, or write to another folder (--out, or `out` in a notebook)."
                 )
 
     def write(self, name: str, content: bytes | str, request: str | None = None) -> Path:
@@ -68,8 +58,7 @@ class Outputs:
             return path
         if not self._is_replaceable(name, request):
             self.clear(name)
-        if request is not None or not _is_marked(name, content):
-            self.claim(name, content, request)  # first, so that an interrupt leaves none unlisted
+        self.claim(name, content, request)  # first, so that an interrupt leaves none unlisted
         write_atomically(path, content)
         return path
 
@@ -82,24 +71,24 @@ class Outputs:
         elif path.exists():
             kept = self._earlier_folder(name) / name
             kept.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(kept)
+            shutil.move(path, kept)  # its folder may be a link to another disk
 
     def claim(self, name: str, content: bytes, request: str | None = None) -> None:
         """List a file as ours."""
-        if (line := _line(name, content, request)) not in self._listed():
+        if (line := _line(name, content, request)) not in (listed := self._listed()):
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / LIST).open("a", encoding="utf-8") as file:
-                file.write(f"{line}\n")
+                file.write(f"{line}\n" if listed else f"{COMPLETE}\n{line}\n")
 
     def owns(self, name: str) -> bool:
         path = self.folder / name
         if not path.is_file():
             return False
-        if _is_marked(name, path.read_bytes()) or not path.stat().st_size:
+        listed = self._listed()
+        is_of_an_old_run = listed[:1] not in ([], [COMPLETE]) and name.startswith(_ONCE_UNLISTED)
+        if is_of_an_old_run or not path.stat().st_size:
             return True
-        if path.suffix == ".pdf" and self.owns(f"{name.removesuffix('.pdf')}.png"):
-            return True  # a figure has both
-        return any(line.startswith(f"[{json.dumps(name)},") for line in self._listed())
+        return any(line.startswith(f"[{json.dumps(name)},") for line in listed)
 
     def _is_replaceable(self, name: str, request: str | None) -> bool:
         path = self.folder / name
@@ -122,11 +111,6 @@ class Outputs:
             folder.mkdir(parents=True)
             notice(f"The earlier results that this run replaces are kept in {folder}.")
         return folder
-
-
-def _is_marked(name: str, content: bytes) -> bool:
-    mark = _MARKS.get(Path(name).suffix)
-    return mark is not None and re.search(mark, content) is not None
 
 
 def _line(name: str, content: bytes, request: str | None) -> str:

@@ -1,25 +1,27 @@
 """A digest of a user's functions and objects, with all the code and values that they reach.
 
-A function is read from memory, because its file may have been edited since it was loaded. Only the
-names of a library's functions enter the digest. The same holds for our own functions, since
-identity.py looks for edits of those separately.
+Values are read from memory, and a function's text as source.py finds it. Only the names of a
+library's functions enter the digest. The same holds for our own functions, since identity.py looks
+for edits of those separately.
 """
 
 import dis
 import hashlib
 import inspect
 import json
+import os
 import random
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from glob import glob
 from importlib import metadata
 from itertools import takewhile
 from numbers import Number
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from pathlib import Path, PurePath
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,17 +30,23 @@ from torch import Tensor, nn
 
 from reit_support.release import PACKAGES, bare_digest
 from reit_support.seeds import Stream, digest
+from reit_support.source import instructions, source_digest
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _TORCH_KEEPS = vars(nn.Module()).keys()  # in every module: its children, tensors, hooks and mode
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_READS_ANY_VARIABLE = {"globals", "eval", "exec"}
+_IMPORTS_BY_NAME = {"import_module", "__import__", "spec_from_file_location", "run_path"}
 
 
 class Reach:
     """`of(value)` gives the digest, and notes the user's files and our packages on its way."""
 
-    def __init__(self, apart: Iterable[Tensor] = ()) -> None:
-        """The values of the tensors in `apart` are left out."""
+    def __init__(
+        self, apart: Iterable[Any] = (), passing: Container[tuple[nn.Module, str]] = ()
+    ) -> None:
+        """The values in `apart` are left out, and so are the `passing` attributes of modules."""
+        self.passing, self.folder = passing, Path.cwd()  # that of the code in hand
         self.files: dict[Path, str] = {}
         self.packages: set[str] = set()
         # We seed the global generators, so their present state decides nothing.
@@ -46,6 +54,8 @@ class Reach:
         self._seen = {id(each): (n, each) for n, each in enumerate([*seeded, *apart])}
 
     def of(self, value: Any) -> str:
+        if isinstance(value, PurePath | str) and os.path.isabs(value):  # noqa: PTH117
+            value = self._relative(value)
         if value is None or type(value) in (bool, int, float, complex, str):
             return repr(value)
         if type(value) is tuple:
@@ -54,6 +64,12 @@ class Reach:
             self._seen[id(value)] = len(self._seen), value  # held, so that its id stays its own
             return digest(self.of(tuple(self._parts(value))))
         return f"again {self._seen[id(value)][0]}"
+
+    def _relative(self, path: PurePath | str) -> PurePath | str:
+        """A path in the user's project counts from the code's folder, so that both may move."""
+        if not Path(path).is_relative_to(self.folder.parent):
+            return path
+        return f"beside the code: {os.path.relpath(path, self.folder)}"
 
     def _parts(self, value: Any) -> Iterable[Any]:
         if isinstance(value, FunctionType):
@@ -77,24 +93,33 @@ class Reach:
         if not self._is_the_users(variables.get("__name__", ""), variables):
             yield code.co_qualname, vars(function).get("__wrapped__", closure)
             return
-        yield instructions_digest(code), function.__defaults__, function.__kwdefaults__
+        yield source_digest(code), function.__defaults__, function.__kwdefaults__
         yield vars(function)
-        steps = list(_instructions(code))
+        steps, read = list(instructions(code)), {}
         for place, step in enumerate(steps):
             if step.opname in _LOADS:
                 following = takewhile(_reads_an_attribute, steps[place + 1 :])
+                names = step.argval, *(each.argval for each in following)
                 scope = closure if "DEREF" in step.opname else variables
-                yield self._followed(scope.get(step.argval), [each.argval for each in following])
-                if step.argval in ("globals", "eval", "exec"):  # it may read anything
-                    yield [v for k, v in variables.items() if k[0] != "_" and _is_plain(v)]
+                if names[0] in scope:
+                    read[names] = self._followed(scope[names[0]], names[1:])
             elif step.opname == "IMPORT_NAME":
-                level, names = (each.argval for each in steps[place - 2 : place])
+                level, wanted = (each.argval for each in steps[place - 2 : place])
                 with suppress(ImportError):
-                    yield __import__(step.argval, variables, None, names, level)
+                    read["import", step.argval] = __import__(
+                        step.argval, variables, None, wanted, level
+                    )
+        yield from (read[names] for names in sorted(read))  # Pythons differ in their steps' order
+        used = {step.argval for step in steps if isinstance(step.argval, str)}
+        knows_modules = "modules" in used and "sys" in used
+        if used & _READS_ANY_VARIABLE or knows_modules:
+            yield [v for k, v in sorted(variables.items()) if k[0] != "_" and _is_plain(v)]
+        if used & _IMPORTS_BY_NAME or knows_modules:  # any of the user's files may be the one
+            self.files |= {path: bare_digest(path.read_bytes()) for path in _importable_files()}
 
-    def _followed(self, value: Any, attributes: list[str]) -> Any:
+    def _followed(self, value: Any, names: Iterable[str]) -> Any:
         """Of `config.steps`, only the steps count. A list that is only appended to is a log."""
-        for name in attributes:
+        for name in names:
             held = getattr(value, "__dict__", {})
             if type(value) is list and name in ("append", "extend"):
                 return None
@@ -119,12 +144,16 @@ class Reach:
         yield type(module), held.get("training"), getattr(module, "code", None)  # if it is traced
         tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         yield [(name, tensor, tensor.requires_grad) for name, tensor in tensors]
+        for _, tensor in tensors:
+            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                yield from (getattr(tensor, kind, None) or {}).values()
         yield from module.named_children()
         hooks = [held[key] for key in held if key in _TORCH_KEEPS and key.endswith("hooks")]
         yield [hook for kind in hooks for hook in kind.values() if home(hook) not in PACKAGES]
-        yield (
-            module.__fingerprint__() if hasattr(module, "__fingerprint__") else _attributes(module)
-        )
+        if hasattr(module, "__fingerprint__"):
+            yield module.__fingerprint__()
+        else:
+            yield {k: v for k, v in attributes(module).items() if (module, k) not in self.passing}
 
     def _is_the_users(self, module: str, variables: Mapping[str, Any]) -> bool:
         """Also notes where the code lies. A script, like a notebook, does not count whole."""
@@ -135,13 +164,35 @@ class Reach:
             self.files[Path(package)] = _installed_from_source()[package]
         if _is_installed(package):
             return False
-        if package != "__main__" and (file := variables.get("__file__")):
+        if file := variables.get("__file__"):
+            self.folder = Path(file).absolute().parent
+        if file and package != "__main__":
             with suppress(OSError):
-                self.files[Path(file)] = bare_digest(Path(file).read_bytes())
+                self.files[Path(file)] = _as_loaded(Path(file), variables.get("__spec__"))
         return True
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def _as_loaded(file: Path, spec: Any) -> str:
+    """A module's digest when we first met it. An edit counts once it is loaded, with a new spec."""
+    memory = getattr(spec, "__dict__", {})
+    if "reit_digest" not in memory:
+        memory["reit_digest"] = bare_digest(file.read_bytes())
+    return memory["reit_digest"]
+
+
+def _importable_files() -> Iterator[Path]:
+    """The user's modules on `sys.path`, to two packages deep, but for the script that runs."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
+    for entry in sys.path:
+        folder = Path(entry).absolute()
+        for pattern in ("*.py", "*/*.py", "*/*/*.py") if not _is_for_libraries(folder) else ():
+            for name in glob(pattern, root_dir=folder):  # noqa: PTH207  (it skips hidden folders)
+                top = Path(name).parts[0].removesuffix(".py")
+                if folder / name != script and top not in {*PACKAGES, *_recorded_in(folder)}:
+                    yield folder / name
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
     """All those of a user's module, and the plain and public ones of a library's."""
     found, is_own = {}, is_users(type(module))
     for name in sorted(vars(module).keys() - _TORCH_KEEPS):
@@ -219,9 +270,22 @@ def _is_installed(package: str) -> bool:
         return True
     found = getattr(sys.modules.get(package), "__dict__", {})
     place = Path(found.get("__file__") or next(iter(found.get("__path__", ())), ""))
-    is_standard = place.is_relative_to(sysconfig.get_path("stdlib"))
-    is_library = is_standard or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+    folder = place.parents[1] if place.name == "__init__.py" else place.parent
+    is_library = _is_for_libraries(place) or package in _recorded_in(folder.absolute())
     return is_library and package != "__main__"
+
+
+def _is_for_libraries(place: Path) -> bool:
+    is_standard = place.is_relative_to(sysconfig.get_path("stdlib"))
+    return is_standard or not {"site-packages", "dist-packages"}.isdisjoint(place.parts)
+
+
+@cache
+def _recorded_in(folder: Path) -> set[str]:
+    """The packages that pip has installed into a folder, as with --target."""
+    records = (each.read_text("RECORD") for each in metadata.distributions(path=[str(folder)]))
+    lines = (line for record in records for line in (record or "").splitlines())
+    return {line.partition(",")[0].partition("/")[0].removesuffix(".py") for line in lines}
 
 
 @cache
@@ -241,28 +305,5 @@ def _installed_from_source() -> dict[str, str]:
     return found
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Those of a function, and then of the functions inside it."""
-    for step in dis.get_instructions(code):
-        if step.opcode in dis.hasconst:
-            yield step._replace(argval=code.co_consts[step.arg or 0])
-        elif step.opname != "EXTENDED_ARG":
-            yield step
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
 def _reads_an_attribute(step: dis.Instruction) -> bool:
     return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-
-
-def instructions_digest(code: CodeType) -> str:
-    """Comments, docstrings and line numbers are not among a function's instructions."""
-
-    def shown(value: Any) -> Any:
-        if isinstance(value, CodeType):
-            return value.co_varnames, value.co_argcount, value.co_exceptiontable.hex()
-        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
-
-    return digest(shown(code), [(step.opname, shown(step.argval)) for step in _instructions(code)])

@@ -101,7 +101,7 @@ def reseeded_by(action: Callable[[], Any], generators: list[Any], model: nn.Modu
 
 
 @contextmanager
-def keeping_states(generators: list[Any]) -> Iterator[None]:
+def keeping_states(generators: Sequence[Any]) -> Iterator[None]:
     """Put the generators back after the block."""
     with ExitStack() as restore:
         for state, set_state in map(_state_of, generators):

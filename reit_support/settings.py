@@ -98,10 +98,14 @@ Listed = BeforeValidator(_items)
 Distinct = AfterValidator(_distinct)
 
 
+_PAPERS_NAMES = {"sigma": "std", "σ": "std", "epsilon": "eps", "ε": "eps"}
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """The message for a misspelt name."""
     known = list(known)
-    if close := difflib.get_close_matches(name.lower(), known, 1, cutoff=0.5):
+    meant = _PAPERS_NAMES.get(name.lower(), name.lower())
+    if close := difflib.get_close_matches(meant if meant in known else name.lower(), known, 1, 0.5):
         return f"Unknown {kind} {name!r}. Did you mean {close[0]!r}?"
     return f"Unknown {kind} {name!r}. Choose from {', '.join(known) or 'none'}."
 

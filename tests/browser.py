@@ -41,7 +41,7 @@ def check_report(out):
         check_the_findings_come_first(page)
         check_links(page)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert not page.evaluate(CLIPPED, "html, .tex2jax_ignore")
+        assert not page.evaluate(CLIPPED, "html, .scrolls")
         page.set_viewport_size(NARROW)
         assert not page.evaluate(CLIPPED, "html")
         for number in range(page.locator("h2").count()):
@@ -59,9 +59,11 @@ def check_the_findings_come_first(page):
     badges = page.locator("#claims strong").evaluate_all(
         "badges => badges.map(badge => [badge.innerText, getComputedStyle(badge).backgroundColor])"
     )
-    assert len(badges) == page.locator(".verdict").count()
+    assert len(badges) == page.locator(".verdict").count() - 1  # the audit settles one
     colours = dict(badges)
-    assert len({colours[word] for word in ("supported", "contradicted", "inconclusive")}) == 3
+    assert (
+        len({colours[word] for word in ("supported", "contradicted", "no significant gain")}) == 3
+    )
     assert all("?" in heading for heading in page.locator("h2").all_inner_texts())
 
 

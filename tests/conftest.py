@@ -7,8 +7,10 @@ from helpers import DIGITS_RECIPE, digits_model
 
 from reit_core import train
 from reit_study import load_data
+from reit_support import release
 
 gc.set_threshold(100_000)  # with torch loaded, the default spends seconds on needless collections
+release.RELEASED = release.manifest()  # or a clone with edits would reuse no result of a release
 
 
 def pytest_collection_modifyitems(items):

@@ -5,6 +5,8 @@ import sys
 import timm
 import torch
 
+from reit_audit.examination import look
+from reit_audit.target import Target
 from reit_core import build_classifier, entangle
 from reit_support.seeds import seeded
 
@@ -46,6 +48,34 @@ def shaken(model, size=0.2):
     for parameter in model.parameters():
         parameter.data.add_(size * torch.randn_like(parameter))
     return model.eval()
+
+
+class Recomputing(torch.nn.Module):
+    """It runs its block again in the backward pass, and asks for the weights' gradients too."""
+
+    class Again(torch.autograd.Function):
+        @staticmethod
+        def forward(context, block, x, *weights):
+            context.parts = block, x, weights
+            return block(x)
+
+        @staticmethod
+        def backward(context, outer):
+            block, x, weights = context.parts
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return None, *torch.autograd.grad(block(x), (x, *weights), outer)
+
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x):
+        return self.Again.apply(self.block, x, *self.block.parameters())
+
+
+def target_of(model, batch_size, x):
+    return look(Target(model, batch_size, x), x)
 
 
 def pictures(count=3, size=16):

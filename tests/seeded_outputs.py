@@ -97,6 +97,8 @@ def attacked(name, settings, defend=reit_core.entangle, **options):
     plain, x = tiny(depth=1), pictures(10)
     if name not in ATTACKS:
         rounded(plain)
+    if name == "query_adaptive":  # whose budget is meant for all its parts
+        settings = {name: settings[name]}
     labels = plain(x).argmax(1)
     result = reit_audit.evaluate(
         defend(plain),

@@ -11,6 +11,7 @@ from reit_audit import Result
 from reit_audit.results import Estimate
 from reit_study import verdicts
 from reit_study.experiments.migrations import read_entry
+from reit_study.experiments.records import shipped
 from reit_study.report.tables import show
 from reit_study.resources import ROOT, shipped_results
 
@@ -42,28 +43,71 @@ def _claims(profile: str, spec: str) -> dict[str, Row]:
         name = attack if is_claimed else "none (clean images)"
         rows[name] = f"{row.images:,}", reported, _gain(row, "measured", spec), verdict
     for attack, row in _table(profile, "audit_verdicts", "attack").iterrows():
-        rows[attack] = f"{row.images:,}", "", _gain(row, "gain", spec), row.verdict
+        if attack == "stock Square":  # whose gain the adaptive attack has settled
+            rows["Square"] = *rows["Square"][:-1], row.verdict
+        else:
+            rows[attack] = f"{row.images:,}", "", _gain(row, "gain", spec), row.verdict
     return rows
 
 
 def claims(profile: str) -> str:
-    header = "attack", "images", "reported gain", "measured gain", "verdict"
-    rows = _claims(profile, "+.2f")
-    return _markdown(header, ((attack, *row) for attack, row in rows.items()))
+    rows = _claims(profile, "+.2f").items()
+    header = "attack", "measured gain", "verdict", "reported gain", "images"
+    return _markdown(
+        header, ((name, ours, word, paper, n) for name, (n, paper, ours, word) in rows)
+    )
 
 
-def headline() -> str:
+def table_s1() -> str:
+    """Each accuracy, with the paper's beside it."""
+    table, gains = (
+        _table("deit", "table_s1_accuracies", "attack", "method"),
+        _claims("deit", "+.1f"),
+    )
+
+    def cell(row: Any) -> str:
+        return f"{row.measured:.1f}" + ("" if pd.isna(row.reported) else f" ({row.reported:.2f})")
+
+    rows = []
+    for attack in table.index.unique("attack"):
+        _, papers, ours, _ = gains.get(attack, gains["none (clean images)"])
+        accuracies = (cell(table.loc[attack, method]) for method in ("vanilla", "ReiT"))
+        name = "none" if attack == "clean" else attack
+        rows.append((name, *accuracies, ours + f" ({papers})" * bool(papers)))
+    return _markdown(("attack", "vanilla", "ReiT", "gain"), rows)
+
+
+def adaptive_gains() -> str:
     deit, small = _claims("deit", "+.1f"), _claims("cpu", "+.1f")
     attacks = {
-        "none (clean images)": "none (clean images)",
-        "Square": "Square, the paper's black-box attack",
-        "adaptive black-box attack": "our adaptive black-box attack",
-        "EoT PGD-20": "EoT PGD-20, the paper's white-box attack",
-        "adaptive white-box attack": "our adaptive white-box attack",
+        "Square": "Square, as in the paper",
+        "adaptive black-box attack": "adaptive black-box",
+        "adaptive black-box attack with every query within ε": "the same, every query within ε",
+        "adaptive white-box attack": "adaptive white-box",
     }
-    header = "attack", "reported, DeiT-T", "measured, DeiT-T", "measured, small model"
-    rows = ((name, deit[key][1], deit[key][2], small[key][2]) for key, name in attacks.items())
-    return _markdown(header, rows)
+    rows = (
+        (name, *(gains[key][2] if key in gains else "not run" for gains in (deit, small)))
+        for key, name in attacks.items()
+    )
+    return _markdown(("attack", "gain on DeiT-T", "gain on the small model"), rows)
+
+
+def profiles() -> str:
+    """The hours are the sum of those that each profile's records took."""
+
+    def hours(profile: str) -> str:
+        records = shipped(profile)
+        assert records is not None
+        return f"{sum(record['seconds'] for record in records.all) / 3600:.1f} hours of one core"
+
+    rows = [
+        ("`quick`", "bundled digits and a tiny model; needs no network", "minutes"),
+        ("`cpu`", "CIFAR-10 and the small model", hours("cpu")),
+        ("`pretrained`", "CIFAR-10 and four blocks of DINOv2-small", hours("pretrained")),
+        ("`deit`", "CIFAR-10 and the paper's DeiT-T, with a short training", hours("deit")),
+        ("`paper`", "the paper's DeiT-T and its whole recipe", "needs a GPU"),
+    ]
+    return _markdown(("profile", "data and model", "time to compute"), rows)
 
 
 def beside_the_paper() -> str:
@@ -74,8 +118,8 @@ def beside_the_paper() -> str:
         papers = f"{row.reported:.2f}" if is_reported else ""
         difference = show(row.measured - row.reported, "+.1f") if is_reported else ""
         ours = _gain(row, "measured", ".1f")
-        rows.append((row.attack, row.method, f"{row.images:,}", papers, ours, difference))
-    return _markdown(("attack", "model", "images", "reported", "measured", "difference"), rows)
+        rows.append((row.attack, row.method, ours, papers, difference, f"{row.images:,}"))
+    return _markdown(("attack", "model", "measured", "reported", "difference", "images"), rows)
 
 
 def square_budgets() -> str:
@@ -172,7 +216,7 @@ def _derivation_and_costs() -> Iterator[Row]:
 def rewritten_pages() -> dict[Path, str]:
     """Each page's text, with what the shipped records give between each START and its END."""
     blocks = {
-        README: [headline()],
+        README: [table_s1(), adaptive_gains(), profiles()],
         RESULTS: [
             claims("deit"),
             beside_the_paper(),

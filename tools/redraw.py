@@ -34,7 +34,8 @@ def execute(script: Path, profile: str | None = None) -> nbformat.NotebookNode:
     (cell,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", []))
     source, place = cell.source, profile or ("deit" if script.stem in OPEN_ON_DEIT else "cpu")
     with tempfile.TemporaryDirectory() as out:
-        cell.source += f"\nout = {out!r}" + (f"\nprofile = {profile!r}" if profile else "")
+        cell.source += f"\nout = {out!r}\nkeep = 'all'"
+        cell.source += f"\nprofile = {profile!r}" if profile else ""
         _run(notebook)
         for path in Path(out).glob("tables/*"):
             shutil.copy(path, tables_of(place))

@@ -1,7 +1,6 @@
-"""Move results between a run's folder and the files that ship in data/.
+"""Copy a run's results into data/, as far as they have finished.
 
-python tools/ship.py runs/deit          ship what has finished, even if no notebook has
-python tools/ship.py runs/deit --fill   put what is shipped into the run's store, to go on from it
+python tools/ship.py runs/deit
 
 profile      records   weights
 cpu, deit    yes       those trained by the profile's own recipe, so not those of `backbones`
@@ -22,8 +21,7 @@ from reit_study.experiments.requests import Record, request_id, training_request
 from reit_study.experiments.store import CHECKPOINT, RECORD
 from reit_study.resources import shipped_checkpoints, shipped_results
 from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES, profile_settings
-from reit_support.files import read_json, read_tensors
-from reit_support.seeds import digest
+from reit_support.files import read_json
 
 WITH_RECORDS = ("cpu", "deit", "pretrained")
 WITH_WEIGHTS = ("cpu", "deit", "quick")
@@ -45,31 +43,13 @@ def ship(out: Path, profile: str) -> None:
         shutil.copy(path, folder)
         for key in index["records"].values():
             shutil.copy(path.parent / "records" / f"{key}.json", folder / "records")
-    weights = {record["result"]["weights"] for record in trainings}
+    shipped_trainings = map(read_entry, folder.glob("records/train-*.json"))
+    weights = {record["result"]["weights"] for record in (*trainings, *shipped_trainings)}
     on_those = [r for r in newest.values() if r["inputs"].get("the weights", [None])[0] in weights]
     for key in (record["key"] for record in (*trainings, *on_those)):
         shutil.copy(out / "store" / key / RECORD, folder / "records" / f"{key}.json")
     _drop_replaced_records(folder, newest)
     print(f"{folder} has {len(list(folder.glob('records/*.json')))} records.")
-
-
-def fill(out: Path, profile: str) -> None:
-    """Add the shipped records that the store lacks. A training needs its shipped weights."""
-    paths = shipped_checkpoints(profile).glob("*.safetensors")
-    checkpoints = {digest(read_tensors(path, "checkpoint")[0]): path for path in paths}
-    added = 0
-    for path in shipped_results(profile).glob("records/*.json"):
-        record, entry = read_entry(path), out / "store" / path.stem
-        is_training = record["request"]["kind"] == "train"
-        weights = checkpoints.get(record["result"]["weights"]) if is_training else None
-        if (entry / RECORD).exists() or (is_training and weights is None):
-            continue
-        entry.mkdir(parents=True, exist_ok=True)
-        if weights is not None:
-            shutil.copyfile(weights, entry / CHECKPOINT)
-        shutil.copyfile(path, entry / RECORD)
-        added += 1
-    print(f"Added {added} results to {out / 'store'}.")
 
 
 def model_name(request: dict[str, Any], settings: dict[str, Any]) -> str:
@@ -136,8 +116,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("out", type=Path, help="the run's folder")
     parser.add_argument("--profile", choices=PROFILES, help="by default, the folder's name")
-    parser.add_argument("--fill", action="store_true", help="copy from data/ into the run's store")
     arguments = parser.parse_args()
     if (name := arguments.profile or arguments.out.resolve().name) not in PROFILES:
         parser.error(f"{name} is not the name of a profile, so give --profile")
-    (fill if arguments.fill else ship)(arguments.out, name)
+    ship(arguments.out, name)

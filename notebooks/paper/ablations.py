@@ -27,13 +27,12 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# With unchanged settings, this plots the shipped results and computes nothing. Any change
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
+# Shipped results are plotted. "quick" computes on bundled digits, in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 seeds = ...
 eps = ...
@@ -94,15 +93,15 @@ variants |= {
 #
 # Each variant is attacked with EoT PGD-20, a white-box attack that follows the gradient. But noise
 # helps most against attacks that see only the outputs, so we also run the `audit` notebook's
-# adaptive black-box attack (`query_adaptive`), on fewer images.
+# adaptive black-box attack (`query_adaptive`).
 
 # %%
 attacks = {
     "clean": ("clean", settings.sweep_images),
     "EoT PGD-20": ("eot_pgd20", settings.sweep_images),
 }
-if settings.query_sweep_images:
-    attacks["adaptive black-box"] = ("query_adaptive", settings.query_sweep_images)
+if settings.count("query_sweep_images"):
+    attacks["adaptive black-box"] = ("query_adaptive", settings.count("query_sweep_images"))
 else:
     report.note("query_sweep_images is none, so this run leaves out the adaptive black-box attack.")
 
@@ -187,6 +186,7 @@ report.table(
     "Accuracy with the search minus that with r₁ alone, in points, on the same weights.",
     {"gain": "+.1f"},
 )
+report.note(verdicts.limits(search.values()))
 for column, verdict in search.items():
     claim = f"On these weights, the search for r₂ raises accuracy under {attackers[column]}"
     report.verdict(claim, verdict.word, verdict.evidence)
@@ -194,8 +194,8 @@ for column, verdict in search.items():
 # %% [markdown]
 # ## Conclusion
 #
-# This is one training seed, and the table makes many comparisons. Up to one in twenty may look
-# statistically significant by chance, so confirm a single result before you rely on it.
+# The table makes many comparisons, and one in twenty may look significant by chance. Confirm a
+# single result before you rely on it.
 
 # %%
 added = [f"{wording.points(search[column].gain)} under {attackers[column]}" for column in search]
@@ -212,4 +212,6 @@ for standing, word in {AHEAD: "better", BEHIND: "worse"}.items():
 other = "other " * (len(answer) > 1)
 answer.append(f"No {other}change from the default is statistically significant.")
 report.answer(" ".join(answer))
+
+# %%
 study.finish()

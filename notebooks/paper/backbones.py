@@ -20,22 +20,18 @@
 # The authors' released evaluation crosses six backbones with four kinds of training, and attacks
 # each model in six ways. This notebook runs such a grid for ReiT and for **vanilla**, the same
 # training without tokens.
-#
-# In full that is 48 trainings. The smaller profiles stop each training after a few steps, so
-# there it is **a test that every combination works**, and gives no verdict on ReiT.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# With unchanged settings, this plots the shipped results and computes nothing. Any change
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
+# Shipped results are plotted. "quick" computes on bundled digits, in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 seeds = ...
 eps = ...
@@ -94,14 +90,16 @@ for model in models.values():
 # %% [markdown]
 # ## The attacks
 #
-# FGSM, MI-FGSM and PGD follow the gradient within ε. DeepFool and CW look for the smallest change
-# that works, and AutoAttack combines several attacks. DeepFool, CW and AutoAttack stop at the first
-# wrong prediction, even if noise caused it, so a gain in their columns is no evidence of
-# robustness: see `audit`.
+# These are the attacks of the authors' code, with its values. A profile may leave some out.
 #
-# Two attacks keep the values of the authors' code here, and are weaker than the library's defaults.
-# Their AutoAttack is torchattacks' (`short_autoattack`), whose APGD has 10 steps and whose Square
-# has 100 queries, where the original has 100 and 5,000. Their CW has a weight of $10^{-4}$.
+# | attack | what it does |
+# |---|---|
+# | FGSM, MI-FGSM, PGD | follow the gradient within ε |
+# | DeepFool, CW | look for the smallest change that works |
+# | AutoAttack (`short_autoattack`) | combines several attacks, with fewer steps than the original |
+#
+# The last three stop at the first wrong prediction, even if noise caused it. So a gain under them
+# is no evidence of robustness.
 
 # %%
 counts = {
@@ -134,9 +132,8 @@ report.table(
         | {ATTACKS[attack].label: verdicts.accuracy(result) for attack, result in cell.items()}
         for (backbone, trainer, method), cell in results.items()
     ],
-    f"Measured accuracy in percent at {wording.radius(settings.eps)}, {length} from one seed. "
-    "If there are two numbers of images, DeepFool, CW and AutoAttack have the smaller, and so can "
-    "exceed the clean column by chance.",
+    f"Measured accuracy in percent at {wording.radius(settings.eps)}, {length} from one seed."
+    + " DeepFool, CW and AutoAttack have the fewer images." * (len(set(sizes)) > 1),
     **about,
 )
 
@@ -155,10 +152,6 @@ plots.legend(figure)
 caption = f"Each backbone and trainer under each stock attack, {length}, with 95% intervals."
 report.figure("backbones", figure, caption, **about)
 
-# %% [markdown]
-# DeepFool and CW are not bound by ε, so their accuracy means little without the distance that they
-# travelled. At the authors' weight, CW may hardly move an image.
-
 # %%
 if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
     report.table(
@@ -169,7 +162,7 @@ if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
             for (backbone, trainer, method), cell in results.items()
         ],
         "How far the unbounded attacks moved the images: the mean L2 distance, including images "
-        "that they left alone.",
+        "that they left alone. Their accuracy means little without it.",
         {ATTACKS[attack].label: ".3f" for attack in unbounded},
         **about,
     )
@@ -178,8 +171,7 @@ if unbounded := [attack for attack in counts if not ATTACKS[attack].bounded]:
 # ## Conclusion
 #
 # We judge only models that were trained in full. The claim is that ReiT gains with every backbone
-# and trainer, so one statistically significant loss refutes it. If any result is inconclusive, so
-# is the verdict.
+# and trainer, so one significant loss refutes it.
 
 
 # %%
@@ -208,4 +200,6 @@ report.answer(
     f"All {len(models)} models trained, and each had {wording.counted(len(counts) - 1, 'attack')}. "
     f"They are {min(clean):.0%} to {max(clean):.0%} accurate on clean images.{limit}"
 )
+
+# %%
 study.finish()

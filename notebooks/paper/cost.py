@@ -17,8 +17,8 @@
 # %% [markdown]
 # # What does ReiT cost in time and memory?
 #
-# Table S2 counts operations. This notebook uses a clock, on ReiT and on the attacks that audit it.
-# To compute it, use an idle machine. `python benchmarks/ratios.py` prints the same measurements.
+# Table S2 counts operations. This notebook uses a clock. To time your own machine, leave it idle
+# and set `fresh = True`.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -27,8 +27,8 @@ forget_settings(globals())  # so that a line deleted below no longer counts
 
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 timed_backbones = ...
 timing_rounds = ...
@@ -55,24 +55,16 @@ from reit_study import plots, speed_ratios
 # %% [markdown]
 # ## Timing
 #
-# Each case is timed in turn with its baseline, so that a busy moment slows both. The result is the
-# median ratio over several rounds. ReiT's baseline is the same model without tokens. An attack's
-# baseline is the time that the model alone needs for the same number of passes. The three attacks
-# run on the small shipped ReiT model, whose passes are so quick that any overhead shows clearly.
+# ReiT's baseline is the same model without tokens. The two are timed in turn, so that a busy moment
+# slows both.
 
 # %%
 cases = study.measure(
     speed_ratios, backbones=list(settings.timed_backbones), rounds=settings.timing_rounds
 )
 has_targets = settings.timed_backbones == ("deit_t", "swin_t")
-if not has_targets:
-    report.note(
-        "On other backbones fixed overheads weigh differently, and the targets do not apply."
-    )
-
-# %% [markdown]
-# The targets are this project's own, for DeiT-T and Swin-T. If a target lies between the two
-# quartiles, another run may give the other outcome.
+if has_targets:
+    report.note("The targets are our own. One that lies between the quartiles may go either way.")
 
 # %%
 about = {
@@ -83,16 +75,10 @@ about = {
 }
 rows = []
 for case in cases:
-    is_repeated = len(case["ratios"]) > 1
-    low, high = np.quantile(case["ratios"], [0.25, 0.75]).tolist() if is_repeated else (None, None)
-    row = {
-        "what": case["what"],
-        "against": case["against"],
-        "measured": case["median"],
-        "lower_quartile": low,
-        "upper_quartile": high,
-        "rounds": len(case["ratios"]),
-    }
+    row = {"what": case["what"], "measured": case["median"], "against": case["against"]}
+    row["rounds"] = len(case["ratios"])
+    if row["rounds"] > 1:
+        row["lower_quartile"], row["upper_quartile"] = np.quantile(case["ratios"], [0.25, 0.75])
     if has_targets:
         row["target"] = case["target"]
         row["outcome"] = "holds" if case["holds"] else "missed"
@@ -100,9 +86,9 @@ for case in cases:
 report.table(
     "cost",
     rows,
-    "The time or memory of ReiT and of the attacks, as a multiple of their baselines, and one "
-    "count. Memory is the peak of live tensors, weights included.",
-    dict.fromkeys(rows[0], ".3f"),
+    "ReiT's time or memory as a multiple of the baseline's, and its median where there are several "
+    "rounds. Memory is the peak of live tensors, weights included.",
+    dict.fromkeys(["measured", "lower_quartile", "upper_quartile"], ".3f"),
     **about,
 )
 
@@ -117,16 +103,13 @@ if has_targets:
 panel.axvline(1, color="0.3", linewidth=0.8)
 plots.legend(figure)
 panel.set(xlabel="times the baseline (lower is better)")
-caption = (
-    "ReiT's time or memory as a multiple of vanilla's. The last three rows are attacks on the "
-    "small model, as a multiple of the time for as many passes without the attack."
-)
+caption = "ReiT's time or memory as a multiple of the baseline's."
 report.figure("cost", figure, caption, **about)
 
 # %% [markdown]
 # ## Conclusion
 #
-# These times are without `torch.compile`, and hold only for the hardware that the captions name.
+# A time holds only for the hardware that its caption names. Nothing here is compiled.
 
 # %%
 if has_targets:
@@ -142,4 +125,6 @@ report.answer(
     f"With ReiT, {vit} takes {large:.2f} times as long on 64 images and {single:.2f} times on one. "
     f"On 64 images, {swin} takes {windows:.2f} times as long."
 )
+
+# %%
 study.finish()

@@ -26,13 +26,12 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# With unchanged settings, this plots the shipped results and computes nothing. Any change
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
+# Shipped results are plotted. "quick" computes on bundled digits, in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 eps = ...
 audit_images = ...
@@ -102,7 +101,7 @@ for name, match in matched.items():
 # %% [markdown]
 # ## The attacks
 #
-# They are those of the `audit` notebook, with smaller budgets.
+# They are those of the `audit` notebook.
 #
 # - **Stock Square** is the paper's black-box attack, as published. It sees only the outputs.
 # - **The adaptive black-box attack** (`query_adaptive`) sees no more, but allows for noise and for
@@ -148,14 +147,11 @@ report.table(
     images=images,
 )
 
-# %% [markdown] tags=["optional"]
-# The audit checks its own attacks, and gave the warnings below. One check is that gradients do at
-# least as well as queries. It is expected to fail on AAA, whose own gradient points the wrong way.
-
 # %%
 for name, found in results.items():
     for message in found["adaptive"][0].warnings:
-        report.note(f"{name}: {message}")
+        expected = " That is expected, as AAA turns its own gradient round." * (name == "AAA")
+        report.note(f"The audit of {name} gave a warning. {message}{expected}")
 
 # %% [markdown]
 # ## What each defence gains
@@ -203,11 +199,11 @@ report.table(
     images=images,
 )
 
-# %% [markdown] tags=["optional"]
+# %% [markdown]
 # ReiT and vanilla are two trainings. If ReiT happens to be more accurate on these clean images,
 # that lead can carry over into an attack, and is no merit of the tokens. So we count a lead only if
 # it is still statistically significant after we subtract the lead on clean images. We added this
-# rule after seeing the shipped results, so the table has each lead with and without it.
+# rule after seeing the shipped results, so each lead is given with and without it.
 
 
 # %%
@@ -239,6 +235,8 @@ if beyond:
         {"lead": "+.1f", "minus_the_clean_lead": "+.1f"},
         images=images,
     )
+else:
+    report.note("ReiT has no significant lead in this run.")
 
 # %%
 answer = []
@@ -259,4 +257,6 @@ for attack in attackers:
         )
     answer.append(f"Under {NAMES[attack]}, {' '.join(findings)}")
 report.answer(" ".join(answer))
+
+# %%
 study.finish()

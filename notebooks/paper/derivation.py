@@ -32,13 +32,12 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# With unchanged settings, this plots the shipped results and computes nothing. Any change
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
+# Shipped results are plotted. "quick" computes on bundled digits, in a minute or two.
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 seeds = ...
 
@@ -262,4 +261,6 @@ report.answer(
     f"its true minimum. The two tokens' gradients then have a cosine of {show(cosine, '.2f')}, and "
     f"the term is {growth:.1f} times as large."
 )
+
+# %%
 study.finish()

@@ -29,13 +29,12 @@ from reit_study import forget_settings
 
 forget_settings(globals())  # so that a line deleted below no longer counts
 
-# With unchanged settings, this plots the shipped results and computes nothing. Any change
-# downloads CIFAR-10 and starts a long run. "quick" runs on bundled digits in a minute or two.
+# Shipped results are plotted. "quick" computes on bundled digits, in a minute or two.
 profile = "pretrained"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 seeds = ...
 eps = ...
@@ -97,8 +96,7 @@ report.figure(
 # %% [markdown]
 # ## Fine-tuning
 #
-# All three start from the same weights, and get the same batches and the same recipe. Its learning
-# rate was chosen for vanilla, on validation images.
+# All three start from the same weights, and get the same batches and the same recipe.
 
 # %%
 recipe = wording.recipe(settings)
@@ -117,7 +115,7 @@ models = {m: [study.train(m, seed) for seed in settings.seeds] for m in METHOD_L
 
 # %%
 counts = {
-    "clean": settings.clean_images or settings.images,
+    "clean": settings.count("clean_images"),
     "eot_pgd": settings.images,
     "eot_pgd20": settings.images,
     "onepixel": settings.query_images,
@@ -139,7 +137,7 @@ for method, label in METHOD_LABELS.items():
     clean = min(run.accuracy for run in results["clean", method])
     if method == "vanilla" or has_learned(clean, study.classes):
         results["query_adaptive", method] = [
-            study.attack(model, "query_adaptive", settings.query_audit_images)
+            study.attack(model, "query_adaptive", settings.count("query_audit_images"))
             for model in models[method]
         ]
     else:
@@ -165,11 +163,11 @@ report.table(
 # ## Is there a gain?
 
 # %%
-report.note(verdicts.RULE)
 caption = (
     f"Accuracy minus vanilla's after fine-tuning, in points, with a 95% interval over {gains.over}."
 )
 report.table("pretrained_gains", gains.gain_rows(), caption, {"measured": "+.1f"})
+report.note(f"{verdicts.RULE} {gains.limits()}")
 shown_counts = wording.span(row["images"] for row in gains.gain_rows())
 report.figure("pretrained_gains", gains.figure(), caption, images=shown_counts)
 
@@ -195,4 +193,6 @@ report.answer(
     f"its layer's output. After training, its clean accuracy differs from vanilla's by {change}. "
     f"{gains.summary('reit_calibrated')}"
 )
+
+# %%
 study.finish()

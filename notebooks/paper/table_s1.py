@@ -26,10 +26,9 @@
 # because they run as they were published.
 
 # %% [markdown] tags=["jupyter-only"]
-# With unchanged settings, this notebook plots our shipped results on the paper's model and computes
-# nothing. Set `profile = "cpu"` for the results on a small model, `profile = "quick"` to compute on
-# bundled digits in a minute or two, or `recompute = True` to repeat our run. The picture of
-# attacked images needs the weights, so it appears only in a run that computes.
+# This notebook plots our shipped results on the paper's model, and asks before it starts anything
+# long. Set `profile = "cpu"` for the results on a small model, or `profile = "quick"` to compute on
+# bundled digits in a minute or two. `fresh = True` repeats our run.
 
 # %% tags=["parameters"]
 from reit_study import forget_settings
@@ -39,8 +38,8 @@ forget_settings(globals())  # so that a line deleted below no longer counts
 profile = "deit"  # quick, cpu, pretrained, deit or paper
 data = None  # a folder that replaces the profile's data set
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 # ... keeps the profile's value. Any other setting may be added here.
 methods = ...
 seeds = ...
@@ -68,6 +67,7 @@ import seaborn as sns
 import torch
 
 from reit_audit import ATTACKS, evaluate
+from reit_audit.results import Cause
 from reit_study import (
     Gains,
     example,
@@ -84,8 +84,7 @@ from reit_study.report.square_curve import SquareCurve
 # ## The recipe
 #
 # In each step of adversarial training, the model first attacks its own batch, and then learns from
-# the attacked images. The `paper` profile follows the paper's recipe. The others use a cheaper
-# training, so that a CPU can finish them.
+# the attacked images.
 
 # %%
 ours, papers = wording.recipe(settings), wording.recipe(profile_settings("paper"))
@@ -115,9 +114,7 @@ for method in labels:
             report.note(f"Training gave a warning for {model.label}. {message}")
 
 # %% [markdown]
-# A gap between the curves shows how much the token helps or hinders learning. Where ε rises early
-# in the run, the loss can rise with it. Where the learning rate starts again, the accuracy falls
-# before it rises further.
+# A gap between the curves shows how much the token helps or hinders learning.
 
 # %%
 history = pd.concat(
@@ -157,15 +154,15 @@ report.figure(
 # PGD is projected gradient descent. A random model has another gradient for every draw of its
 # tokens, so EoT (expectation over transformation) averages two of them in each step.
 #
-# Each attack has the supplement's settings and torchattacks' algorithm. The images that it returns
-# are scored on fresh draws of the tokens, which the attack has never seen.
+# Each attack follows torchattacks' algorithm. The images that it returns are scored on fresh draws
+# of the tokens, which the attack has never seen.
 
 # %%
 counts = {
-    "clean": settings.clean_images or settings.images,
+    "clean": settings.count("clean_images"),
     "eot_pgd": settings.images,
     "eot_pgd20": settings.images,
-    "onepixel": settings.onepixel_images or settings.query_images,
+    "onepixel": settings.count("onepixel_images"),
     "square": settings.query_images,
 }
 results = {
@@ -174,13 +171,9 @@ results = {
     for method in labels
 }
 
-# %% [markdown] tags=["optional"]
-# Here is what EoT PGD-20 does to the first test images. Under each is the answer that the model
-# gives most often in 50 draws.
-
 # %%
 pictured = "reit" if "reit" in labels else next(iter(labels))
-if models[pictured][0].path:  # this needs the weights and the images, which records do not hold
+if study.has_data and models[pictured][0].path:  # records hold no images
     with example(study, {labels[pictured]: models[pictured][0]}) as shown, torch.no_grad():
         model = shown.models[labels[pictured]]
         clean, truth = shown.images[: pictures.SHOWN], shown.labels[: pictures.SHOWN]
@@ -200,24 +193,24 @@ if models[pictured][0].path:  # this needs the weights and the images, which rec
 # %% [markdown]
 # ## Table S1
 #
-# Our accuracies are means over the draws of the tokens, which is what the paper's single draw
-# estimates.
+# ReiT's answer is random, so we classify each image several times and average. The paper does so
+# once.
 
 # %%
 paper = reported("table_s1")["accuracy"] if study.has_reported else {}
 about_reported = " The reported numbers are for DeiT-T on CIFAR-10." if paper else ""
 gains = Gains(results, labels, study.classes, paper, study.is_the_papers)
 
-reported_too = ", with the paper's for DeiT-T on CIFAR-10 in parentheses" if paper else ""
-differences = [f"{name}: {ours[name]}" for name in ours if ours[name] != papers[name]]
-recipe = f"differs from the paper's ({'; '.join(differences)})" if differences else "is the paper's"
+rows = gains.rows_by_method()
+recipe = "is the paper's" if ours == papers else "differs from the paper's"
 report.table(
     "table_s1",
-    gains.rows_by_method(),
-    f"Measured accuracy in percent at {wording.radius(settings.eps)}{reported_too}. It is the mean "
-    f"of {wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, and "
-    f"Square has {settings.queries:,} queries. Our recipe {recipe}, and we choose the epoch on a "
-    "validation split. OnePixel and Square can overstate the accuracy of a random model.",
+    rows,
+    f"Accuracy in percent at {wording.radius(settings.eps)}. Ours is the mean of "
+    f"{wording.counted(len(settings.seeds), 'training seed')} and {settings.draws} draws, and "
+    f"Square has {settings.queries:,} queries. Our recipe {recipe}.{about_reported} OnePixel and "
+    "Square can overstate the accuracy of a random model.",
+    dict.fromkeys(rows[0], ".2f"),
 )
 
 # %% [markdown]
@@ -239,19 +232,19 @@ report.table(
 # ## Is the gain there?
 #
 # The paper's claim is about differences. Both models meet the same images, so their difference is
-# known more precisely than either accuracy. The rule for a verdict does not depend on the results.
+# known more precisely than either accuracy.
 
 # %%
 if not gains.rivals:
     report.note("A gain needs vanilla and another among the `methods`.")
 else:
-    report.note(verdicts.RULE)
     caption = (
         f"Each method's accuracy minus vanilla's under the paper's attacks, in points, with a 95% "
         f"interval over {gains.over}.{about_reported}"
     )
     rows = gains.gain_rows()
     report.table("table_s1_gains", rows, caption, {"measured": "+.2f", "reported": "+.2f"})
+    report.note(f"{verdicts.RULE} {gains.limits()}")
     sizes = wording.span(row["images"] for row in rows)
     report.figure("table_s1_gains", gains.figure(), caption, images=sizes)
 
@@ -261,16 +254,15 @@ for (attack, method), verdict in gains.verdicts.items():
         claim = f"{labels[method]} gains under stock {ATTACKS[attack].label}"
         report.verdict(claim, verdict.word, verdict.evidence)
 
-# %% [markdown] tags=["optional"]
+# %% [markdown]
 # ## The released code's inference
 #
 # The supplement adds the term $R(X, r)$ to each layer. At inference, the authors' released code
-# adds the token $r$ itself. We do not know which of the two made Table S1, because the code behind
-# that table was not released. So we attack the first seed's weights both ways. Square has 100
-# queries here, for a reason that the next section gives.
+# adds the token $r$ itself. The code behind Table S1 was not released, so we do not know which of
+# the two made it. We attack the same weights both ways.
 
 # %%
-has_further_rows = settings.released_code_images and {"vanilla", "reit"} <= labels.keys()
+has_further_rows = settings.count("released_code_images") and {"vanilla", "reit"} <= labels.keys()
 if has_further_rows:
     variants = {
         "vanilla": models["vanilla"][0],
@@ -280,7 +272,7 @@ if has_further_rows:
     requests = {
         "clean": (counts["clean"], {}),
         "eot_pgd20": (counts["eot_pgd20"], {}),
-        "square": (settings.released_code_images, {"n_queries": 100}),
+        "square": (settings.count("released_code_images"), {"n_queries": 100}),
     }
     as_released = Gains(
         {
@@ -308,15 +300,17 @@ if has_further_rows:
         f"{as_released.over}. {caption}",
         {"measured": "+.2f", "reported": "+.2f"},
     )
+else:
+    report.note("This run leaves that out. It needs vanilla, ReiT and released_code_images.")
 
-# %% [markdown] tags=["optional"]
+# %% [markdown]
 # ## How many queries did the paper's Square have?
 #
 # With enough queries, Square usually brings a model without noise down to about where PGD does. The
 # paper's vanilla model is 23.6 points more accurate under Square than under PGD-20. Our hypothesis
 # is that its Square had far fewer than the stated 5,000 queries.
 #
-# To test that, we run Square with several budgets. We call a budget consistent with the paper if
+# To test that, we give Square several numbers of queries. A number is consistent with the paper if
 # the paper's gap between Square and PGD-20 lies inside the 95% interval of ours.
 
 # %%
@@ -337,18 +331,25 @@ if has_further_rows:
     report.figure("table_s1_queries", curve.figure(), caption, images=sizes)
     report.table("table_s1_queries", curve.rows(), caption, signed, images=sizes)
     report.note(curve.summary())
+else:
+    report.note("This run leaves that out too.")
 
 # %% [markdown]
 # ## Conclusion
 #
 # OnePixel and Square were published for models that always give the same answer for the same image.
-# On a random model, a gain under them may be a failure of the attack. The `audit` notebook shows
-# how they fail, and what is left of the gain.
+# On a random model, a gain under them may be a failure of the attack. The `audit` notebook tests
+# that.
 
 # %%
-for message in dict.fromkeys(text for runs in results.values() for text in runs[0].warnings):
-    if "overstates the accuracy of a random model" not in message:  # which is said above
+doubts = {
+    d: None for runs in results.values() for d in zip(runs[0].causes, runs[0].warnings, strict=True)
+}
+for cause, message in doubts:
+    if cause != Cause.NOISE:  # which is said above
         report.note(message)
 findings = [gains.summary(method) for method in gains.rivals] or ["There is nothing to compare."]
 report.answer(" ".join(findings))
+
+# %%
 study.finish()

@@ -28,8 +28,8 @@ forget_settings(globals())  # so that a line deleted below no longer counts
 
 profile = "cpu"  # quick, cpu, pretrained, deit or paper
 out = None  # where to write; a run that computes defaults to runs/PROFILE
-recompute = False  # compute even where the shipped records match
-fresh = False  # ignore stored results too
+recompute = False  # allow a long run for what is not shipped
+fresh = False  # compute everything anew
 
 # %%
 from reit_study import open_study
@@ -43,11 +43,16 @@ report.opening(
 )
 
 # %%
-import torch
+from contextlib import ExitStack
 
-from reit_core import build_classifier, entangle
+import torch
+from timm.models.swin_transformer import WindowAttention
+from torch import nn
+
+from reit_core import build_classifier, entangle, token_mode
 from reit_core.method.derivation import searching_literally
-from reit_study import full_count, matrix_count, paper_count, plots, reported
+from reit_core.method.entangle import entangled_layers
+from reit_study import full_count, matrix_count, plots, reported
 
 about = {
     "profile": study.settings.profile,
@@ -56,11 +61,45 @@ about = {
 }
 
 # %% [markdown]
-# ## Counting
+# ## The paper's count
 #
-# Each model is built on torch's meta device, without weights, and one image is passed through it
-# under a counter: plain, with our search in *closed form*, and with the search done *literally*, as
-# S1–S7 write it.
+# The supplement does not say how it counts. **We inferred this rule from the table itself.** So
+# agreement shows that the table fits the models, and not that this is the authors' rule. It counts:
+#
+# - the multiply-adds of each linear and convolution layer, without biases;
+# - 4 for each element of a LayerNorm;
+# - in Swin only, $3N - 1$ for each softmax row of length $N$;
+# - for ReiT, one more `qkv` projection, $3C^2$, for each token drawn.
+
+
+# %%
+def paper_count(model, image):
+    total = 0
+    entangled = entangled_layers(model)
+
+    def count(module, inputs, output):
+        nonlocal total
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            total += output.numel() * module.weight[0].numel()
+        elif isinstance(module, nn.LayerNorm):
+            total += 4 * output.numel()
+        elif isinstance(module, WindowAttention):
+            windows, tokens, _ = inputs[0].shape
+            total += windows * module.num_heads * tokens * (3 * tokens - 1)  # softmax
+        if module in entangled:
+            matrices = module.sampler.projections(module).matrices  # each token passes them all
+            total += len(inputs[0]) * sum(matrix.numel() for matrix in matrices)
+
+    with ExitStack() as hooks, torch.no_grad(), token_mode(model, "off"):
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(count))
+        model(image[None])
+    return total
+
+
+# %% [markdown]
+# Each model is built without weights, on torch's meta device. We pass one image through it under
+# this rule, and under a counter of every product, which the next section uses.
 
 
 # %%
@@ -94,18 +133,6 @@ counts = {
     for column, short in columns.items()
 }
 
-# %% [markdown]
-# ## The paper's count
-#
-# The supplement does not say how it counts. **We inferred this rule from the table itself,** so
-# agreement shows that the table is consistent with the models, and not that this is the authors'
-# rule:
-#
-# - the multiply-adds of each linear and convolution layer, without biases;
-# - 4 for each element of a LayerNorm;
-# - in Swin only, $3N - 1$ for each softmax row of length $N$;
-# - for ReiT, one more `qkv` projection, $3C^2$, for each token drawn.
-
 # %%
 paper = reported("table_s2")["counts"]
 quantities = {"vanilla": ("vanilla (G)", 4), "reit": ("ReiT (G)", 4), "extra": ("extra (%)", 2)}
@@ -136,9 +163,10 @@ report.verdict(
 # ## The full count
 #
 # That rule leaves out the attention products, the product that forms the token's term $R$, and the
-# whole search. Here every matrix product counts. The closed form needs only the weights. We count
-# it for every random token, as a GPU runs it, even where the coin then keeps $r_1$. The literal
-# search runs double autograd on the activations.
+# whole search. Here every matrix product counts, with the search done in two ways:
+#
+# - The *literal* search follows equations S1–S7, and runs double autograd on the activations.
+# - Our *closed form* needs only the weights. We count it for every token, as a GPU runs it.
 
 # %%
 rows = [
@@ -200,4 +228,6 @@ report.answer(
     f"the search. With the search as the supplement writes it, ReiT adds {min(literal):,.0f}% to "
     f"{max(literal):,.0f}%. With our closed form it adds {min(closed):.1f}% to {max(closed):.1f}%."
 )
+
+# %%
 study.finish()

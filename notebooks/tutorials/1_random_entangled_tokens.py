@@ -57,8 +57,8 @@ print(f"The library's R differs from it by {(R - from_the_library).norm():.4f}."
 #
 # `qkv` has biases, so $k(r)$ and $v(r)$ are not zero even at $r = 0$. That gives $R$ a fixed part,
 # and at the paper's $\sigma$ it is the larger one. This is why the middle panel hardly changes as
-# you lower $\sigma$. The right panel shows the rest, magnified. That is the random part, which
-# vanishes at $\sigma = 0$.
+# you lower $\sigma$. The right panel shows the rest, on a scale of its own. That is the random
+# part, which vanishes at $\sigma = 0$.
 
 # %%
 attended = (q @ k.T / 16**0.5).softmax(-1) @ v
@@ -67,13 +67,13 @@ figure, axes = plots.panels(3, height=1.7)
 pictures = {
     "softmax attention": attended,
     f"R at σ = {std:g}": R,
-    "R's random part × 5": 5 * (R - fixed_part),
+    "R's random part": R - fixed_part,
 }
-largest = max(values.abs().max() for values in pictures.values())
 for panel, (title, values) in zip(axes, pictures.items(), strict=True):
+    largest = values.abs().max()  # each panel has its own scale
     image = panel.imshow(values, cmap="RdBu_r", vmin=-largest, vmax=largest)
     panel.set(title=title, xlabel="channel", ylabel="token", xticks=[], yticks=[])
-figure.colorbar(image, ax=axes, shrink=0.8)
+    figure.colorbar(image, ax=panel)
 plt.show()
 
 # %% [markdown]

@@ -103,9 +103,8 @@ report  # noqa: B018
 
 # %% [markdown]
 # Read the gains from top to bottom. Robustness shows as a gain that stays as the attack gets
-# stronger. A gain under stock Square alone means that the noise misleads that attack. The solid
-# lines in the figure are still falling, because we gave the attacks few queries. In a real audit,
-# raise `queries`.
+# stronger. A gain under stock Square alone means that the noise misleads that attack. We gave the
+# attacks few queries, so in a real audit, raise `queries` until the solid lines level off.
 #
 # `report.answer` is the text, `report.table` a data frame, and `report.results` has the outcome of
 # each image. `save` writes the page as one file that opens without a network. For a paper, give it
@@ -115,6 +114,7 @@ report  # noqa: B018
 print(report.save("runs/tutorial_5/audit.html").as_posix())
 
 # %% [markdown]
+# To add an attack, give `attacks=["autoattack"]` or a function of your own (tutorial 7).
 # For a large model, add `out="runs/my_audit"`: an interrupted audit then resumes. The same audit
 # runs from a terminal, if `mine.py` defines the two models:
 #
@@ -129,9 +129,6 @@ print(report.save("runs/tutorial_5/audit.html").as_posix())
 # attack lowers the margin by exactly $\varepsilon \|w\|_1$:
 #
 # $$\text{true robust accuracy} = E \, \Phi((m - \varepsilon \|w\|_1) / s).$$
-#
-# To make it harder, the model first rounds its pixels to 8 bits. The worst case hardly moves, but
-# the gradient is zero, so a gradient attack such as PGD has nothing to follow.
 
 # %%
 torch.manual_seed(0)
@@ -139,7 +136,7 @@ w, s, eps = torch.linspace(-1.5, 1.5, 48), 1.0, 0.02
 
 
 def noisy_linear(x):
-    score = ((255 * x).round().flatten(1) / 255 - 0.5) @ w + s * torch.randn(len(x))
+    score = (x.flatten(1) - 0.5) @ w + s * torch.randn(len(x))
     return torch.stack([torch.zeros_like(score), score], dim=1)
 
 
@@ -150,62 +147,64 @@ truth = torch.special.ndtr((scores.abs() - eps * w.abs().sum()) / s).mean().item
 
 # %% [markdown]
 # `evaluate` is the function under `audit`. It runs the attacks that you name on one model, and
-# scores each on fresh draws of the noise. If you know a defence's weak point, write the attack
-# yourself. It is checked against the bound, and becomes a part of the adaptive white-box attack.
-
+# scores each on fresh draws of the noise.
 
 # %%
-def knows_w(model, images, labels, eps):
-    away_from_the_label = (1 - 2 * labels).view(-1, 1, 1, 1)
-    return images + eps * away_from_the_label * w.sign().view(3, 4, 4)
-
-
 warnings.simplefilter("ignore", reit_audit.EvaluationWarning)  # they are in the results too
 budgets = {
     "square": {"n_queries": 200},
-    "estimated_gradient": {"n_queries": 500},
     "averaged_square": {"n_queries": 50},
-    "eot_apgd": {"steps": 2, "draws": 1},  # there is no gradient for it to follow
+    "eot_apgd": {"steps": 5, "draws": 2},
 }
+names = {"clean": "no attack", "square": "stock Square", "adaptive": "adaptive white-box attack"}
+options = {"batch_size": 500, "sanity": False, "progress": False}
 results = reit_audit.evaluate(
-    noisy_linear,
-    images,
-    labels,
-    attacks=["clean", "pgd", "square", "estimated_gradient", "adaptive", knows_w],
-    eps=eps,
-    settings=budgets,
-    batch_size=500,
-    sanity=False,
-    progress=False,
+    noisy_linear, images, labels, attacks=list(names), eps=eps, settings=budgets, **options
 )
-print(results["adaptive"].warnings[0])
 
-# %%
-names = {
-    "clean": "no attack",
-    "pgd": "PGD",
-    "square": "stock Square",
-    "estimated_gradient": "a gradient estimated from outputs",
-    "knows_w": "the attack that knows w",
-    "adaptive": "the adaptive white-box attack",
-}
-figure, panel = plots.panels(height=2.8)
-plots.dots(
-    panel, list(names.values()), {"measured": [verdicts.accuracy(results[n]) for n in names]}
-)
+figure, panel = plots.panels(height=2)
+measured = [verdicts.accuracy(results[name]) for name in names]
+plots.dots(panel, list(names.values()), {"measured": measured})
 panel.axvline(100 * truth, color="0.2", linestyle="--", label="true worst case")
 panel.set(xlabel="accuracy (%) on 500 random images, with 95% intervals")
 plots.legend(figure)
 plt.show()
 
-# %% [markdown]
-# PGD and stock Square make the model look untouched. Square stops at the first draw that happens to
-# be wrong, and the next draw is right again. The adaptive white-box attack notices the missing
-# gradient and estimates one from the outputs. Its row also includes the attack that knows $w$, so
-# the fair test is the row of the estimated gradient, which comes close to the true worst case by
-# itself.
-
 # %%
-for name in ("pgd", "square", "estimated_gradient", "adaptive"):
+for name in ("square", "adaptive"):
     outcome = "within 3 points of" if abs(results[name].accuracy - truth) < 0.03 else "far from"
     print(f"{names[name]}: {outcome} the true worst case")
+
+# %% [markdown]
+# Stock Square stops at the first draw that happens to be wrong, and the next draw is right again.
+#
+# ## A defence that votes and abstains
+#
+# Randomized smoothing (Cohen et al., 2019) classifies many noisy copies of an image, and answers
+# only if one class wins clearly. Otherwise ours returns a row of zeros, and `abstain="tie"` says
+# that this is an abstention. The attacks then aim at an answer that is accepted and wrong.
+#
+# A vote has no gradient. So we give the plain model as a *surrogate*, for the attack to follow.
+# `audit` takes the same two arguments, and uses its baseline as a surrogate by itself.
+
+
+# %% tags=["nbval-ignore-output"]
+def smoothed(images, copies=25, quorum=19):
+    noisy = images[:, None] + 0.2 * torch.randn(len(images), copies, *images.shape[1:])
+    votes = nn.functional.one_hot(plain(noisy.flatten(0, 1)).argmax(1), 10)
+    return votes.view(len(images), copies, 10).sum(1) >= quorum
+
+
+options |= {"attacks": ["clean", "transfer"], "surrogates": [plain], "norm": "L2", "eps": 0.5}
+options["settings"] = {"transfer": {"steps": 20}}
+for label, model, abstain in (("plain", plain, None), ("smoothed", smoothed, "tie")):
+    results = reit_audit.evaluate(model, x[test], y[test], abstain=abstain, **options)
+    for name, result in results.items():
+        print(
+            f"{label:>8}, {name:>8}: {result.accuracy:4.0%} right, "
+            f"{result.abstention:4.0%} abstained, {result.error:4.0%} wrong"
+        )
+
+# %% [markdown]
+# Smoothing turns most wrong answers into abstentions. Its price is the clean images on which it
+# abstains, and `audit` weighs the one against the other.

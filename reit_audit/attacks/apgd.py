@@ -144,7 +144,7 @@ def apgd_search(
 
         return find
 
-    promise = PROMISE_BESIDE_THE_MEAN if draws > 1 and target.has_mean_field else PROMISE
+    promise = PROMISE_BESIDE_THE_MEAN if draws > 1 and target.found.has_mean_field else PROMISE
     trial = Trial(taking(max(steps // 10, TRIAL_STEPS)), promise, taking(steps))
     key = name, target, steps, draws
     return Search(key, taking(steps), trial if steps >= 3 * TRIAL_STEPS else None)
@@ -178,7 +178,7 @@ def eot_apgd(target: Target, ball: Ball, steps: int, draws: int) -> list[Search]
     """Expectation over transformation: every step follows the mean over `draws`."""
     draws = draws if target.random else 1
     searches = [climbing(target, loss, ball, steps, draws) for loss in (cross_entropy, dlr)]
-    if not target.has_mean_field:  # where there is one, `mean_field` aims at each rival
+    if not target.found.has_mean_field:  # where there is one, `mean_field` aims at each rival
         ranks = range(min(NOISY_TARGETS, target.classes - 1) if target.classes > 2 else 0)
         searches += [aiming(target, rank, ball, steps, max(draws // 4, 1)) for rank in ranks]
 

@@ -4,19 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from reit_audit.attacks import own, stock
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.turns import Search, in_turn, on_a_budget
 from reit_audit.target import Target
+from reit_support.classifiers import answers
 from reit_support.devices import any_kernel
 
 Values = Mapping[str, Any]
-# Two assumptions behind the expected costs. They affect only progress bars and time estimates.
+SIGHT = ("nothing", "labels", "logits", "weights")  # what an attacker sees, from the least
+# Three assumptions behind the expected costs. They affect only progress bars and time estimates.
 RIGHT_WHEN_CLEAN = 0.75  # the share of images that need any attack
 UNBROKEN = 0.5  # the share of images on which an attack that stops early uses its whole budget
+OWN_ATTACK_PASSES = 100
 
 
 class Passes(NamedTuple):
@@ -24,6 +27,7 @@ class Passes(NamedTuple):
 
     forward: float = 0
     gradient: float = 0
+    scoring: float = 0  # through the model's own pass, which is never compiled
 
 
 def no_passes(settings: Values, classes: int, random: bool) -> Passes:
@@ -47,12 +51,11 @@ class Attack:
     misleads: str | None = None  # why it overstates the accuracy of a random model, if it does
     search: Callable[..., Any] | None = None
     images: Any = field(default=None, repr=False, compare=False)  # attacked images made elsewhere
-    parts: tuple[str, ...] = ()  # a worst case runs those of these whose needs are met
+    parts: tuple[str, ...] = ()  # of a worst case. plan.py says which of them run on a model.
     needs: tuple[str, ...] = ()  # of "gradient", "mean field", "members" and "surrogates"
     passes: Callable[[Values, int, bool], Passes] = field(default=no_passes, repr=False)
     share: float = 1  # the fraction of those passes that it should need inside a worst case
     call_size: int | None = None  # images in each call to the model, if not the batch size
-    reserves: tuple[str, ...] = ()  # further parts, which run only on models that call for them
     limits: tuple[tuple[str, int], ...] = ()  # the largest value of each setting that takes memory
     # It inherits this attack's settings, with `n_queries` scaled by the ratio of their defaults.
     follows: str | None = None
@@ -61,7 +64,7 @@ class Attack:
     perform: Callable[..., Tensor] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.sees not in ("weights", "logits", "labels", "nothing"):
+        if self.sees not in SIGHT:
             raise ValueError(f'An attack sees "weights", "logits" or "labels", not {self.sees!r}.')
 
     @property
@@ -73,16 +76,24 @@ class Attack:
         self, settings: Values | None = None, classes: int = 10, random: bool = True
     ) -> Passes:
         """What it is expected to spend on an image. For a worst case, add up its parts."""
+        if callable(self.search):
+            return Passes(OWN_ATTACK_PASSES)
         return self.passes({**self.defaults, **(settings or {})}, classes, random)
 
     def run(self, target: Target, x: Tensor, y: Tensor, ball: Ball, settings: Values) -> Tensor:
         """The attacked images."""
         with target.register_forward_hook(lambda _, __, logits: self._seen(logits)):
-            return self._run(target, x, y, ball, settings)
+            if target.abstain is None or own.is_a_function(self.search):
+                return self._run(target, x, y, ball, settings)
+            found = x.clone()
+            for rows in target.groups(torch.arange(len(x), device=x.device), y):
+                found[rows] = self._run(target, x[rows], y[rows], ball, settings).to(x)
+            return found
 
     def _seen(self, logits: Tensor) -> Tensor:
         if self.sees == "labels":
-            return F.one_hot(logits.argmax(1), logits.shape[1]).to(logits)
+            classes = torch.arange(logits.shape[1], device=logits.device)
+            return (answers(logits)[:, None] == classes).to(logits)
         return logits.detach() if self.sees == "logits" else logits
 
     def _run(self, target: Target, x: Tensor, y: Tensor, ball: Ball, settings: Values) -> Tensor:

@@ -1,5 +1,8 @@
 """AutoAttack (Croce and Hein, ICML 2020), and torchattacks' shorter form of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging import Logger, LogRecord
 from typing import Any
 
 import pyautoattack
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from reit_audit.attacks.apgd import check_lengths
 from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.square import Square
+from reit_audit.attacks.square import Square, square
 from reit_audit.attacks.stock import (
     TARGETED_DLR_CLASSES,
     call_quietly,
@@ -38,10 +41,33 @@ def autoattack(
     attack.attacks_to_run = [
         name for name in attack.attacks_to_run if target.classes >= too_few_classes.get(name, 0)
     ]
+    theirs = attack.square.perturb
+
+    def square_of_any_size(images: Tensor, labels: Tensor) -> Tensor:
+        try:
+            return theirs(images, labels)
+        except (RuntimeError, ZeroDivisionError):  # under L2 its tiles do not fit every size
+            return square(target, images, labels, ball, n_queries=n_queries)
+
+    attack.square.perturb = square_of_any_size
     # FAB works in float32, and would fail to write its result into images of float64.
-    with leaving_the_gpus_seed():
+    with leaving_the_gpus_seed(), _without_the_count_of_classes(attack.logger):
         found = attack.run_standard_evaluation(x.float(), y, batch_size=len(x))[0]
     return (x + (found - x.float()).to(x)).clamp(0, 1)
+
+
+@contextmanager
+def _without_the_count_of_classes(logger: Logger) -> Iterator[None]:
+    """The library's check of it warns about stages that do not run. Its other checks still log."""
+
+    def is_wanted(record: LogRecord) -> bool:
+        return record.funcName != "check_n_classes"
+
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def short_autoattack(

@@ -20,6 +20,7 @@ from reit_audit.attacks import probes
 from reit_audit.attacks.ball import Ball, per_image
 from reit_audit.attacks.turns import Search
 from reit_audit.target import Target, worst_choice
+from reit_support.classifiers import answers
 
 Ask = Callable[[Tensor], Tensor]  # from points (P, N, C, H, W) to logits (P, N, classes)
 
@@ -47,7 +48,7 @@ class Boundary(NamedTuple):
         images = torch.arange(len(self.x), device=self.x.device)
         lead = logits[:, images, self.y] - logits[:, images, self.rival]
         # The second test lets a model that gives only labels tie every class that it did not pick.
-        return (logits.argmax(2) != self.y) & (lead <= 0), lead
+        return (answers(logits) != self.y) & (lead <= 0), lead
 
     def along(self, ray: Tensor, distance: Tensor) -> Tensor:
         return (self.x + per_image(distance) * ray).clamp(0, 1)

@@ -31,7 +31,7 @@ def read_attacks(given: Any) -> tuple[list[str], dict[str, Attack]]:
     catalog, taken = dict(ATTACKS), {"clean"}
     for name, item in named:
         if isinstance(item, str) and name in ATTACKS:
-            taken |= {name, *ATTACKS[name].parts, *ATTACKS[name].reserves}
+            taken |= {name, *ATTACKS[name].parts}
     for name, item in named:
         if isinstance(item, str) and item == name:
             continue
@@ -81,6 +81,11 @@ def check_call(attack: Attack, settings: Values) -> None:
     if isinstance(attack.search, torchattacks.attack.Attack):
         if settings:
             raise ValueError(f"Give the settings of {attack.label} when you build it.")
+        if attack.search.attack_mode == "targeted(label)":
+            raise ValueError(
+                f"{attack.label} takes its labels as its targets, and it is given the true ones. "
+                "Choose the targets with set_mode_targeted_by_function, or make it untargeted."
+            )
     elif callable(attack.search):
         try:
             inspect.signature(attack.search).bind("model", "images", "labels", "eps", **settings)
@@ -95,16 +100,16 @@ def resolve_settings(
     overrides: Mapping[str, Values],
     attacks: Mapping[str, Attack] = ATTACKS,
 ) -> dict[str, dict[str, Any]]:
-    """The checked settings of each named attack, its parts, and any reserve that has overrides.
+    """The checked settings of each named attack and of its parts.
 
-    A worst case has no settings in the result: each goes to the parts that have that setting.
+    A worst case has no settings in the result. Each goes to the parts that have that setting, and
+    were not given a value of their own.
     """
     for name in (*names, *overrides):
         if name not in attacks:
             raise ValueError(unknown("attack", name, attacks))
     given = {name: dict(values) for name, values in overrides.items()}
     parts = [part for name in names for part in attacks[name].parts]
-    parts += [part for name in names for part in attacks[name].reserves if given.get(part)]
     for name in [name for name in overrides if attacks[name].parts]:
         worst_case = attacks[name]
         if given[name] and not worst_case.defaults:
@@ -113,7 +118,7 @@ def resolve_settings(
         checked = _checked(name, worst_case, given[name])
         for part in worst_case.parts if name in names else ():
             shared = given[name].keys() & attacks[part].defaults.keys()
-            given[part] = given.get(part, {}) | {key: checked[key] for key in shared}
+            given[part] = {key: checked[key] for key in shared} | given.get(part, {})
     for name in (*names, *parts):
         attack = attacks[name]
         given[name] = _inherited(attack, attacks, given) | given.get(name, {})
@@ -129,8 +134,8 @@ def _inherited(attack: Attack, attacks: Mapping[str, Attack], given: Mapping[str
         return {}
     followed = attacks[attack.follows]
     values = _checked(attack.follows, followed, given.get(attack.follows, {}))
-    factor = attack.defaults["n_queries"] // followed.defaults["n_queries"]
-    values["n_queries"] *= factor
+    if "n_queries" in attack.defaults:
+        values["n_queries"] *= attack.defaults["n_queries"] // followed.defaults["n_queries"]
     return {key: value for key, value in values.items() if key in attack.defaults}
 
 

@@ -91,7 +91,7 @@ def _agree(logits: Tensor, known: Tensor) -> Tensor:
 
 
 def by_member(target: Target, ball: Ball, steps: int, n_queries: int) -> list[Search]:
-    ensemble = Ensemble(target, target.ensemble_members)
+    ensemble = Ensemble(target, list(target.found.members))
 
     def find(x: Tensor, y: Tensor, worst: Tensor) -> list[Tensor]:
         alone = _each_alone(ensemble, x, y, ball, steps, n_queries)

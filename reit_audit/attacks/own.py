@@ -1,17 +1,22 @@
 """Running a user's attack: a function, or an object of torchattacks."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import torchattacks.attack
-from torch import Tensor
+from torch import Tensor, nn
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.target import Target
+from reit_support.devices import device_of
+
+
+def is_a_function(search: Any) -> bool:
+    return callable(search) and not isinstance(search, torchattacks.attack.Attack)
 
 
 def run_search(
@@ -24,7 +29,7 @@ def run_search(
     given: Mapping[str, Any],
 ) -> Tensor:
     x, y = x.clone(), y.clone()  # it may work in place
-    if isinstance(search, torchattacks.attack.Attack):
+    if not is_a_function(search):
         images = _call_object(label, search, target, x, y)
     else:
         norm = {"norm": ball.norm} if "norm" in inspect.signature(search).parameters else {}
@@ -39,7 +44,7 @@ def run_search(
 def _call_object(label: str, attack: Any, target: Target, x: Tensor, y: Tensor) -> Tensor:
     """An object that knows its model's normalisation takes and returns normalised images."""
     if attack.normalization_used is None:
-        with _aimed_at(target, attack):
+        with aimed_at(target, attack, built_on=[target.model]):
             return attack(x, y)
     if attack.model is target.model:
         raise ValueError(
@@ -51,17 +56,17 @@ def _call_object(label: str, attack: Any, target: Target, x: Tensor, y: Tensor) 
 
 
 @contextmanager
-def _aimed_at(target: Target, attack: Any) -> Iterator[None]:
-    """Point an attack that was built on the model at `target`, which counts its passes.
+def aimed_at(target: nn.Module, attack: Any, built_on: Collection[nn.Module]) -> Iterator[None]:
+    """Point an object of torchattacks at `target`, if it was `built_on` one of these models.
 
-    An attack that was built on another model is a transfer attack, and keeps that model.
+    One that was built on another model is a transfer attack, and keeps that model.
     """
-    model, device = attack.model, attack.device
-    if model is not target.model:
+    if not isinstance(attack, torchattacks.attack.Attack) or attack.model not in built_on:
         yield
         return
+    model, device = attack.model, attack.device
     attack.set_model(target)
-    attack.set_device(target.device)
+    attack.set_device(device_of(target, device))
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.boundary_probes import boundary_probes
 from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
+from reit_support.classifiers import answers
 
 STRETCH = 100  # queries between two waits for the device, at which broken images are dropped
 
@@ -36,7 +37,7 @@ def ray_search(target: Target, x: Tensor, y: Tensor, ball: Ball, n_queries: int)
             ray = torch.where(in_block, -signs, signs)
             nearer = (distance * (1 - step.clamp(min=least_step))).clamp(min=ball.eps)
             points = (clean + (nearer[:, None] * ray).view_as(clean)).clamp(0, 1)
-            wrong = target(points).argmax(1) != labels
+            wrong = answers(target(points)) != labels
             signs = torch.where(wrong[:, None], ray, signs)
             distance = torch.where(wrong, nearer, distance)
             step = torch.where(wrong, (4 * step).clamp(4 * least_step, 0.5), step / 3)

@@ -113,7 +113,7 @@ def cw(
     """With a weight `c`, as published. Without, the images that are left get ever larger ones."""
     if c is not None:
         return as_published("CW", target, x, y, ball, c=c, **arguments)
-    found, (rows,) = x.clone(), (target.score(x, y, 1) > 0).nonzero(as_tuple=True)
+    found, (rows,) = x.clone(), (target.score(x, y, 1)[0] > 0).nonzero(as_tuple=True)
     for weight in CW_WEIGHTS:
         if len(rows) == 0:
             break

@@ -5,7 +5,7 @@ A row has one of two functions:
     perform(target, x, y, ball, **settings)    returns the attacked images
     searches(target, ball, **settings)         returns a list of `Search` (turns.py)
 
-Only the second kind can be a part of a worst case. Such a part also needs a place in order.py.
+Only the second kind can be a part of a worst case. Such a part also needs a place in plan.py.
 """
 
 from functools import partial
@@ -16,6 +16,7 @@ from reit_audit.attacks.attack import RIGHT_WHEN_CLEAN, UNBROKEN, Attack, Passes
 from reit_audit.attacks.autoattack import RIVALS, autoattack, short_autoattack
 from reit_audit.attacks.boundary_probes import boundary_probes
 from reit_audit.attacks.ensemble import by_member
+from reit_audit.attacks.nearest import fab
 from reit_audit.attacks.onepixel import onepixel
 from reit_audit.attacks.probes import PROBE_WIDTH, estimated_gradient, wide_probes
 from reit_audit.attacks.rays import label_adaptive
@@ -73,6 +74,11 @@ def _apgd_passes(settings: Values, classes: int, random: bool) -> Passes:
 def _mean_field_passes(settings: Values, classes: int, random: bool) -> Passes:
     runs = 1 + min(settings["targets"], classes - 1)
     return Passes(settings["n_queries"] * UNBROKEN, settings["steps"] * runs * UNBROKEN)
+
+
+def _fab_passes(settings: Values, classes: int, random: bool) -> Passes:
+    steps = settings["steps"] * min(settings["targets"], classes - 1) * UNBROKEN
+    return Passes(steps, steps)
 
 
 def _member_passes(settings: Values, classes: int, random: bool) -> Passes:
@@ -160,15 +166,22 @@ ATTACKS = {
     # The adaptive attacks, for an attacker who has the weights, the logits or the labels.
     "adaptive": Attack(
         "adaptive white-box attack",
-        parts=("eot_apgd", "mean_field", "averaged_square"),
-        reserves=("by_member", "estimated_gradient", "transfer", "boundary_probes"),
+        parts=(
+            "eot_apgd",
+            "mean_field",
+            "averaged_square",
+            "fab",
+            "by_member",
+            "estimated_gradient",
+            "transfer",
+            "boundary_probes",
+        ),
     ),
     "query_adaptive": Attack(
         "adaptive black-box attack",
         {"n_queries": QUERIES, "in_ball": False},
         sees="logits",
-        parts=("wide_probes", "averaged_square", "single_square"),
-        reserves=("boundary_probes",),
+        parts=("wide_probes", "averaged_square", "single_square", "boundary_probes"),
     ),
     "label_adaptive": Attack(
         "adaptive label-only attack",
@@ -194,6 +207,15 @@ ATTACKS = {
         passes=_mean_field_passes,
         share=0.3,
         searches=mean_field,
+    ),
+    "fab": Attack(
+        "FAB",
+        {"steps": 100, "targets": 9},
+        needs=("gradient",),
+        passes=_fab_passes,
+        share=0.6,
+        follows="mean_field",
+        searches=fab,
     ),
     "by_member": Attack(
         "attack on each member",

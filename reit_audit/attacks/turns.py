@@ -4,7 +4,7 @@ A stock attack trusts each answer of the model. Here no lucky miss ends the atta
 because a point just past the boundary of one draw is inside the boundary of the next.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.target import Target, margin, worst_choice
+from reit_support.classifiers import answers
 
 # From images, labels and the worst points so far, to candidates within ε of the images.
 Find = Callable[[Tensor, Tensor, Tensor], list[Tensor]]
@@ -59,7 +60,7 @@ class Standing:
         for rows in self._batches(unbroken):
             logits = self._logits([x[rows]], SELECTION_DRAWS)[0]
             self.clean_leads[rows] = _leads(logits, y[rows])
-            self._confirm_broken(rows[(logits.argmax(2) != y[rows]).all(0)])
+            self._confirm_broken(rows[(answers(logits) != y[rows]).all(0)])
         return self
 
     def take_turn(self, search: Search, gives_up: bool) -> None:
@@ -76,9 +77,10 @@ class Standing:
         for rows in self._batches(self.unbroken):
             self._choose(rows, [images[rows]])
 
-    def _batches(self, wanted: Tensor) -> Sequence[Tensor]:
+    def _batches(self, wanted: Tensor) -> Iterator[Tensor]:
         (rows,) = wanted.nonzero(as_tuple=True)
-        return rows.split(self.target.batch_size) if len(rows) else ()
+        for group in self.target.groups(rows, self.y) if len(rows) else ():
+            yield from group.split(self.target.batch_size)
 
     def _improve(self, rows: Tensor, find: Find) -> Tensor:
         """Search, and return the fraction of each image's clean margin that the search removed."""
@@ -98,7 +100,7 @@ class Standing:
         logits = self._logits(candidates, SELECTION_DRAWS)
         choice, images = worst_choice(logits, y), torch.arange(len(y), device=y.device)
         self.worst[rows] = torch.stack(candidates)[choice, images]
-        is_always_wrong = (logits.argmax(3) != y).all(1)[choice, images]
+        is_always_wrong = (answers(logits) != y).all(1)[choice, images]
         self._confirm_broken(rows[is_always_wrong & (choice > 0)])
         return logits
 
@@ -106,7 +108,7 @@ class Standing:
         """These rows were wrong on all the selection draws."""
         if self.target.random and len(rows):
             logits = self._logits([self.worst[rows]], BREAKING_DRAWS - SELECTION_DRAWS)[0]
-            rows = rows[(logits.argmax(2) != self.y[rows]).all(0)]
+            rows = rows[(answers(logits) != self.y[rows]).all(0)]
         self.unbroken[rows] = False
 
     def _logits(self, candidates: list[Tensor], draws: int) -> Tensor:

@@ -14,10 +14,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from reit_audit.attacks.table import ATTACKS
-from reit_audit.auditing.queries import query_figure, rendered
-from reit_audit.auditing.sentences import Contest, alone, listed
-from reit_audit.comparison import accuracy
+from reit_audit.auditing.figure import audit_figure, rendered
+from reit_audit.auditing.sentences import NET_GAIN, Contest, alone, radius
+from reit_audit.comparison import abstentions, accuracy, wrong_answers
 from reit_audit.rendering import csv_text, latex_table, render
 from reit_audit.results import Estimate, Result
 from reit_audit.verdicts import has_learned
@@ -52,6 +51,8 @@ class AuditReport:
     title: str
     method: list[str]  # how the audit was run, in sentences
     about: dict[str, str | float]  # the models' and the data's names, the bound and the budgets
+    labels: dict[str, str]  # of the attacks
+    names: dict[str, str]  # what the user calls the models, where they have said
     is_active: bool = True  # false if the defended model gives the baseline's outputs exactly
     clean: tuple[Tensor, Tensor] | None = None  # the images and labels, with keep_images=True
 
@@ -65,11 +66,12 @@ class AuditReport:
     def table(self) -> pd.DataFrame:
         """A row for each attacker: accuracies in percent, and the defence's gains in points.
 
-        Beside each column NAME, NAME_low and NAME_high hold its 95% interval over images.
+        Beside each column NAME, NAME_low and NAME_high hold its 95% interval over images. If
+        the defence abstains, there are also the shares "abstained" and "wrong", and gains are net.
         """
         columns = {
             f"{name}{suffix}": [estimate[part] for estimate in column.values()]
-            for name, column in (self._accuracies | self._gains).items()
+            for name, column in (self._shares | self._gains).items()
             for part, suffix in enumerate(("", "_low", "_high"))
         }
         return pd.DataFrame(columns, pd.Index(self._attacks, name="attack"))
@@ -91,30 +93,28 @@ class AuditReport:
     @property
     def warnings(self) -> list[str]:
         """The reasons to doubt a number. Each is given once, with the models that it is about."""
-        found: dict[str, list[tuple[str, str]]] = {}  # by the text without the attack's name
+        found: dict[str, dict[str, None]] = {}
         for model, results in self.results.items():
-            for message in self._unlearned(model):
-                found.setdefault(message, []).append((model, ""))
-            for attack in self._attacks:
-                label = ATTACKS[attack].label
-                for message in results[attack].warnings:
-                    found.setdefault(message.replace(label, "\0"), []).append((model, label))
-        warnings = []
-        for text, cases in found.items():
-            models, labels = map(dict.fromkeys, zip(*cases, strict=True))
-            text = text.replace("\0", listed(labels))
-            warnings.append(f"{text} (Found for: {', '.join(models)}.)")
-        return warnings
+            texts = (text for result in results.values() for text in result.warnings)
+            for text in (*self._unlearned(model), *texts):
+                found.setdefault(text, {})[self.names.get(model, model)] = None
+        return [f"{text} (Found for: {', '.join(models)}.)" for text, models in found.items()]
 
     def figure(self) -> Figure:
-        """Each model's accuracy against the number of queries."""
-        return query_figure(self.curve, self.caption)
+        """Each model's result under each attack, and against the number of queries."""
+        quantity, measure = ("wrong", wrong_answers) if self._abstains else ("accuracy", accuracy)
+        headings = self._headings
+        estimates = {
+            headings[model]: {self._rows[name]: measure(results[name]) for name in self._attacks}
+            for model, results in self.results.items()
+        }
+        return audit_figure(estimates, self.curve, quantity)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the file that the suffix names. An earlier audit's file is kept in `earlier/`.
 
-        .csv and .tex are the table, .pdf is the figure, and .npz has the attacked images. Any
-        other is one HTML page that needs no other file and no network.
+        .csv and .tex are the table, .pdf is the figure, and .npz has the attacked images.
+        .html is one page that needs no other file and no network.
         """
         path = Path(path)
         return Outputs(path.parent).write(path.name, self.content(path.name))
@@ -123,15 +123,22 @@ class AuditReport:
         """What `save` writes into a file of this name."""
         match Path(name).suffix.lower():
             case ".csv":
-                about = {key: csv_text(value) for key, value in self.about.items()}
-                return self.table.assign(**about).to_csv(float_format="%.8g", lineterminator="\n")
+                about = self.about | {"warnings": " ".join(self._cautions)}
+                about = {key: csv_text(value) for key, value in about.items()}
+                table = self.table.rename(index=csv_text).assign(**about)
+                return table.to_csv(float_format="%.8g", lineterminator="\n")
             case ".tex":
                 return self._latex(Path(name).stem)
             case ".pdf":
                 return rendered(self.figure(), "pdf")
             case ".npz":
                 return self._images()
-        return self._html(in_notebook=False)
+            case ".html" | ".htm":
+                return self._html(in_notebook=False)
+        raise ValueError(
+            f"Cannot save {name}: give .html, .csv, .tex, .pdf or .npz. For another kind of "
+            "picture, use report.figure().savefig."
+        )
 
     def _repr_html_(self) -> str:
         return self._html(in_notebook=True)
@@ -147,14 +154,15 @@ class AuditReport:
             lines=lines,
             closing=closing,
             warnings=self.warnings,
-            accuracies=_cells(self._accuracies, ".1f"),
-            gains=_cells(self._gains, "+.1f"),
-            picture=base64.b64encode(rendered(query_figure(self.curve), "png")).decode(),
+            abstains=self._abstains,
+            accuracies=self._cells(self._shares, ".1f"),
+            gains=self._cells(self._gains, "+.1f"),
+            picture=base64.b64encode(rendered(self.figure(), "png")).decode(),
             method=self.method,
         )
 
     def __repr__(self) -> str:
-        table = self.table[[*self._accuracies, *self._gains]].rename_axis(None)
+        table = self.table[[*self._shares, *self._gains]].rename_axis(None)
         answer = (
             textwrap.fill(line, 100, subsequent_indent="  " if line.startswith("- ") else "")
             for line in self.answer.splitlines()
@@ -167,12 +175,15 @@ class AuditReport:
         return "\n\n".join(parts)
 
     def _latex(self, name: str) -> str:
-        cells = _cells(self._accuracies, ".1f").join(_cells(self._gains, "+.1f"))
+        cells = pd.concat(
+            [self._cells(self._shares, ".1f"), self._cells(self._gains, "+.1f")], axis=1
+        )
         what = "Accuracy (%), and the defence's gain (points)" if self._gains else "Accuracy (%)"
         caption = f"{what}, with 95% intervals over images. {self.caption}"
-        if not self.is_active:
-            caption += f" {NO_DEFENCE}"
-        return latex_table(cells.reset_index(names="attack"), caption, name)
+        if self._abstains and self._gains:
+            caption += f" {NET_GAIN}"
+        cells = cells.reset_index(names="attack", allow_duplicates=True)
+        return latex_table(cells, caption, name, [f"Warning: {text}" for text in self._cautions])
 
     def _images(self) -> bytes:
         if self.clean is None:
@@ -186,16 +197,50 @@ class AuditReport:
         np.savez_compressed(file, **saved)
         return file.getvalue()
 
-    @cached_property
-    def _attacks(self) -> list[str]:
-        return [attack for attack in ROWS if attack in self.results[DEFENDED]]
+    def _cells(self, columns: dict[str, dict[str, Estimate]], spec: str) -> pd.DataFrame:
+        """The estimates as people read them."""
+        rows = [
+            [format(each[attack], spec) for each in columns.values()] for attack in self._attacks
+        ]
+        headings = [self._headings.get(name, name) for name in columns]
+        return pd.DataFrame(rows, list(self._rows.values()), headings)
 
     @cached_property
-    def _accuracies(self) -> dict[str, dict[str, Estimate]]:
-        return {
-            model: {attack: accuracy(results[attack]) for attack in self._attacks}
-            for model, results in self.results.items()
-        }
+    def _attacks(self) -> list[str]:
+        return list(self.results[DEFENDED])
+
+    @cached_property
+    def _rows(self) -> dict[str, str]:
+        return {attack: ROWS.get(attack, self.labels[attack]) for attack in self._attacks}
+
+    @cached_property
+    def _headings(self) -> dict[str, str]:
+        """Two models of one name keep their roles."""
+        headings = {model: self.names.get(model, model) for model in self.results}
+        if len(set(headings.values())) < len(headings):
+            headings = {model: model for model in self.results}
+        shares = {word: f"{headings[DEFENDED]}: {word}" for word in ("abstained", "wrong")}
+        return headings | shares
+
+    @cached_property
+    def _abstains(self) -> bool:
+        return self.results[DEFENDED]["clean"].abstained is not None
+
+    @cached_property
+    def _cautions(self) -> list[str]:
+        """What must travel with the table."""
+        return self.warnings if self.is_active else [NO_DEFENCE, *self.warnings]
+
+    @cached_property
+    def _shares(self) -> dict[str, dict[str, Estimate]]:
+        columns = {}
+        for model, results in self.results.items():
+            measures = {model: accuracy}
+            if model == DEFENDED and self._abstains:
+                measures |= {"abstained": abstentions, "wrong": wrong_answers}
+            for column, measure in measures.items():
+                columns[column] = {attack: measure(results[attack]) for attack in self._attacks}
+        return columns
 
     @cached_property
     def _gains(self) -> dict[str, dict[str, Estimate]]:
@@ -210,13 +255,15 @@ class AuditReport:
     def _answer(self) -> tuple[str, list[str], list[str]]:
         """A headline, a line for each attacker, and closing sentences."""
         if not self.is_active:
-            return NO_DEFENCE, alone(self.results[BASELINE])[1], [_HOW_TO_ACTIVATE]
+            return NO_DEFENCE, alone(self.results[BASELINE], self.labels)[1], [_HOW_TO_ACTIVATE]
         if BASELINE in self.results:
             contest = self._against(BASELINE)
-            headline, lines = contest.headline(), [*map(contest.line, self._attacks)]
-            closing = [contest.over_control(self._side(NOISE)), contest.limits()]
+            headline = contest.headline()
+            lines = [contest.line(attack, self.labels[attack]) for attack in self._attacks]
+            closing = [NET_GAIN] * self._abstains
+            closing += [contest.over_control(self._side(NOISE)), contest.limits()]
         else:
-            headline, lines, closing = alone(self.results[DEFENDED])
+            headline, lines, closing = alone(self.results[DEFENDED], self.labels)
         # Every random model has a warning about stock Square, which the answer allows for.
         if any(
             self._unlearned(model)
@@ -241,20 +288,3 @@ class AuditReport:
             "for an attack to take. Check the order of the classes, and that the model does its "
             "own normalising."
         ]
-
-
-def radius(eps: float, norm: str) -> str:
-    """A bound as papers write it: "8/255 in L∞", "0.3 in L∞" or "0.5 in L2"."""
-    in_levels = norm == "Linf" and len(f"{255 * eps:.6g}/255") < len(f"{eps:.6g}")
-    size = f"{255 * eps:.6g}/255" if in_levels else f"{eps:.6g}"
-    return f"{size} in {'L∞' if norm == 'Linf' else norm}"
-
-
-def _cells(columns: dict[str, dict[str, Estimate]], spec: str) -> pd.DataFrame:
-    """The estimates as people read them."""
-    return pd.DataFrame(
-        {
-            heading: {ROWS[attack]: format(estimate, spec) for attack, estimate in column.items()}
-            for heading, column in columns.items()
-        }
-    )

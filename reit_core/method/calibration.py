@@ -18,6 +18,7 @@ from reit_core.method.entangle import (
     add_draw,
     entangled_layers,
     layer_input,
+    note_calibrations,
     require_tokens,
     token_mode,
 )
@@ -48,7 +49,8 @@ def calibrate(model: nn.Module, inputs: Any, ratio: float = 0.05) -> list[Calibr
     changes, and a layer at σ = 0 stays off. `inputs` is one batch as the model takes it: a tensor,
     or a dict of keyword arguments. Some dozens of typical images are enough.
 
-    The calibration is saved in the model's state_dict, under one more key for each layer.
+    The calibration is saved in the model's state_dict, under one more key for each layer, and in
+    the config of a Hugging Face model.
     """
     ratio = read_value("ratio", ratio, Positive)
     layers = _noisy_layers(model)
@@ -72,6 +74,7 @@ def calibrate(model: nn.Module, inputs: Any, ratio: float = 0.05) -> list[Calibr
         undo.pop_all()
     for name in after:
         layers[name].sampler.calibrated = True
+    note_calibrations(model)
     return [
         Calibration(name, before[name], after[name], layers[name].sampler.settings.std)
         for name in after

@@ -6,10 +6,11 @@ The model's own code runs untouched. Just before an attention module, one hook p
 
 import secrets
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
@@ -31,11 +32,13 @@ from reit_core.method.architectures import (
     refuse_changes_by_hooks,
 )
 from reit_core.method.draws import Draw, autocasts, is_concrete, is_exporting
+from reit_core.method.hugging_face import note_calibration, place_in_config, saved_calibration
 from reit_core.method.mean_field import expected_draw, mean_term
 from reit_core.method.settings import TokenSettings
 from reit_support.seeds import Stream, derive_seed
 
 Model = TypeVar("Model", bound=nn.Module)
+Saved = Mapping[nn.Module, list[float] | None]  # a calibration from a Hugging Face config
 MODES = ("paired", "single", "mean", "off")
 CALIBRATION_KEY = "reit_calibration"  # in the state_dict of a calibrated layer
 _CALIBRATED = ("std", "step_size", "bias")  # the settings that `calibrate` chooses
@@ -59,6 +62,7 @@ class Sampler(Stream):
         self.given: list[Tensor] | None = None  # noise that a FixedPass has drawn beforehand
         self.memos: dict[int, Any] | None = None  # in which the next draw is saved for backward
         self.calibrated = False  # whether `calibrate` chose the std, the step size and the bias
+        self.place: int | None = None  # in the config of a Hugging Face model
         # For `_require_hooks`: its handle, whether our hooks have run, and whether we ourselves are
         # calling a projection to read its weights.
         self.guard: Any = None
@@ -142,7 +146,7 @@ def entangle(
     The defaults are the paper's: `std=0.1`, `step_size=0.01` and `bias=True`. That is the method as
     published, which needs fine-tuning. To keep what pretrained weights know, follow with
     `calibrate`. A second call replaces the settings of the first, but a calibration stays unless
-    you give a `std`.
+    you give a `std`. So does one that came through Hugging Face's `from_pretrained`.
 
     A list gives each layer its own value, and None in a list of `std` leaves that layer as it is.
     `model` may also be a part of a model, such as one block. The state_dict does not change.
@@ -161,14 +165,19 @@ def entangle(
         "renormalize": renormalize,
         "bias": bias,
     }
-    _entangle_layers(model, found, arguments, seed)
+    saved = saved_calibration([each.module for each in found]) if std is None else {}
+    _entangle_layers(model, found, arguments, seed, saved)
     for reason, names in left_plain(model, found).items():
         warnings.warn(f"entangle left {', '.join(names)} plain: {reason}.", stacklevel=2)
     return model
 
 
 def _entangle_layers(
-    model: nn.Module, found: list[Attention], arguments: dict[str, Any], seed: int | None
+    model: nn.Module,
+    found: list[Attention],
+    arguments: dict[str, Any],
+    seed: int | None,
+    saved: Saved = MappingProxyType({}),
 ) -> None:
     """Check every layer first, so that a refusal leaves the model untouched."""
     if not found:
@@ -177,7 +186,7 @@ def _entangle_layers(
             "Swin, BEiT or EVA, nor that of Hugging Face's or torchvision's ViTs. "
             "`register_attention` can describe another."
         )
-    pairs = zip(found, _settings_by_layer(arguments, found), strict=True)
+    pairs = zip(found, _settings_by_layer(arguments, found, saved), strict=True)
     chosen = [(attention, settings) for attention, settings in pairs if settings is not None]
     for attention, settings in chosen:
         try:
@@ -193,8 +202,10 @@ def _entangle_layers(
         layer.sampler.reset(
             settings, 1.0 if layout.scale is None else attribute(layer, layout.scale)
         )
+        layer.sampler.calibrated |= layer in saved
         layer.sampler.calibrated &= arguments["std"] is None and not settings.bias
         layer.draw = Draw("off")  # that of the latest call
+    note_calibrations(model)
     layers = entangled_layers(model)
     for index, layer in enumerate(layers):
         layer.sampler.later_layers = layers[:index:-1]
@@ -202,8 +213,16 @@ def _entangle_layers(
         seed_tokens(model, seed)
 
 
+def note_calibrations(model: nn.Module) -> None:
+    """Write each layer's calibration where Hugging Face's `save_pretrained` will find it."""
+    places = place_in_config([attention.module for attention in find_attention(model)])
+    for layer in entangled_layers(model):
+        layer.sampler.place = places.get(layer, layer.sampler.place)
+        note_calibration(layer)
+
+
 def _settings_by_layer(
-    arguments: dict[str, Any], found: list[Attention]
+    arguments: dict[str, Any], found: list[Attention], saved: Saved
 ) -> list[TokenSettings | None]:
     """None stands for a layer that is left as it is."""
     columns, count = {}, len(found)
@@ -222,6 +241,9 @@ def _settings_by_layer(
         sampler = vars(attention.module).get("sampler")
         if "std" not in row and isinstance(sampler, Sampler) and sampler.calibrated:
             row = {name: getattr(sampler.settings, name) for name in _CALIBRATED} | row
+        elif attention.module in saved:
+            std, step_size = saved[attention.module] or (None, None)
+            row = {"std": std, "step_size": step_size, "bias": False} | row
         settings.append(None if row.get("std", 0) is None else TokenSettings(**row))
     return settings
 
@@ -434,6 +456,7 @@ def _load_calibration(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -
         sampler, (std, step_size) = layer.sampler, state.pop(prefix + CALIBRATION_KEY).tolist()
         sampler.settings = replace(sampler.settings, std=std, step_size=step_size, bias=False)
         sampler.calibrated = True
+        note_calibration(layer)
 
 
 def token_settings(model: nn.Module) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ from reit_core.acceleration.fast_pass import wants_compile
 from reit_core.method.calibration import drowning_warnings
 from reit_core.method.entangle import token_mode, token_settings, weights_of
 from reit_core.training.batches import Batches
+from reit_core.training.guards import Guard, uses_batch_statistics
 from reit_core.training.inputs import (
     ImageSet,
     as_dataset,
@@ -32,7 +33,7 @@ from reit_core.training.step import Objective, unfused_attention, uses_bf16
 from reit_core.training.validation import training_warnings, validate
 from reit_support import ranks
 from reit_support.devices import choose_device, explaining_memory, ordinary_torch, repeatable
-from reit_support.identity import Identity, code_identity, revisions
+from reit_support.identity import Identity, Settled, code_identity, revisions
 from reit_support.modes import in_mode, leave_inference_mode, set_mode
 from reit_support.progress import notice, progress_bar
 from reit_support.reach import is_users
@@ -90,10 +91,12 @@ def train(
     target = choose_device(device)
     ranks.join(target)
     folder = None if out is None else Path(out).expanduser()
+    if deadline is not None and folder is None:
+        raise ValueError("With a deadline, give a folder as `out`, where the work is kept.")
     with ranks.holding(folder), explaining_memory(_MEMORY_ADVICE), token_mode(model, "single"):
         run = _Run(model.to(target), dataset, validation, config, seed, target)
         if folder is not None:
-            run.state.restore(folder, run.witness, keep)
+            run.state.restore(folder, None if isinstance(out, Settled) else run.witness, keep)
         resumed = run.state.step > 0
         if resumed:
             notice(f"Resuming training at step {run.state.step} of {run.batches.total}.")
@@ -162,7 +165,9 @@ class _Run:
             )
         self.batches = Batches(dataset, config, seed, device)
         bf16 = uses_bf16(config.precision, model, device)
-        self.objective = Objective(model, config, bf16, wants_compile(config.compile, device))
+        self.guard = Guard.of(model, self.sample[0], config)
+        compiles = wants_compile(config.compile, device)
+        self.objective = Objective(model, config, bf16, compiles, self.guard.quirks)
         self.state = RunState(model, config, self._identity(dataset))
         self.warnings: list[str] = []
         self._warn(drowning_warnings(model, self.sample[0]))
@@ -176,7 +181,7 @@ class _Run:
             "the data set's code": _code_of(self.dataset),
         }
         with in_mode(self.model, training=True):
-            code = code_identity(own, OUR_CODE)
+            code = code_identity(own, OUR_CODE, self.sample[0][:2])
         return {
             **revisions("layer", "trainer") | found | code,
             "the training data": contents(self.dataset),
@@ -191,15 +196,22 @@ class _Run:
             dataset.digest if isinstance(dataset, ImageSet) else digest(len(dataset), self.sample)
         )
         held_out = self.validation
-        return self.config.recipe() | {
-            "seed": self.seed,
-            "tokens": token_settings(self.model),
-            "model": digest(shapes),
-            "data": data,
-            "validation": held_out.digest
-            if isinstance(held_out, ImageSet)
-            else len(held_out or ()),
-        }
+        pieces = (
+            {"micro_batch": self.config.micro_batch} if uses_batch_statistics(self.model) else {}
+        )
+        return (
+            self.config.recipe()
+            | pieces
+            | {
+                "seed": self.seed,
+                "tokens": token_settings(self.model),
+                "model": digest(shapes),
+                "data": data,
+                "validation": held_out.digest
+                if isinstance(held_out, ImageSet)
+                else len(held_out or ()),
+            }
+        )
 
     def to_the_end(self, folder: Path | None, progress: bool | str, deadline: float | None) -> None:
         state, config, total = self.state, self.config, self.batches.total
@@ -219,6 +231,8 @@ class _Run:
             losses: list[Tensor] = []
             saved = read = time.monotonic()
             for x, y in stack.enter_context(closing(self.batches.starting_at(state.step))):
+                if state.step <= 1:  # a head of zeros shows its gradient only after a step
+                    self.guard.require_a_gradient()
                 losses.append(self._step(objective, x, y))
                 bar.update()
                 due = time.monotonic() - saved >= save_seconds
@@ -241,7 +255,7 @@ class _Run:
                 if stopping:
                     kept = "Run the same command again to resume." if folder else ""
                     raise KeyboardInterrupt(f"Stopped at step {state.step} of {total}. {kept}")
-        self._warn(self._doubts())
+        self._warn(self._doubts() + (self.guard.doubts() if self.validation is not None else []))
 
     def _schedule(self, step: int) -> dict[str, float]:
         epoch, cycle = step // self.batches.per_epoch + 1, self._cycle(step)
@@ -289,7 +303,7 @@ class _Run:
         state.epoch_loss = 0.0
         is_best = True
         if self.validation is not None:
-            row |= validate(self.model, self.validation, self.config, self.device)
+            row |= validate(self.guard, self.validation, self.config, self.device)
             score = "clean" if self.config.trainer == "natural" else "robust"
             is_best = all(row[score] >= earlier.get(score, 0) for earlier in state.history)
         state.history.append(row)

@@ -71,7 +71,8 @@ class TrainSettings(StrictSettings):
     AVX512-BF16) for a model of a million weights or more."""
 
     micro_batch: Count | None = None
-    """Splits a batch into pieces of this size, to save memory."""
+    """Splits a batch into pieces of this size, to save memory. With BatchNorm, that changes the
+    result."""
     compile: bool | None = None
     """Whether to use `torch.compile`. None means on a GPU only. A study's attacks follow it too."""
     workers: Annotated[Natural, Field(le=1024)] = 0

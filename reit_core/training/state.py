@@ -96,21 +96,31 @@ class RunState:
         backup = folder / PREVIOUS_STATE
         write_tensors(folder / STATE, "training state", tensors, content, backup=backup)
 
-    def restore(self, folder: Path, take_witness: Callable[[], Identity], keep: bool) -> None:
-        """Go on from the newest whole state in `folder`, if there is one."""
+    def restore(
+        self, folder: Path, take_witness: Callable[[], Identity] | None, keep: bool
+    ) -> None:
+        """Go on from the newest whole state in `folder`, if there is one.
+
+        There is no witness to take if a study has decided that the state belongs to this run.
+        """
         self.start_weights = {k: v.cpu().clone() for k, v in weights_of(self.model).items()}
         saved = _newest_state(folder)
         if saved is None:
-            self.witness = take_witness()
+            self.witness = take_witness() if take_witness else {}
             return
         tensors, content = saved
         began = TrainSettings().recipe() | content["identity"]  # a newer setting had its default
+        began.setdefault("micro_batch", self.identity.get("micro_batch"))
         if changed := [k for k, v in self.identity.items() if began.get(k) != v]:
             raise ValueError(
                 f"{folder} holds a run that differs in {', '.join(changed)}. "
                 "Choose another folder, or delete that one."
             )
         ours, theirs = self.start_weights, _under("start/", tensors)
+        if take_witness is None:
+            self.start_weights, self.witness = theirs or ours, content.get("witness", {})
+            self._load(tensors, content)
+            return
         self.model.load_state_dict(theirs or ours)
         try:
             self.witness = take_witness()

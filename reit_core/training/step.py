@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from reit_core.acceleration.fast_pass import FastPass
 from reit_core.training import objectives
+from reit_core.training.guards import Quirks
 from reit_core.training.settings import TrainSettings
 from reit_support.classifiers import classify
 from reit_support.modes import frozen
@@ -19,18 +20,24 @@ class Objective(nn.Module):
     """The attack and the loss as one forward pass, as DistributedDataParallel wants them."""
 
     def __init__(
-        self, model: nn.Module, settings: TrainSettings, bf16: bool = False, compile: bool = False
+        self,
+        model: nn.Module,
+        settings: TrainSettings,
+        bf16: bool = False,
+        compile: bool = False,
+        quirks: Quirks | None = None,
     ) -> None:
         super().__init__()
         self.model, self.settings, self.bf16 = model, settings, bf16
+        self.quirks = quirks or Quirks()
         self.fast = FastPass(model, autocast=torch.bfloat16 if bf16 else None) if compile else None
 
     def logits(self, x: Tensor) -> Tensor:
         if self.fast is not None:
-            return self.fast(x)
+            return self.quirks.logits(self.fast(x))
         # Only the model is cast: in bf16, an ε of 8/255 would round to as much as 8.47/255.
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
-            return classify(self.model, x).to(x.dtype)
+            return self.quirks.logits(classify(self.model, x).to(x.dtype))
 
     def attack(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
         match self.settings.trainer:
@@ -47,7 +54,7 @@ class Objective(nn.Module):
     def forward(self, x: Tensor, y: Tensor, eps: float) -> Tensor:
         if self.settings.trainer == "natural" or eps == 0:
             return objectives.cross_entropy(self.logits, x, y)
-        with frozen(self.model):
+        with frozen(self.model, weights=not self.quirks.needs_trainable_weights):
             adversarial = self.attack(x, y, eps)
         if self.settings.trainer == "trades":
             return objectives.trades_loss(self.logits, x, adversarial, y, self.settings.beta)

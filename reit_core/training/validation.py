@@ -1,38 +1,44 @@
 """Accuracy on the validation split after each epoch, and warnings about a run that goes wrong."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
+from reit_core.training.guards import Guard
 from reit_core.training.inputs import collate
 from reit_core.training.objectives import pgd
 from reit_core.training.settings import TrainSettings
 from reit_support import ranks
-from reit_support.classifiers import classify
 from reit_support.devices import true_float32
-from reit_support.modes import frozen
 from reit_support.seeds import seeded
 
 
 def validate(
-    model: nn.Module, dataset: Any, settings: TrainSettings, device: torch.device
+    guard: Guard, dataset: Any, settings: TrainSettings, device: torch.device
 ) -> dict[str, float]:
-    """Clean and PGD-10 accuracy. Every epoch meets the same random starts and tokens."""
-    size = settings.micro_batch or settings.batch_size
-    logits = partial(classify, model)
+    """Clean and PGD-10 accuracy. Every epoch meets the same random starts and tokens.
+
+    The second is NaN if PGD has no gradient to follow.
+    """
+    size, logits, is_blind = (
+        settings.micro_batch or settings.batch_size,
+        guard.logits,
+        guard.is_blind(),
+    )
     correct = torch.zeros(2, device=device)
-    with frozen(model), true_float32(device):
+    with guard.frozen(), true_float32(device):
         for start in range(0, len(dataset), size)[ranks.rank() :: ranks.world_size()]:
-            with seeded("validation", start, model=model):
+            with seeded("validation", start, model=guard.model):
                 items = [dataset[row] for row in range(start, min(start + size, len(dataset)))]
                 x, y = (part.to(device) for part in collate(items))
-                versions = (x, pgd(logits, x, y, settings.eps, 10))
+                versions = (x, x if is_blind else pgd(logits, x, y, settings.eps, 10))
                 correct += torch.stack([(logits(z).argmax(1) == y).sum() for z in versions])
     clean, robust = torch.tensor(ranks.gather(correct.tolist())).sum(0).tolist()
-    return {"clean": clean / len(dataset), "robust": robust / len(dataset)}
+    return {
+        "clean": clean / len(dataset),
+        "robust": math.nan if is_blind else robust / len(dataset),
+    }
 
 
 def training_warnings(

@@ -10,8 +10,8 @@ from reit_support.settings import Natural, read_value
 
 EXAMPLES = """examples:
   reit reproduce                                 every notebook, on bundled digits, in minutes
-  reit reproduce table_s1 --profile cpu          CIFAR-10 on a laptop
-  reit reproduce table_s1 --profile deit         the paper's DeiT-T, with a short recipe
+  reit reproduce --profile deit                  plot our results on the paper's DeiT-T
+  reit reproduce table_s1 --profile cpu --fresh  compute them on CIFAR-10, on a laptop
   reit reproduce table_s1 --profile paper --dry-run
   reit reproduce table_s1 --profile paper --time-limit 25m      and again, until it ends
   reit reproduce table_s1 --set methods=vanilla,reit,mine.py:idea
@@ -59,8 +59,7 @@ def _reproduce(command: argparse.ArgumentParser) -> None:
         "notebooks",
         nargs="*",
         metavar="NOTEBOOK",
-        help=f"{', '.join(ALL_NOTEBOOKS)}, or the path of your own (all but defences; "
-        "pretrained only with the calibrated method)",
+        help=f"{', '.join(ALL_NOTEBOOKS)}, or the path of your own (the profile's usual ones)",
     )
     _settings(command, "quick")
     _store(command)
@@ -92,7 +91,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     add("--attack", metavar="NAME", help="such as pgd, square or adaptive (clean eot_pgd)", **_MANY)
     add("--images", metavar="N", help="use the first N test images")
     add("--eps", metavar="E", help="the radius, such as 8/255")
-    add("--queries", metavar="N", help="of Square and each adaptive search, for an image (5000)")
+    add("--queries", metavar="N", help="of each black-box attack, for an image (5000)")
     add("--steps", metavar="N", help="of each APGD in the adaptive white-box attack (100)")
     add("--out", metavar="DIR", default="runs", help="where unfinished attacks are kept (runs)")
     add("--json", action="store_true", help="print JSON, with the outcome of each image")
@@ -105,6 +104,13 @@ def _audit(command: argparse.ArgumentParser) -> None:
     add("--baseline", metavar="MODEL", help="the model without the defence, given the same way")
     add("--stand-in", metavar="MODEL", help="a differentiable model for the backward pass (BPDA)")
     add("--label-only", action="store_true", help="add an attacker who sees only the labels")
+    add("--attack", metavar="NAME", help="further attacks, such as autoattack", **_MANY)
+    add(
+        "--abstain",
+        metavar="OUTPUT",
+        help="the output that abstains (-1 is the last), or tie",
+    )
+    add("--fresh", action="store_true", help="ignore the saved work of an earlier audit")
     add("--keep-images", action="store_true", help="write the attacked images to audit.npz")
     add("--images", metavar="N", default=100, help="use the first N test images (100)")
     add("--eps", metavar="E", help="the radius (the checkpoint's, or 8/255)")
@@ -154,7 +160,7 @@ def _data(command: argparse.ArgumentParser) -> None:
 
 def _store(command: argparse.ArgumentParser) -> None:
     command.add_argument("--out", metavar="DIR", help="where to write (runs/PROFILE)")
-    command.add_argument("--fresh", action="store_true", help="ignore stored results")
+    command.add_argument("--fresh", action="store_true", help="ignore shipped and stored results")
     command.add_argument(
         "--keep",
         choices=("training", "all"),

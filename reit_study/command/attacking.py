@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.evaluation import read_bound
-from reit_audit.target import seeded_outputs
+from reit_audit.examination import seeded_outputs
 from reit_study.data.classes import given_classes
 from reit_study.data.datasets import HUB, Data, find_test_images, only_test_split
 from reit_study.data.images import Size, stored_shape

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from reit_audit.abstaining import read_abstain
+from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.auditing.run import MATCHING_IMAGES, audit
 from reit_audit.auditing.sentences import listed
 from reit_core.training.checkpoints import checkpoint_settings, load_checkpoint
@@ -19,6 +21,7 @@ from reit_study.command.attacking import (
 )
 from reit_study.command.own_model import data_for_own_model, is_python, own_model
 from reit_study.data.datasets import Data
+from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
 from reit_support import ranks
 from reit_support.backbones.classifier import Classifier
 from reit_support.devices import choose_device
@@ -32,6 +35,8 @@ def audit_command(args: Namespace) -> None:
     outputs = Outputs(output_folder(args))
     files = [*FILES, IMAGES] if args.keep_images else FILES
     outputs.check(*files)
+    resolve_settings(args.attack, {})
+    abstain = read_abstain(args.abstain)
     roles = {"defended": args.model, "baseline": args.baseline, "stand_in": args.stand_in}
     typed = {role: name for role, name in roles.items() if name}
     paths = {name: checkpoint_file(name) for name in typed.values() if not is_python(name)}
@@ -52,6 +57,10 @@ def audit_command(args: Namespace) -> None:
     spare = data.test.take(range(len(images), len(data.test))[:MATCHING_IMAGES])
     outputs.folder.mkdir(parents=True, exist_ok=True)
 
+    work = outputs.folder / "work"
+    if args.fresh:
+        ranks.join(device)
+        ranks.on_first_rank(lambda: _forget_earlier_work(work))
     effort = {key: vars(args)[key] for key in ("queries", "steps") if vars(args)[key] is not None}
     rivals = " against ".join(Path(typed[role]).name for role in models)
     report = audit(
@@ -61,13 +70,15 @@ def audit_command(args: Namespace) -> None:
         eps=eps,
         norm=norm,
         label_only=args.label_only,
+        attacks=args.attack,
+        abstain=abstain,
         validation=spare if len(spare) >= min(len(images), MATCHING_IMAGES) else None,
         stand_in=stand_in,
         seed=args.seed,
         draws=settings.draws,
         batch_size=settings.eval_batch_size,
         keep_images=args.keep_images,
-        out=outputs.folder / "work",
+        out=work,
         time_limit=args.deadline and max(args.deadline - time.time(), 0),
         title=f"Audit of {rivals}, on {data.name}",
         names=typed | {"data": data.name},
@@ -79,6 +90,15 @@ def audit_command(args: Namespace) -> None:
             outputs.clear(IMAGES)
         page, *_ = [outputs.write(name, report.content(name)) for name in files]
         print(f"The page is {page}, with {listed(files[1:])} beside it.")
+        end_fresh_run(work, "audit")
+
+
+def _forget_earlier_work(work: Path) -> None:
+    """A fresh audit that was interrupted keeps what it has saved."""
+    since = begin_fresh_run(work, "audit")
+    for chunk in work.rglob("chunk-*.safetensors"):
+        if chunk.stat().st_mtime < since:
+            chunk.unlink()
 
 
 def _data(args: Namespace, models: list[nn.Module], saved: dict[str, Any]) -> Data:

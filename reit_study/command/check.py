@@ -147,10 +147,7 @@ def _attack_query(rehearsal: Rehearsal) -> Outcome:
 
 
 def _estimate(rehearsal: Rehearsal) -> Iterator[str]:
-    yield f"DeiT-T with ReiT at batch 256, scaled from {rehearsal.size}:"
-    for name, taken in rehearsal.batch_seconds().items():
-        yield f"  {name:<38}{1000 * taken:>12,.1f} ms"
-    yield "One seed of Table S1, vanilla and ReiT together, without the time to compile:"
+    yield f"One seed of Table S1, without the time to compile, scaled from {rehearsal.size}:"
     stages = rehearsal.table_s1_seconds()
     for name, taken in (stages | {"total": sum(stages.values())}).items():
         yield f"  {name:<38}{taken / 60:>12,.1f} min"

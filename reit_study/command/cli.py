@@ -65,14 +65,8 @@ def _reproduce(args: Namespace) -> None:
         out = out if run.out else Path("runs", "drawn")
         reproduce(names, overrides | {"records": str(folder)}, out, jobs)
         return
-    usual = (*NOTEBOOKS, "pretrained") if "reit_calibrated" in settings.methods else NOTEBOOKS
-    names = args.notebooks or list(usual)
-    plots = "recompute" in run.model_fields_set and not run.recompute
-    computes = run.fresh or run.dry_run or run.recompute
-    if not (plots or computes) and _is_the_shipped_deit_study(names, settings, out):
-        plots = True
-        print("Plotting the shipped records. To compute them anew, add --fresh.", file=sys.stderr)
-    parameters = overrides | {"recompute": not plots, "fresh": run.fresh}
+    names = args.notebooks or _usual_notebooks(settings)
+    parameters = overrides | {"fresh": run.fresh}
     if run.keep is not None:
         parameters["keep"] = run.keep
     if args.deadline is not None:
@@ -83,11 +77,11 @@ def _reproduce(args: Namespace) -> None:
         reproduce(names, parameters, out, jobs)
 
 
-def _is_the_shipped_deit_study(names: list[str], settings: Settings, out: Path) -> bool:
-    """It takes days of a CPU, so its records are plotted, unless `out` holds a user's run."""
-    shipped = {index.stem for index in shipped_results("deit").glob("*.json")}
-    is_unchanged = settings == profile_settings("deit")
-    return is_unchanged and shipped.issuperset(names) and not (out / "store").exists()
+def _usual_notebooks(settings: Settings) -> list[str]:
+    """Of a profile that ships records, only the notebooks that have them."""
+    usual = [*NOTEBOOKS, "pretrained"] if "reit_calibrated" in settings.methods else [*NOTEBOOKS]
+    folder = shipped_results(settings.profile)
+    return [name for name in usual if (folder / f"{name}.json").exists()] or usual
 
 
 def _jobs(given: int | None, settings: Settings) -> int:

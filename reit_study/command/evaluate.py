@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import warnings
 from argparse import Namespace
 
@@ -33,9 +34,11 @@ def evaluate_command(args: Namespace) -> None:
     data = data_for_classifier(args, model, saved)
     images = data.test.head(settings.images)
 
-    key = digest(
-        args.attack, args.seed, eps, norm, settings.portable(), weights_of(model), images.digest
-    )
+    budgets = settings.attack_settings()
+    if args.queries is None:
+        del budgets["label_adaptive"]  # whose own default is larger
+    effort = budgets, settings.draws, settings.eval_batch_size
+    key = digest(args.attack, args.seed, eps, norm, effort, weights_of(model), images.digest)
     unfinished = out / f"evaluate-{key}"
     ranks.join(device)
     # The lock lies outside the folder that is removed, as another run may be waiting for it.
@@ -50,7 +53,7 @@ def evaluate_command(args: Namespace) -> None:
                 seed=args.seed,
                 draws=settings.draws,
                 batch_size=settings.eval_batch_size,
-                settings=settings.attack_settings(),
+                settings=budgets,
                 out=unfinished,
                 deadline=args.deadline,
             )
@@ -62,6 +65,7 @@ def evaluate_command(args: Namespace) -> None:
         else:
             radius = f"eps {255 * eps:.3g}/255" if norm == "Linf" else f"eps {eps:.3g} in L2"
             print(_as_text(results, data.name, radius))
+        sys.stdout.flush()  # the work stays unless its result has been written
         shutil.rmtree(unfinished, ignore_errors=True)
 
 

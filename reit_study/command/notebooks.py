@@ -18,10 +18,8 @@ def read_notebook(path: Path) -> nbformat.NotebookNode:
     if not any("parameters" in cell.metadata.get("tags", []) for cell in notebook.cells):
         raise ValueError(f'{path} has no cell tagged "parameters", so no setting could reach it.')
     for cell in notebook.cells:
-        cell.metadata.setdefault("tags", [])  # papermill expects these, and its own key below
         if cell.cell_type == "code":
             cell.outputs, cell.execution_count = [], None
-    notebook.metadata.papermill = {}
     notebook.metadata.kernelspec = {
         "name": "python3",
         "language": "python",
@@ -50,7 +48,8 @@ def newer_script(path: Path) -> Path | None:
 
 def _read(path: Path) -> nbformat.NotebookNode:
     try:
-        return jupytext.read(path, as_version=4)
+        with path.open(encoding="utf-8-sig") as file:
+            return jupytext.read(file, as_version=4, fmt=path.suffix)
     except (ValueError, nbformat.ValidationError) as error:
         raise ValueError(f"{path} is not a notebook.") from error
 

@@ -2,8 +2,9 @@
 
 import inspect
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import binom
 from torch import Tensor, nn
 
+from reit_audit.abstaining import HOW_TO_ABSTAIN, read_abstain, with_abstention_last
 from reit_audit.callables import as_module
-from reit_audit.target import seeded_outputs
+from reit_audit.examination import seeded_outputs
 from reit_study.command.attacking import (
     BATCH,
     HOW_TO_NAME_CLASSES,
@@ -54,7 +56,7 @@ def own_model(typed: str, files: dict[Path, dict[str, Any]]) -> nn.Module:
             files[path] = run_file(path)
     model = callable_named(name, files[path], "model")
     if not isinstance(model, nn.Module) and _takes_no_arguments(model):
-        with seeded("user's model"), as_a_script(path):
+        with seeded("user's model"), as_a_script(path, files[path]):
             model = model()
     return as_module(model, f"model {typed}")
 
@@ -74,7 +76,15 @@ def data_for_own_model(args: Namespace, models: Sequence[nn.Module]) -> Data:
     shapes = stored_shapes(found)
     data = only_test_split(source, found, size_for(args.image_size, shapes), marks=[])
     test = _with_fitting_channels(data.test, models, all(shape[0] == 1 for shape in shapes))
-    outputs = _logits(models[0], test.head(2)).shape[1]
+    abstain = read_abstain(args.abstain)
+
+    def class_scores(model: nn.Module, images: Split) -> Tensor:
+        """Only the defended model, which is the first, may abstain."""
+        scores = _logits(model, images)
+        has_output = model is models[0] and isinstance(abstain, int)
+        return with_abstention_last(scores, abstain)[:, :-1] if has_output else scores
+
+    outputs = class_scores(models[0], test.head(2)).shape[1]
     are_outputs = set(found.classes) <= set(map(str, range(outputs)))
     if args.classes:
         _require_one_for_each(found.classes, outputs, "--classes")
@@ -82,7 +92,7 @@ def data_for_own_model(args: Namespace, models: Sequence[nn.Module]) -> Data:
         numbers = torch.tensor(list(map(int, found.classes)))  # label n is output n
         test = replace(test, labels=numbers[test.labels])
     else:
-        _require_evident_order(found, outputs, models[-1], test)
+        _require_evident_order(found, outputs, partial(class_scores, models[-1]), test)
     return replace(data, test=test)
 
 
@@ -109,15 +119,19 @@ def _require_one_for_each(classes: list[str], outputs: int, owner: str) -> None:
         raise ValueError(
             f"{owner} has {len(classes):,} classes ({some(classes)}), and the model has "
             f"{counted(outputs, 'output')}. {HOW_TO_NAME_CLASSES}"
+            + f" {HOW_TO_ABSTAIN}"
+            * (outputs == len(classes) + 1)
         )
 
 
-def _require_evident_order(found: Found, outputs: int, model: nn.Module, test: Split) -> None:
+def _require_evident_order(
+    found: Found, outputs: int, scores: Callable[[Split], Tensor], test: Split
+) -> None:
     _require_one_for_each(found.classes, outputs, "The data")
     if not found.listed:
         require_one_order(found.classes)
     test = test.head(COMPARED_IMAGES)
-    answers, labels = _logits(model, test).argmax(1).numpy(), test.labels.numpy()
+    answers, labels = scores(test).argmax(1).numpy(), test.labels.numpy()
     # An order that is fitted to half of the images is tried on the other half.
     half = len(labels) // 2
     classes, places = np.unique([labels, answers], return_inverse=True)

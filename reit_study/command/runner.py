@@ -12,6 +12,7 @@ import torch
 from reit_study.command.kernel import Launch, execute
 from reit_study.command.notebooks import newer_script, read_notebook
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
+from reit_study.report.pages import write_pages
 from reit_study.resources import ANY_REQUEST, notebook_file, planned_files
 from reit_study.settings.profiles import profile_settings
 from reit_study.settings.run import STARTED_VARIABLE, Run, usable_cores
@@ -23,7 +24,7 @@ from reit_support.seeds import digest
 from reit_support.stopping import OutOfTime, stop_requests
 
 TIMED = "cost"  # the notebook that needs the machine to itself
-LONGEST = ("table_s1", "audit", "ablations", "backbones", "pretrained")
+LONGEST = ("table_s1", "audit", "controls", "ablations", "backbones", "pretrained")
 _HOW_IT_RUNS = Run.model_fields.keys() - {"records"}  # these change no result
 # A CPU takes about as long for an image in any batch, and would take long to time a large one.
 _SMALL_BATCHES = {"batch_size": 8, "eval_batch_size": 8, "validation_images": 8}
@@ -43,7 +44,7 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
         for path in paths:
             _check_outputs(path, Outputs(out))
     command = " ".join(["reproduce", *names])
-    began = begin_fresh_run(out, command) if parameters.get("fresh") else time.time()
+    began = begin_fresh_run(out / "store", command) if parameters.get("fresh") else time.time()
     together = [path for path in paths if jobs == 1 or path.stem != TIMED]
     if jobs > 1:  # start the long ones first, so that no core is idle at the end
         together.sort(key=lambda path: path.stem not in LONGEST)
@@ -51,7 +52,7 @@ def reproduce(names: list[str], parameters: dict[str, Any], out: Path, jobs: int
         if group:
             _run_group(group, parameters, out, min(jobs, len(group)), began)
     if is_first_rank():
-        end_fresh_run(out, command)
+        end_fresh_run(out / "store", command)
         print(out / "index.html")
 
 
@@ -92,7 +93,7 @@ def _run_notebook(path: Path, parameters: dict[str, Any], outputs: Outputs, laun
     def save(text: str) -> Path:
         executed = outputs.write(f"{copy}.ipynb", text, request)
         with _WRITING_PAGES:
-            _write_pages(executed, outputs, request, settings)
+            write_pages(outputs, executed, request, settings)
         return executed
 
     if is_first_rank():  # or a run that fails would show the last one's findings
@@ -158,17 +159,3 @@ def _check_outputs(notebook: Path, outputs: Outputs) -> None:
         raise ValueError(f"The run would write over {executed}. Choose another --out.")
     planned = planned_files(notebook.stem, _code(notebook))
     outputs.check("index.html", f"{copy}.ipynb", f"{copy}.html", *planned)
-
-
-def _write_pages(executed: Path, outputs: Outputs, request: str, settings: str) -> None:
-    """A page that fails must neither end the run nor hide the notebook's own error."""
-    from reit_study.report.pages import render_index, render_notebook  # slow to import
-
-    for page, render, asked in (
-        (f"notebooks/{executed.stem}.html", lambda: render_notebook(executed), request),
-        ("index.html", lambda: render_index(outputs.folder), settings),
-    ):
-        try:
-            outputs.write(page, render(), asked)
-        except Exception as error:  # nbconvert's failures have no common base
-            notice(f"Warning: {page} was not written ({type(error).__name__}: {error}).")

@@ -4,6 +4,7 @@ import filecmp
 from pathlib import Path
 
 from reit_study.experiments.fresh import begin_fresh_run, end_fresh_run
+from reit_study.experiments.records import shipped_for
 from reit_study.experiments.store import CHECKPOINT
 from reit_study.experiments.study import Study
 from reit_study.settings.fields import Settings
@@ -19,16 +20,20 @@ def train_command(method: str, settings: Settings, out: Path, to: Path, run: Run
         _check_replaceable(to, outputs, settings, out / "store")
     outputs.check(to.name)
     command = f"train {method}"
-    since = begin_fresh_run(out, command) if run.fresh else None
+    since = begin_fresh_run(out / "store", command) if run.fresh else None
     settings = changed_settings(settings, methods=[method])
-    study = Study("train", settings, out, since, run.keep, run.ends())
+    records = None if run.fresh else shipped_for(settings)
+    study = Study("train", settings, out, since, run.keep, run.ends(), records=records)
+    if records is None:
+        study.device  # noqa: B018  (a missing GPU stops the run before any download)
     (name,) = study.methods
     model = study.train(name)
     if ranks.rank() > 0:
         return
-    assert model.path is not None
+    if model.path is None:
+        raise ValueError("We do not ship this model's weights. To train it, give --fresh.")
     outputs.write(to.name, model.path.read_bytes())
-    end_fresh_run(out, command)
+    end_fresh_run(out / "store", command)
     ((_, record, status),) = study.served.values()
     best = model.history[record["result"]["best_epoch"] - 1]
     print(

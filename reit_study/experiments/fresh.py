@@ -9,9 +9,9 @@ from reit_support.progress import is_first_rank, notice
 from reit_support.seeds import digest
 
 
-def begin_fresh_run(out: Path, name: str) -> float:
+def begin_fresh_run(folder: Path, name: str) -> float:
     """The time before which stored results are ignored: now, or when an unfinished run began."""
-    marker = _marker(out, name)
+    marker = _marker(folder, name)
     with suppress(FileNotFoundError, ValueError):
         since = float(marker.read_text(encoding="utf-8"))
         notice(
@@ -25,9 +25,9 @@ def begin_fresh_run(out: Path, name: str) -> float:
     return since
 
 
-def end_fresh_run(out: Path, name: str) -> None:
-    _marker(out, name).unlink(missing_ok=True)
+def end_fresh_run(folder: Path, name: str) -> None:
+    _marker(folder, name).unlink(missing_ok=True)
 
 
-def _marker(out: Path, name: str) -> Path:
-    return out / "store" / f"fresh-{digest(name)[:8]}"
+def _marker(folder: Path, name: str) -> Path:
+    return folder / f"fresh-{digest(name)[:8]}"

@@ -4,6 +4,7 @@ The witness holds the code, which `keep` may overrule. The inputs hold what it m
 the weights, and the probe of a model that a user's method made.
 """
 
+import ast
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reit_audit.resuming import probed
 from reit_core.method.entangle import token_settings, weights_of
 from reit_core.training.inputs import checked_sample, require_module
 from reit_core.training.state import start_probe
@@ -21,10 +21,10 @@ from reit_study.data.datasets import Data
 from reit_study.experiments.methods import Method
 from reit_study.experiments.migrations import OF_A_USERS_FUNCTION
 from reit_study.experiments.models import Trained
-from reit_support.identity import Identity, code_identity, revisions, start_identity
-from reit_support.reach import instructions_digest
-from reit_support.release import bare_code
+from reit_support.identity import Identity, code_identity, model_identity, revisions, start_identity
+from reit_support.release import bare_tree
 from reit_support.seeds import digest
+from reit_support.source import instructions_digest
 
 CPU = torch.device("cpu")
 TRAINING_CODE = ("reit_support", "reit_core", "reit_study/data", "reit_study/experiments")
@@ -45,7 +45,7 @@ def training_identity(
         return inputs, witness | found | code_identity({}, TRAINING_CODE)
     inputs |= found | {"the settings of the tokens": token_settings(model)}
     own = {"the method's code and values": method.change, "the model's code and attributes": model}
-    return inputs, witness | OF_A_USERS_FUNCTION | code_identity(own, TRAINING_CODE)
+    return inputs, witness | OF_A_USERS_FUNCTION | code_identity(own, TRAINING_CODE, images[:2])
 
 
 def evaluation_identity(
@@ -61,12 +61,12 @@ def evaluation_identity(
             if model.method.built_in:
                 # In float64, another processor's rounding flips no sign in the tokens' search.
                 module = stack.enter_context(model.opened(CPU, torch.float64))
-                witness |= probed(module, images, role)
+                witness |= model_identity(module, images, role)
             else:  # a GPU draws other random numbers than a CPU, so their probes are named apart
                 module = stack.enter_context(model.opened(device))
-                inputs |= probed(module, images, f"{device.type} {role}")
+                inputs |= model_identity(module, images, f"{device.type} {role}")
                 own[f"the {role}'s code and attributes"] = module
-        witness |= code_identity(own, ATTACKING_CODE)
+        witness |= code_identity(own, ATTACKING_CODE, images)
     return inputs, witness | (OF_A_USERS_FUNCTION if own else {})
 
 
@@ -74,5 +74,7 @@ def source_digest(function: Callable[..., Any]) -> str:
     """Of a function's own text, by which a notebook finds its measurement among shipped records."""
     if function.__name__ != "<lambda>":  # whose source is its whole line
         with suppress(OSError, TypeError, SyntaxError):
-            return digest(bare_code(textwrap.dedent(inspect.getsource(function))).split())
+            return digest(
+                ast.unparse(bare_tree(textwrap.dedent(inspect.getsource(function)))).split()
+            )
     return instructions_digest(function.__code__) if inspect.isfunction(function) else ""

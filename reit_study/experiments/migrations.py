@@ -5,12 +5,14 @@ made them, and those of ad4df92 have none. Format 2 has a witness in their place
 """
 
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from reit_audit.results import Cause
 from reit_core.method.entangle import weights_of
 from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study.data.datasets import Data
@@ -47,7 +49,7 @@ def read_entry(path: Path, kind: str = "record") -> Record:
     """A record or a begun result, in format 2."""
     entry = read_json(path, kind)
     entry = entry if "witness" in entry else _entry_1_to_2(entry)
-    entry = _with_the_short_autoattack(entry)
+    entry = _with_causes(_with_the_short_autoattack(entry))
     # A stage that had no number when the entry was written was at its first revision.
     first = dict.fromkeys(revisions(*stages_of(entry["request"])), 1)
     return entry | {"witness": first | entry["witness"]}
@@ -60,6 +62,27 @@ def _with_the_short_autoattack(entry: Record) -> Record:
     if settings is None or "steps" in settings or "autoattack" in request.get("own", ()):
         return entry
     return json.loads(json.dumps(entry).replace('"autoattack"', '"short_autoattack"'))
+
+
+def _with_causes(entry: Record) -> Record:
+    """Up to release 0.3, the cause of a result's warning showed only in these words of it."""
+    causes = {"of a random model": Cause.NOISE, "overstate": Cause.MISLED}
+    causes["The sanity check"] = Cause.FAILED_CHECK
+
+    def cause_of(text: str) -> str:
+        return next((causes[words] for words in causes if words in text), Cause.OTHER).value
+
+    for result in entry.get("result", {}).values() if entry["request"]["kind"] == "attack" else ():
+        result.setdefault("causes", [cause_of(text) for text in result.get("warnings", ())])
+    return entry
+
+
+def settle_attack_work(work: Path) -> None:
+    """Up to release 0.3, a study's attack kept its chunks in a subfolder for its model."""
+    for version in sorted(work.glob("model-*"), key=lambda folder: folder.stat().st_mtime):
+        for chunk in sorted(version.rglob("chunk-*"), key=lambda file: file.stat().st_mtime):
+            chunk.replace(work / chunk.name)
+        shutil.rmtree(version)
 
 
 def _entry_1_to_2(old: Record) -> Record:
@@ -165,12 +188,13 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
         "query_sweep_images": None,
         "released_code_images": None,
         "query_audit_images": recorded["audit_images"],
-        "full_audit": True,
         "onepixel_images": None,
         "clean_images": None,
         "square_budgets": (10, 100, 1000),
-        "audit_in_ball": False,
+        "audit_in_ball": "full_audit" not in recorded,
     }
+    if recorded.get("full_audit"):  # which included that attack
+        recorded = recorded | {"audit_in_ball": True}
     known = {key: value for key, value in recorded.items() if key in Settings.model_fields}
     if SETTINGS_FORMAT.keys().isdisjoint(recorded) and "backbone_attacks" in known:
         renamed = {"autoattack": "short_autoattack"}

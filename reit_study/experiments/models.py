@@ -114,7 +114,7 @@ class Trained:
 
     label: str
     record: dict[str, Any] = field(repr=False)
-    path: Path | None  # None when plotting shipped records
+    path: Path | None  # None if the record came without its weights
     changes: dict[str, Any] = field(default_factory=dict)
     method: Method = field(default=Method.named("vanilla"), repr=False)
     # A checkpoint cannot describe a user's method, so this builds the model to load it into.
@@ -162,7 +162,7 @@ class Trained:
 
     def _load(self) -> nn.Module:
         if self.path is None:
-            raise ValueError(f"Records hold no weights. Set recompute = True to run {self.label}.")
+            raise ValueError(f"The record of {self.label} came without its weights.")
         weights = checked_weights(self.path, self.record)
         if self.method.built_in or self.rebuild is None:
             return copy.deepcopy(_loaded(self.path, self.record["result"]["weights"]))

@@ -1,20 +1,18 @@
 """Table S1's passes on a few of DeiT-T's blocks, and what their times come to for the whole."""
 
 import copy
-from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
-from reit_audit.attacks.attack import UNBROKEN
-from reit_audit.attacks.catalog import resolve_settings
-from reit_audit.attacks.table import ATTACKS
-from reit_audit.duration import Pace, settled_seconds
+from reit_audit.duration import Pace
+from reit_audit.evaluation import read_task
 from reit_core.method.entangle import entangle, token_mode
 from reit_core.training.loop import take_step
 from reit_core.training.state import build_optimizers
 from reit_core.training.step import Objective, uses_bf16
-from reit_study.resources import reported
+from reit_study.experiments.estimates import of_attacks, of_training
 from reit_study.settings.profiles import profile_settings
 from reit_support.backbones.classifier import build_classifier
 from reit_support.devices import repeatable
@@ -37,6 +35,7 @@ class Rehearsal:
         self.size = f"{blocks} of its {BLOCKS} blocks and {images} images"
         self.depth_factor = BLOCKS / blocks
         plain = build_classifier(self.settings.backbone, CLASSES, depth=blocks)
+        self.plain = copy.deepcopy(plain).to(device)
         self.model = entangle(plain, seed=0).to(device).train()
         self.bf16 = uses_bf16("auto" if on_gpu else "bf16", self.model, device)
         self.precision = "bf16" if self.bf16 else "float32"
@@ -44,7 +43,7 @@ class Rehearsal:
         self.x = torch.rand(images, 3, 32, 32).to(device)
         self.y = torch.randint(CLASSES, (images,)).to(device)
         self.objective = Objective(self.model, self.settings, self.bf16, compile=True)
-        self.pace = Pace(self.model, self.x, compile=True)
+        self.pace = Pace.of(self.model, self.x, compile=True)
 
     def attention_kernel(self) -> str | None:
         """The fused kernel that training's attention gets, if it gets one."""
@@ -66,42 +65,18 @@ class Rehearsal:
             self._step(build_optimizers(self.model, self.settings))
         return nn.utils.parameters_to_vector(self.model.parameters()).detach() - before
 
-    def batch_seconds(self) -> dict[str, float]:
-        """The time of a full batch through all the blocks."""
-        per_image = {
-            "a training step": self._step_seconds,
-            "a gradient of EoT PGD": self.pace.gradient,
-            "a query of Square or OnePixel": self.pace.query,
-            "a scoring draw": self.pace.score,
-        }
-        factor = self.depth_factor * self.settings.batch_size
-        return {name: factor * taken for name, taken in per_image.items()}
-
     def table_s1_seconds(self) -> dict[str, float]:
-        """For vanilla and ReiT together. A vanilla pass is priced as ReiT's, which is dearer."""
-        s = self.settings
-        epoch = (TRAIN_IMAGES - s.validation_images) * self._step_seconds
-        epoch += s.validation_images * self.pace.validation
-        stages = {"training": 2 * s.epochs * epoch}
-        given = resolve_settings(TABLE_S1, s.attack_settings())
-        of_reit = self.pace.of_attacks(TABLE_S1, given, TEST_IMAGES, s.draws)
-        without_noise = copy.copy(self.pace)  # with the times that have just been taken
-        without_noise.random = False
-        for name, vanilla in without_noise.of_attacks(TABLE_S1, given, TEST_IMAGES, 1).items():
-            reit = of_reit[name]
-            if name == "square":  # the paper says how many images last through all its queries
-                left = reported("table_s1")["accuracy"]["square"]
-                vanilla *= left["vanilla"] / 100 / UNBROKEN
-                reit *= left["reit"] / 100 / UNBROKEN
-            stages[ATTACKS[name].label] = vanilla + reit
+        """As `--dry-run` estimates them, for vanilla and ReiT together, with all the blocks."""
+        changes = {"batch_size": len(self.x), "eval_batch_size": len(self.x)}
+        s = self.settings.model_copy(update=changes | {"precision": self.precision})
+        sample, models = TensorDataset(self.x.cpu(), self.y.cpu()), [self.plain, self.model]
+        sizes = TRAIN_IMAGES - s.validation_images, s.validation_images
+        stages = {"training": sum(of_training(m, sample, s, *sizes, self.device) for m in models)}
+        for name in TABLE_S1:
+            task = read_task(name, s.attack_settings(), s.eps, "Linf")
+            seconds = (of_attacks([m], sample, task, s, TEST_IMAGES, self.device) for m in models)
+            stages[task.catalog[name].label] = sum(seconds)
         return {name: self.depth_factor * taken for name, taken in stages.items()}
-
-    @cached_property
-    def _step_seconds(self) -> float:
-        """For each image."""
-        job = partial(self._step, build_optimizers(self.model, self.settings))
-        with repeatable(self.x[:2], self.model):
-            return settled_seconds(self.device, job) / len(self.x)
 
     def _step(self, optimizers: list[torch.optim.Optimizer]) -> None:
         s, pieces = self.settings, [(self.x, self.y)]

@@ -65,8 +65,18 @@ def attack_request(
     if not surrogates:  # it does not run, so its budget is no part of the request
         budgets.pop("transfer", None)
     by_attack = given.pop("settings", {})
-    for name, values in (*by_attack.items(), (names[0], given)):
+    by_attack = by_attack | {names[0]: by_attack.get(names[0], {}) | given}
+    for (
+        name,
+        values,
+    ) in by_attack.items():  # a group's settings replace the profile's budgets
+        for part in budgets.keys() & catalog[name].parts if name in catalog else ():
+            budgets[part] = {k: v for k, v in budgets[part].items() if k not in values}
+    for name, values in by_attack.items():
         budgets[name] = budgets.get(name, {}) | values
+    # The other parts follow these, and run only on some models.
+    resolved = resolve_settings(names, budgets, catalog)
+    resolved = {name: resolved[name] for name in resolved if name in (*names, *budgets)}
     return {
         "kind": "attack",
         "attack": names[0],
@@ -79,7 +89,7 @@ def attack_request(
         "seed": model["seed"],
         "draws": settings.draws,
         "batch_size": settings.eval_batch_size,
-        "settings": resolve_settings(names, budgets, catalog),
+        "settings": resolved,
     } | ({"surrogates": surrogates} if surrogates else {})
 
 

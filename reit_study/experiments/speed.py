@@ -1,9 +1,9 @@
-"""What ReiT and the attacks cost, against baselines that are timed in turn with them."""
+"""What ReiT costs, against baselines that are timed in turn with them."""
 
 import copy
 import statistics
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,27 +14,17 @@ import torchattacks
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from reit_audit.attacks.ball import Ball
-from reit_audit.attacks.table import ATTACKS
 from reit_audit.duration import Job, seconds
-from reit_audit.session import FULL_BATCHES
-from reit_audit.target import Target
 from reit_core.method.entangle import entangle, token_mode
 from reit_core.training.loop import take_step
 from reit_core.training.settings import TrainSettings
 from reit_core.training.step import Objective
-from reit_study.experiments.models import load_shipped
 from reit_study.report.wording import short_name
 from reit_support.backbones.classifier import build_classifier
-from reit_support.modes import frozen
 from reit_support.progress import progress_bar
 
-EPS = 8 / 255
-ATTACK_BATCH = 256
 # On a CPU, tokens for small batches are prepared in blocks. Single passes would hide that cost.
 CONSECUTIVE_PASSES = 192
-
-Attack = Callable[[Target, Tensor, Tensor], Any]
 
 
 @dataclass
@@ -48,7 +38,10 @@ class Case:
 def speed_ratios(device: torch.device, backbones: list[str], rounds: int) -> list[dict[str, Any]]:
     """For each case, its value in every round and their median. `backbones` is a ViT and a Swin."""
     vit, swin = backbones
-    cases = [*_model_cases(device, vit, swin, rounds), *_attack_cases(device, rounds)]
+    return measured(_model_cases(device, vit, swin, rounds))
+
+
+def measured(cases: list[Case]) -> list[dict[str, Any]]:
     rows = []
     with progress_bar("timing", len(cases), "case") as bar, torch.no_grad():
         for case in cases:
@@ -99,35 +92,6 @@ def _model_cases(device: torch.device, vit: str, swin: str, rounds: int) -> list
     ]
 
 
-def _attack_cases(device: torch.device, rounds: int) -> list[Case]:
-    """Fewer rounds also make each of them shorter."""
-    model = load_shipped("cpu/reit", seed=0).to(device)
-    few, pixel_images = max(rounds // 5, 1), min(20 * rounds, 256)
-
-    def onepixel(target: Target, x: Tensor, y: Tensor) -> None:
-        ATTACKS["onepixel"].run(target, x, y, Ball(EPS), ATTACKS["onepixel"].defaults)
-
-    def square(target: Target, x: Tensor, y: Tensor) -> None:
-        ATTACKS["square"].run(target, x, y, Ball(EPS), {"n_queries": 2 * rounds})
-
-    def probes(target: Target, x: Tensor, y: Tensor) -> None:
-        ATTACKS["wide_probes"].run(target, x, y, Ball(EPS), ATTACKS["wide_probes"].defaults)
-
-    def calls() -> list[float]:
-        return [len(_attacked(device, model, onepixel, pixel_images)[1])]
-
-    def overhead(attack: Attack, images: int) -> Callable[[], list[float]]:
-        return lambda: list(_against_bare_passes(device, model, attack, images, few))
-
-    bare = "the model's passes alone"
-    return [
-        Case(f"OnePixel, {pixel_images} images: model calls", None, 250, calls),
-        Case(f"OnePixel, {pixel_images} images", bare, 1.3, overhead(onepixel, pixel_images)),
-        Case("Square", bare, 1.15, overhead(square, FULL_BATCHES * ATTACK_BATCH)),
-        Case("wide probes", bare, 1.15, overhead(probes, max(rounds // 10, 1))),
-    ]
-
-
 def _pair(backbone: str, device: torch.device) -> list[nn.Module]:
     """ReiT and the plain model, with the same random weights."""
     plain = build_classifier(backbone, 10).to(device).eval()
@@ -167,33 +131,6 @@ def _training_steps(reit: nn.Module, plain: nn.Module, x: Tensor) -> tuple[Job, 
         theirs.step()
 
     return our_step, stock_step
-
-
-def _attacked(
-    device: torch.device, model: nn.Module, attack: Attack, images: int
-) -> tuple[float, list[int]]:
-    """An attack's seconds, and the size of each batch that it gave the model.
-
-    The images are smooth and random, under the model's own labels. They drop out as real ones do.
-    """
-    x = F.interpolate(torch.rand(images, 3, 4, 4, device=device), 32, mode="bilinear")
-    y, sizes = model(x).argmax(1), []
-    with frozen(model):
-        target = Target(model, ATTACK_BATCH, x[:8])
-        with model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
-            return seconds(device, partial(attack, target, x, y)), sizes
-
-
-def _against_bare_passes(
-    device: torch.device, model: nn.Module, attack: Attack, images: int, rounds: int
-) -> Iterator[float]:
-    """The attack's time over that of as many images in full batches, with nothing around them."""
-    bare_pass = partial(model, torch.rand(ATTACK_BATCH, 3, 32, 32, device=device))
-    bare_pass()
-    for _ in range(rounds):
-        taken, sizes = _attacked(device, model, attack, images)
-        batches = sum(sizes) / ATTACK_BATCH
-        yield taken / (batches * seconds(device, bare_pass, max(round(batches), 1)))
 
 
 class _LiveBytes(TorchFunctionMode):

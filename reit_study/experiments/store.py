@@ -33,7 +33,7 @@ KEPT_KINDS = {None: (), "training": ("train",), "all": ("train", "attack", "meas
 @dataclass
 class Store:
     root: Path
-    hardware: str
+    hardware: Callable[[], str]  # asked only when something is computed
     fresh_since: float | None = None
     keep: str | None = None
     deadline: float | None = None
@@ -53,6 +53,21 @@ class Store:
         entries = [entry for entry in map(self._entry, keys) if entry]
         return sorted(entries, key=lambda entry: -self.folder(entry["key"]).stat().st_mtime)
 
+    def has_finished(self, request: Request) -> bool:
+        return any("result" in entry for entry in self.entries(request))
+
+    def find(
+        self, request: Request, inputs: Identity, witness: Identity
+    ) -> tuple[Record, str] | None:
+        """The finished record, and whether it was "reused" or "kept"."""
+        asked = _asked(request, inputs, witness)
+        entry = ranks.on_first_rank(lambda: self._best(self.entries(request), asked))
+        if entry is None or "result" not in entry:
+            return None
+        with ranks.holding(self.folder(entry["key"])):
+            record = ranks.on_first_rank(lambda: self._reuse(_under(entry["key"], asked)))
+        return (record, "kept" if record["kept"] else "reused") if record else None
+
     def get(
         self, request: Request, inputs: Identity, witness: Identity, compute: Callable[[Path], Any]
     ) -> tuple[Record, str]:
@@ -60,10 +75,9 @@ class Store:
 
         `compute` gets the entry's folder, and saves whatever lets it resume in the subfolder WORK.
         """
-        inputs, witness = json.loads(json.dumps([inputs, witness]))
-        asked = {"request": request, "inputs": inputs, "witness": witness}
+        asked = _asked(request, inputs, witness)
         key = ranks.on_first_rank(lambda: self._choose(asked))
-        asked |= {"key": key, "inputs": migrations.without_format_1_inputs(inputs)}
+        asked = _under(key, asked)
         with ranks.holding(self.folder(key)):
             if record := ranks.on_first_rank(lambda: self._reuse(asked)):
                 return record, "kept" if record["kept"] else "reused"
@@ -74,7 +88,7 @@ class Store:
                 "release": __version__,
                 "commit": commit(),
                 "versions": versions(),
-                "hardware": self.hardware,
+                "hardware": self.hardware(),
                 "processes": ranks.world_size(),
                 "date": datetime.now(UTC).date().isoformat(),
                 "seconds": round(time.monotonic() - start, 2),
@@ -91,8 +105,8 @@ class Store:
         """The key of the best entry that may serve, or else a new one."""
         request = asked["request"]
         entries = self.entries(request)
-        if usable := [entry for entry in entries if self._may_serve(entry, asked)]:
-            return max(usable, key=lambda entry: self._progress(entry, asked))["key"]
+        if best := self._best(entries, asked):
+            return best["key"]
         if not self.fresh_since:
             if begun := migrations.unfinished_format_1_training(self.root, asked):
                 write_json(self.folder(begun["key"]) / BEGUN, "begun result", begun)
@@ -108,14 +122,31 @@ class Store:
         keeps = asked["request"]["kind"] in KEPT_KINDS[self.keep]
         return keeps or not differences(entry["witness"], asked["witness"])
 
-    def _progress(self, entry: Record, asked: Record) -> tuple[int, int, bool]:
-        """Finished entries come first, and then the training that has got furthest."""
-        steps = 0
-        if "result" not in entry:
-            with suppress(OSError, ValueError):
-                state = self.folder(entry["key"]) / WORK / STATE
-                steps = read_tensors(state, "training state")[1]["step"]
-        return "result" in entry, steps, not differences(entry["witness"], asked["witness"])
+    def _best(self, entries: list[Record], asked: Record) -> Record | None:
+        """A finished entry, the one that differs least. Or else the one that has got furthest."""
+        usable = [entry for entry in entries if self._may_serve(entry, asked)]
+        finished = [entry for entry in usable if "result" in entry]
+        if not finished:
+            return max(
+                usable, key=lambda e: (self._steps(e), -_distance(e, asked)[1]), default=None
+            )
+        best, *others = sorted(finished, key=lambda entry: _distance(entry, asked))
+        rivals = [
+            each for each in others if _distance(each, asked) == _distance(best, asked) > (0, 0)
+        ]
+        if any(each["result"] != best["result"] for each in rivals):
+            raise ValueError(
+                f"`keep` could mean any of {', '.join(each['key'] for each in (best, *rivals))} in "
+                f"{self.root}, which differ alike from your code. Move the others out, or leave "
+                "out `keep`."
+            )
+        return best
+
+    def _steps(self, entry: Record) -> int:
+        with suppress(OSError, ValueError):
+            state = self.folder(entry["key"]) / WORK / STATE
+            return read_tensors(state, "training state")[1]["step"]
+        return 0
 
     def _reuse(self, asked: Record) -> Record | None:
         folder = self.folder(asked["key"])
@@ -152,6 +183,7 @@ class Store:
             begun = asked | {"time": time.time(), "kept": []}
         begun = _brought_up_to_date(begun, asked)
         write_json(folder / BEGUN, "begun result", begun)
+        migrations.settle_attack_work(folder / WORK)
         return _saved_seconds(folder / WORK), begun["kept"]
 
     def _finish(self, record: Record) -> None:
@@ -164,6 +196,18 @@ class Store:
         folder = self.folder(key)
         entry = _read(folder / RECORD, "record") or _read(folder / BEGUN, "begun result")
         return entry and entry | {"key": key}
+
+
+def _asked(request: Request, inputs: Identity, witness: Identity) -> Record:
+    return {"request": request} | json.loads(json.dumps({"inputs": inputs, "witness": witness}))
+
+
+def _under(key: str, asked: Record) -> Record:
+    return asked | {"key": key, "inputs": migrations.without_format_1_inputs(asked["inputs"])}
+
+
+def _distance(entry: Record, asked: Record) -> tuple[int, ...]:
+    return tuple(len(differences(entry[part], asked[part])) for part in ("inputs", "witness"))
 
 
 def checked_weights(path: Path, record: Record) -> dict[str, Any]:
@@ -207,8 +251,7 @@ def _brought_up_to_date(entry: Record, asked: Record) -> Record:
 
 
 def _why_it_is_computed_again(entries: list[Record], asked: Record) -> str:
-    parts = ("inputs", "witness")
-    entry = min(entries, key=lambda each: [len(differences(each[p], asked[p])) for p in parts])
+    entry = min(entries, key=lambda each: _distance(each, asked))
     request, changed = asked["request"], differences(entry["inputs"], asked["inputs"])
     name = request.get("method") or request.get("attack") or request.get("function")
     noun = {"train": "training", "attack": "attack", "measure": "measurement"}[request["kind"]]

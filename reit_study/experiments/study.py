@@ -1,53 +1,43 @@
-"""A study trains, attacks and measures for a notebook, and reuses what its store already has."""
+"""A study trains, attacks and measures for a notebook, and computes only what it does not have."""
 
-import json
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from reit_audit.attacks.catalog import read_attacks
-from reit_audit.attacks.table import ATTACKS
-from reit_audit.evaluation import EvaluationWarning, evaluate
 from reit_audit.results import Result
-from reit_audit.resuming import definition
-from reit_core.acceleration.fast_pass import wants_compile
-from reit_core.method.calibration import term_sizes
-from reit_core.method.entangle import weights_of
-from reit_core.training.checkpoints import save_checkpoint
-from reit_core.training.loop import train
 from reit_core.training.settings import EXECUTION, TrainSettings
-from reit_core.training.step import uses_bf16
 from reit_study.data.datasets import Data
 from reit_study.experiments import identities, migrations
 from reit_study.experiments.fresh import end_fresh_run
+from reit_study.experiments.jobs import Attacking, Job, Measuring, StartingSizes, Training
 from reit_study.experiments.methods import BUILT_IN, Change, Method
-from reit_study.experiments.models import Trained, data_of, first_images, initial_model
+from reit_study.experiments.models import Trained, data_of, initial_model
+from reit_study.experiments.records import COPIED, SHIPPED, Records, caveat
 from reit_study.experiments.requests import (
     STARTING_POINT,
     Record,
-    Request,
     attack_request,
     plain_values,
     request_id,
-    stages_of,
     training_request,
 )
-from reit_study.experiments.store import CHECKPOINT, WORK, Store
+from reit_study.experiments.store import CHECKPOINT, KEPT_KINDS, Store
 from reit_study.report import wording
 from reit_study.report.report import Report
 from reit_study.settings.fields import METHOD_LABELS, TOKEN_ARGUMENTS, Settings
 from reit_study.settings.profiles import changed_settings
 from reit_support import ranks
-from reit_support.devices import choose_device, describe, true_float32
+from reit_support.devices import choose_device, describe
 from reit_support.files import json_text, write_json
-from reit_support.identity import Identity, differences, revisions
-from reit_support.seeds import digest, seeded
+from reit_support.identity import our_edits
+from reit_support.progress import duration_text, notice
 from reit_support.settings import Count, Natural, read_value, unknown
 
 METHODS = {name: METHOD_LABELS[name] for name in ("vanilla", "reit")}  # those of the paper
@@ -57,8 +47,18 @@ _IN_THE_RECIPE = {*TrainSettings.model_fields, *STARTING_POINT, "seeds"}
 _READ_BY_TRAINING = {*_IN_THE_RECIPE, *TOKEN_ARGUMENTS, "calibration_ratio", "calibration_images"}
 
 
+class Served(NamedTuple):
+    label: str
+    record: Record
+    status: str  # "computed", "resumed", "reused", "kept", "shipped", "copied" or "estimated"
+
+
 class Study:
-    """`train`, `attack` and `measure` each make a request, and return its stored or new result."""
+    """`train`, `attack` and `measure` each make a request, and return its stored or new result.
+
+    The user's own store answers first, and then the read-only `records`. What neither has is
+    computed if the study `may_compute`. A `dry_run` estimates every request instead.
+    """
 
     def __init__(
         self,
@@ -68,12 +68,16 @@ class Study:
         fresh_since: float | None = None,
         keep: str | None = None,
         deadline: float | None = None,
+        *,
+        records: Records | None = None,
+        may_compute: bool = True,
+        dry_run: bool = False,
     ) -> None:
         self.name, self.settings, self.out = name, settings, out
         self.fresh_since, self.keep, self.deadline = fresh_since, keep, deadline
-        self.served: dict[str, tuple[str, Record, str]] = {}  # by request: label, record, status
+        self.records, self.may_compute, self.dry_run = records, may_compute, dry_run
+        self.served: dict[str, Served] = {}  # by request
         self.report = Report(name, self.describe, out)
-        self.catalog = ATTACKS  # with the user's own attacks of the latest request
         self._methods = {method.name: method for method in map(Method.named, settings.methods)}
 
     def __fingerprint__(self) -> Any:
@@ -99,9 +103,15 @@ class Study:
 
     @cached_property
     def store(self) -> Store:
-        assert self.out is not None
-        hardware = describe(self.device)
-        return Store(self.out / "store", hardware, self.fresh_since, self.keep, self.deadline)
+        root = (self.out or Path("runs", self.settings.profile)) / "store"
+        return Store(
+            root, lambda: describe(self.device), self.fresh_since, self.keep, self.deadline
+        )
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the images are loaded. Plotting records needs none, and downloads none."""
+        return "data" in vars(self)
 
     @property
     def methods(self) -> dict[str, str]:
@@ -110,11 +120,18 @@ class Study:
 
     @property
     def data_name(self) -> str:
-        return self.data.name
+        return self.records.data_name if self.records and not self._has_own_data else self.data.name
 
     @property
     def classes(self) -> int:
+        if self.records and not self._has_own_data:
+            return self.records.classes
         return len(self.data.classes)
+
+    @property
+    def _has_own_data(self) -> bool:
+        is_given = any((self.settings.data, self.settings.splits, self.settings.classes))
+        return is_given and not (self.records and self.records.origin == COPIED)
 
     @property
     def has_reported(self) -> bool:
@@ -160,13 +177,14 @@ class Study:
 
     def require_backbones(self, *backbones: str) -> None:
         """Stop now, not hours from now, if a backbone or its weights cannot be had."""
-        for backbone in backbones:
+        for backbone in backbones if self.may_compute and self.records is None else ():
             self.initial_model(changed_settings(self.settings, backbone=backbone), "reit", 0)
 
     def require_methods(self) -> None:
         """Stop now, not hours from now, if a method cannot make its model."""
-        for method in self.methods:
-            self.initial_model(self.settings, method, 0)
+        for name, method in self._methods.items() if self.may_compute else ():
+            if self.records is None or not method.built_in:
+                self.initial_model(self.settings, name, 0)
 
     def train(self, method: str, seed: int | None = None, **changes: Any) -> Trained:
         """A model of the named method, under the study's settings but for `changes`."""
@@ -177,12 +195,16 @@ class Study:
             request["changes"] = others
         details = [str(value) for key, value in changes.items() if key in ("backbone", "trainer")]
         label = " ".join([chosen.label, *details, f"seed {seed}"])
-        fixed = chosen.with_variables_fixed()
-        record = self._serve(
-            f"training {label}", request, lambda: self._train(request, settings, fixed, label)
+        job = Training(
+            self, f"training {label}", request, (), settings, chosen.with_variables_fixed()
         )
-        rebuild = partial(self._rebuilt, fixed, settings, record)
-        return Trained(label, record, self._checkpoint(record), method=chosen, rebuild=rebuild)
+        _, record, status = self._serve(job)
+        if self.records and status == self.records.origin:
+            path = self.records.checkpoint(record)
+        else:
+            path = self.store.folder(record["key"]) / CHECKPOINT
+        rebuild = partial(replace(job).rebuilt, record)  # a copy, which holds no model
+        return Trained(label, record, path, method=chosen, rebuild=rebuild)
 
     def attack(self, model: Trained, name: Any, images: int | None, **given: Any) -> Result:
         """One attack, by name or your own, on the first `images` test images.
@@ -199,18 +221,24 @@ class Study:
         `attack` is as `evaluate`'s `attacks`, so ["adaptive", mine] adds your own to it. Among
         `given`, `settings` is as `evaluate`'s too, and holds the settings of several attacks.
         """
-        names, self.catalog = read_attacks(attack)
-        surrogates = list(given.pop("surrogates", ()))
+        names, catalog = read_attacks(attack)
+        models = model, *given.pop("surrogates", ())
         images = read_value("images", images, Count | None)
-        models = [_model_request(each) for each in (model, *surrogates)]
         request = attack_request(
-            models, names, self.catalog, images, self.settings, plain_values(given)
+            list(map(_model_request, models)),
+            names,
+            catalog,
+            images,
+            self.settings,
+            plain_values(given),
         )
-        label = f"{', '.join(self.catalog[name].label for name in names)} on {model.label}"
+        label = f"{', '.join(catalog[name].label for name in names)} on {model.label}"
         if model.changes:
             label += f", with another {' and '.join(model.changes)}"
-        record = self._serve(label, request, lambda: self._attack(request, model, *surrogates))
-        return {part: Result(**values) for part, values in record["result"].items()}
+        own = {name: catalog[name] for name in request["own"]}
+        record = self._serve(Attacking(self, label, request, models, own)).record
+        results = {part: Result(**values) for part, values in record["result"].items()}
+        return {part: result.head(images) if images else result for part, result in results.items()}
 
     def measure(self, function: Callable[..., Any], *models: Trained, **arguments: Any) -> Any:
         """The stored JSON value of `function(*models, images, **arguments)`.
@@ -229,23 +257,30 @@ class Study:
             "arguments": arguments,
         }
         label = function.__name__.replace("_", " ")
-        record = self._serve(label, request, lambda: self._measure(request, function, models))
-        return record["result"]
+        return self._serve(Measuring(self, label, request, models, function)).record["result"]
 
     def starting_sizes(self, method: str) -> list[float]:
         """Before any training, the size of R over that of its layer's output, layer by layer."""
-        seed = self.settings.seeds[0]
-        start = training_request(self._method(method).name, seed, self.settings)
+        chosen = self._method(method)
+        start = training_request(chosen.name, self.settings.seeds[0], self.settings)
         request = {"kind": "measure", "function": "term_sizes", "models": [start], "arguments": {}}
-        label = f"size of R in {self._method(method).label}"
-        return self._serve(label, request, lambda: self._sizes(request, method, seed))["result"]
+        job = StartingSizes(
+            self, f"size of R in {chosen.label}", request, (), self.settings, chosen
+        )
+        return self._serve(job).record["result"]
 
     def finish(self) -> None:
         """Write the records that this notebook used, and show where each came from."""
-        if self.out is not None and ranks.rank() == 0:
+        records = [each.record for each in self.served.values()]
+        read_only = [
+            each.record for each in self.served.values() if each.status in (SHIPPED, COPIED)
+        ]
+        only_plotted = self.records is not None and len(read_only) == len(records)
+        if self.out is not None and ranks.rank() == 0 and not only_plotted:
             self._export(self.out / "results")
-            end_fresh_run(self.out, self.name)
-        records = [record for _, record, _ in self.served.values()]
+            end_fresh_run(self.out / "store", self.name)
+        if older := caveat(read_only):
+            self.report.note(older)
         if kept := [record["kept"] for record in records if record.get("kept")]:
             changes = ", ".join(sorted({name for names in kept for name in names}))
             self.report.note(
@@ -267,27 +302,74 @@ class Study:
             raise ValueError(unknown("method", str(name), {**BUILT_IN, **self._methods}))
         return Method.named(name)
 
-    def _checkpoint(self, record: Record) -> Path | None:
-        return self.store.folder(record["key"]) / CHECKPOINT
-
-    def _serve(self, label: str, request: Request, get: Callable[[], tuple[Record, str]]) -> Record:
+    def _serve(self, job: Job) -> Served:
         """The store is asked every time, since code can change between two cells."""
-        name = request_id(request) + request.get("source", "")  # two functions may share a name
-        _, before, status = self.served.get(name, (label, None, None))
-        if before is not None and status == "estimated":
-            return before
-        record, status = get()
-        if before is None or before["key"] != record["key"]:
-            self.served[name] = (label, record, status)
+        name = request_id(job.request) + job.request.get("source", "")  # two may share a name
+        before = self.served.get(name)
+        if self.dry_run:
+            served = before or self._estimated(job)
+        else:
+            served = Served(job.label, *self._answer(job))
+        if before is None or before.record["key"] != served.record["key"]:
+            self.served[name] = served
+        return served
+
+    def _answer(self, job: Job) -> tuple[Record, str]:
+        is_copied = self.records is not None and self.records.origin == COPIED
+        can_be_read = not is_copied and all(model.path for model in job.models)
+        if can_be_read and (self.records or not self.may_compute):
+            has_own = self.store.has_finished(job.request)
+            if has_own and (stored := self.store.find(job.request, *job.identity())):
+                return stored
+        if self.records and (record := self._from_records(self.records, job)):
+            return record, self.records.origin
+        if is_copied:
+            raise ValueError(f"No copied record answers for {job.label}.")
+        if not can_be_read:
+            raise ValueError(
+                f"We ship no record of {job.label}, and not the weights that it needs. To train "
+                "them again, give --fresh (in a notebook, fresh = True)."
+            )
+        if not self.may_compute:
+            raise ValueError(self._what_it_would_cost(job))
+        return self.store.get(job.request, *job.identity(), job.compute)
+
+    def _from_records(self, records: Records, job: Job) -> Record | None:
+        found = filter(job.fits, records.answering(job.request))
+        record = next((r for r in found if not self._has_own_data or job.has_the_data_of(r)), None)
+        kind = job.request["kind"]
+        if record and records.origin == SHIPPED and kind not in KEPT_KINDS[self.keep]:
+            code = identities.TRAINING_CODE if kind == "train" else identities.ATTACKING_CODE
+            if edited := our_edits(code):
+                raise ValueError(
+                    f"The shipped records were made without your edits of {', '.join(edited)}. "
+                    "To compute with them, give --fresh. If they cannot matter, give --keep all "
+                    '(in a notebook, fresh = True or keep = "all").'
+                )
         return record
 
-    def _data_under(self, settings: Settings) -> Data:
-        """The study's data, of which one training may use another number of images."""
-        sizes = (settings.train_images, settings.validation_images)
-        if sizes == (self.settings.train_images, self.settings.validation_images):
-            return self.data
-        with warnings.catch_warnings(action="ignore"):  # the study's own data shows them
-            return data_of(settings)
+    def _what_it_would_cost(self, job: Job) -> str:
+        seconds = self.records and self.records.seconds_like(job.request)
+        cost = "can take hours"
+        if seconds:
+            cost = f"should take about {duration_text(seconds)} of one core, as ours did"
+        is_local = self.settings.data is not None or self.settings.dataset == "digits"
+        download = (
+            "" if is_local else f", and downloads {self.settings.dataset} unless it is cached"
+        )
+        return (
+            f"There is no result yet for {job.label}. Computing it {cost}{download}. More may "
+            "follow, and dry_run = True estimates it all on this machine. To go ahead, set "
+            'recompute = True in the first cell. To try a change quickly, set profile = "quick".'
+        )
+
+    def _estimated(self, job: Job) -> Served:
+        key = f"estimate-{request_id(job.request)}"
+        seconds, result = job.estimate(self.store.folder(key))
+        notice(f"{job.label}: {duration_text(seconds)}")
+        record = {"key": key, "request": job.request, "seconds": seconds, "result": result}
+        record |= {"inputs": {}, "hardware": describe(self.device), "commit": None}
+        return Served(job.label, record, "estimated")
 
     def _other_changes(
         self, method: Method, settings: Settings, changes: dict[str, Any]
@@ -306,145 +388,13 @@ class Study:
                 others[key] = settings.portable()[key]
         return others
 
-    def _rebuilt(self, method: Method, settings: Settings, record: Record) -> torch.nn.Module:
-        """A new model of a user's method, if the method still does what it did in training."""
-        data, seed = self._data_under(settings), record["request"]["seed"]
-
-        def build() -> tuple[torch.nn.Module, Identity]:
-            model = initial_model(settings, data, method, seed)
-            return model, identities.training_identity(
-                model, method, data, settings.eps, self.device
-            )[0]
-
-        model, inputs = build()
-        changed = differences(record["inputs"], inputs)
-        if changed and not differences(inputs, build()[1]):  # unseeded noise is no edit
-            raise ValueError(
-                f"The method {method.name!r} has changed since this model was trained (in "
-                f"{', '.join(changed)}). Train it again, or attack each model of a sweep before "
-                "the method's configuration changes."
-            )
-        return model
-
-    def _train(
-        self, request: Request, settings: Settings, method: Method, label: str
-    ) -> tuple[Record, str]:
-        device, data, seed = self.device, self._data_under(settings), request["seed"]
-        model = initial_model(settings, data, method, seed)
-        inputs, witness = identities.training_identity(model, method, data, settings.eps, device)
-        inputs |= migrations.format_1_inputs(model, data) | {
-            "the training data": data.train.digest,
-            "the validation data": data.validation.digest,
-        }
-
-        def compute(folder: Path) -> dict[str, Any]:
-            run = train(
-                model,
-                data.train,
-                data.validation,
-                seed=seed,
-                out=folder / WORK,
-                keep=True,  # the store has decided which code may go on from this folder
-                deadline=self.deadline,
-                device=str(device),
-                progress=f"training {label}",
-                **settings.model_dump(include=set(TrainSettings.model_fields)),
-            )
-            kept = settings.portable()
-            kept |= {"seeds": [seed], "data_name": data.name, "training_marks": data.marks}
-            path, own = folder / CHECKPOINT, not method.built_in
-            ranks.on_first_rank(
-                lambda: save_checkpoint(model, path, settings=kept, needs_model=own)
-            )
-            # Like the hardware, `auto`'s choice is noted and not compared, so a store can move.
-            bf16 = uses_bf16(settings.precision, model, device)
-            return vars(run) | {"weights": digest(weights_of(model)), "bf16": bf16}
-
-        return self.store.get(request, inputs, witness, compute)
-
-    def _attack(self, request: Request, model: Trained, *surrogates: Trained) -> tuple[Record, str]:
-        test = self.data.test.head(request["images"])
-        own = {name: self.catalog[name] for name in request["own"]}
-        attacks = [{n: own[n]} if n in own else n for n in (request["attack"], *request["further"])]
-        given = {
-            f"the code and values of {name}": definition(attack, request["settings"][name])
-            for name, attack in own.items()
-        }
-        images = first_images(test, identities.PROBED_IMAGES)
-        inputs, witness = identities.evaluation_identity(
-            [model, *surrogates], given, images, self.device
-        )
-        inputs |= {f"what {n} may see and do": [a.sees, a.bounded] for n, a in own.items()}
-        # Earlier releases could search in half precision, and those results must not answer.
-        inputs |= {"the test data": test.digest, "the search's precision": "float32"}
-
-        def compute(folder: Path) -> dict[str, Any]:
-            # The warnings are in the results, and the notebooks show them.
-            quiet = warnings.catch_warnings(action="ignore", category=EvaluationWarning)
-            with ExitStack() as stack, quiet:
-                module, *others = (
-                    stack.enter_context(each.opened(self.device)) for each in (model, *surrogates)
-                )
-                results = evaluate(
-                    module,
-                    test,
-                    attacks=attacks,
-                    eps=request["eps"],
-                    norm=request["norm"],
-                    seed=request["seed"],
-                    draws=request["draws"],
-                    batch_size=request["batch_size"],
-                    settings=request["settings"],
-                    surrogates=others,
-                    compile=wants_compile(self.settings.compile, self.device),
-                    out=folder / WORK,
-                    deadline=self.deadline,
-                    progress=model.label,
-                )
-            return {name: result.to_dict() for name, result in results.items()}
-
-        return self.store.get(request, inputs, witness | revisions(*stages_of(request)), compute)
-
-    def _measure(
-        self, request: Request, function: Callable[..., Any], models: tuple[Trained, ...]
-    ) -> tuple[Record, str]:
-        count = self.settings.eval_batch_size
-        sample = first_images(self.data.validation, count) if models else torch.empty(0)
-        own = {"the function's code and values": function}
-        inputs, witness = identities.evaluation_identity(models, own, sample, self.device)
-        inputs |= (
-            {"the images": digest(sample)} if models else {"the hardware": self.store.hardware}
-        )
-
-        def compute(_: Path) -> Any:
-            with ExitStack() as stack:
-                opened = [stack.enter_context(model.opened(self.device)) for model in models]
-                stack.enter_context(seeded("measure", model=torch.nn.ModuleList(opened)))
-                stack.enter_context(true_float32(self.device))
-                last = sample.to(self.device) if models else self.device
-                value = function(*opened, last, **request["arguments"])
-                return ranks.gather(json.loads(json.dumps(value)))[0]
-
-        return self.store.get(request, inputs, witness, compute)
-
-    def _sizes(self, request: Request, method: str, seed: int) -> tuple[Record, str]:
-        model = self.initial_model(self.settings, method, seed)
-        sample = first_images(self.data.validation, self.settings.calibration_images)
-        inputs, witness = identities.training_identity(
-            model, self._method(method), self.data, self.settings.eps, identities.CPU
-        )
-        inputs["the images"] = digest(sample)
-        return self.store.get(
-            request, inputs, witness, lambda _: list(term_sizes(model, sample).values())
-        )
-
     def _export(self, folder: Path) -> None:
         for _, record, _ in self.served.values():
             write_json(folder / "records" / f"{record['key']}.json", "record", record)
         self.report.write(f"results/{self.name}.json", json_text("study", self._index()))
 
     def _index(self) -> dict[str, Any]:
-        has_data = "data" in vars(self)  # a notebook that needs none has loaded none
+        has_data = self.has_data or self.records is not None  # a notebook may need none
         return {
             "settings": self.settings.portable() | migrations.SETTINGS_FORMAT,
             "data": self.data_name if has_data else None,

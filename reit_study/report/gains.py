@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from reit_audit.attacks.table import ATTACKS
 from reit_audit.auditing.sentences import NAMES, STANDINGS, clauses
-from reit_audit.results import AHEAD, Estimate, Result
-from reit_audit.verdicts import UNCONFIRMED, has_learned
+from reit_audit.results import Estimate, Result
+from reit_audit.verdicts import DISAPPEARS, SHRINKS, UNCONFIRMED, has_learned
 from reit_study.report import plots, verdicts, wording
 from reit_study.report.tables import show
 
@@ -49,6 +49,7 @@ class Gains:
                 clean=[*results["clean", method], *results["clean", "vanilla"]],
                 classes=classes,
                 reported=self.reported_gain(attack, method),
+                adaptive=self._adaptive_gain(attack, method),
                 same_model=same_model,
             )
             for attack in self.attacks
@@ -61,27 +62,40 @@ class Gains:
         """What the gains' intervals count."""
         return next(iter(self.verdicts.values())).over
 
+    def limits(self) -> str:
+        """What goes under the table of gains."""
+        return verdicts.limits(
+            each for (attack, _), each in self.verdicts.items() if attack != "clean"
+        )
+
+    def _adaptive_gain(self, attack: str, method: str) -> Estimate | None:
+        sides = [self.results.get(("query_adaptive", name), ()) for name in (method, "vanilla")]
+        return verdicts.gain(*sides) if attack == "square" and all(sides) else None
+
     def reported_gain(self, attack: str, method: str) -> float | None:
         paper = self.reported.get(attack, {})
         return paper[method] - paper["vanilla"] if method in paper else None
 
     def rows_by_method(self) -> list[Row]:
-        """The paper's layout: a column for each attack, with the reported accuracy in brackets."""
-        rows = {method: {"method": label} for method, label in self.labels.items()}
-        sizes = {"method": "test images"}
+        """A column for each attack, as in the paper, and a row for each method and source."""
+        rows: dict[tuple[str, str], Row] = {}
+        sizes: Row = {"method": "test images"}
         for (attack, method), seeds in self.results.items():
-            cell = show(verdicts.accuracy(*seeds).value, ".2f")
-            if papers := self.reported.get(attack, {}).get(method):
-                cell += f" ({papers:.2f})"
-            rows[method][ATTACKS[attack].label] = cell
-            sizes[ATTACKS[attack].label] = show(len(seeds[0].correct))
-        return [*rows.values(), sizes]
+            cells = {"measured": verdicts.accuracy(*seeds).value}
+            if method in self.reported.get(attack, {}):
+                cells["reported"] = self.reported[attack][method]
+            for source, value in cells.items():
+                heading = {"method": self.labels[method], "source": source}
+                rows.setdefault((method, source), heading)[ATTACKS[attack].label] = value
+            sizes[ATTACKS[attack].label] = len(seeds[0].correct)
+        order = list(self.labels)
+        return [*(rows[key] for key in sorted(rows, key=lambda key: order.index(key[0]))), sizes]
 
     def accuracy_rows(self) -> list[Row]:
         rows = []
         for (attack, method), seeds in self.results.items():
             by_seed = [100 * result.accuracy for result in seeds]
-            row = self._heading(attack, method) | {"measured": verdicts.accuracy(*seeds)}
+            row = self._heading(attack, method, measured=verdicts.accuracy(*seeds))
             if len(seeds) > 1:
                 row["seed_sd"] = float(np.std(by_seed, ddof=1))
             row["persistent"] = 100 * float(np.mean([r.persistent_accuracy for r in seeds]))
@@ -93,7 +107,7 @@ class Gains:
     def gain_rows(self) -> list[Row]:
         rows = []
         for (attack, method), verdict in self.verdicts.items():
-            row = self._heading(attack, method) | {"measured": verdict.gain}
+            row = self._heading(attack, method, measured=verdict.gain)
             if len(seeds := self.results[attack, method]) > 1:
                 row["by_seed"] = gains_by_seed(seeds, self.results[attack, "vanilla"])
             if self.reported:
@@ -146,21 +160,22 @@ class Gains:
             for name, verdict in found.items()
         }
         sentences = [f"{label} {clauses(standings)}."] if found else []
-        if doubtful := [name for name, verdict in found.items() if verdict.finding == UNCONFIRMED]:
-            adaptive = self.verdicts.get(("query_adaptive", method))
-            advice = "and only an adaptive attack can confirm it"
-            if adaptive and adaptive.gain.standing != AHEAD:
-                advice = f"since {NAMES['query_adaptive']} does not confirm it"
-            attacks = wording.listed(doubtful)
-            sentences.append(f"The gain under {attacks} may be the attack's failure, {advice}.")
+        for name, verdict in found.items():
+            if verdict.finding == UNCONFIRMED:
+                sentences.append(f"The gain under {name} may be a failure of that attack.")
+            elif verdict.finding in (DISAPPEARS, SHRINKS):
+                verb = "is " * (verdict.finding == SHRINKS)
+                sentences.append(f"The gain under {name} {verb}{verdict.finding}.")
         sentences.append(
             f"On clean images, {label} changes accuracy by {wording.points(clean.gain)}."
         )
         return " ".join(sentences)
 
-    def _heading(self, attack: str, method: str) -> Row:
+    def _heading(self, attack: str, method: str, measured: Estimate) -> Row:
+        """The result comes early, where a phone shows it."""
         return {
             "attack": ATTACKS[attack].label,
             "method": self.labels[method],
+            "measured": measured,
             "images": len(self.results[attack, method][0].correct),
         }

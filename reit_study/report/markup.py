@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from html import escape
 from urllib.parse import quote
 
-from reit_audit.verdicts import CONTRADICTED, LOWERS, MOSTLY_LOST, NO_GAIN, SUPPORTED, UNCONFIRMED
+from reit_audit.verdicts import (
+    CONTRADICTED,
+    DISAPPEARS,
+    LOWERS,
+    MOSTLY_LOST,
+    SUPPORTED,
+    UNCONFIRMED,
+)
 
 # Dark enough for white text. The word always stands beside the colour.
 _COLOURS = {
@@ -12,12 +19,20 @@ _COLOURS = {
     CONTRADICTED: "#b3261e",
     LOWERS: "#b3261e",
     UNCONFIRMED: "#8a5a00",
-    NO_GAIN: "#8a5a00",
+    DISAPPEARS: "#8a5a00",
     MOSTLY_LOST: "#8a5a00",
 }
 _UNDECIDED = "#5f6368"
 _FORMATS = {"csv": "CSV", "tex": "LaTeX", "md": "Markdown", "pdf": "PDF", "png": "PNG"}
 _NO_FORMULAS = "tex2jax_ignore mathjax_ignore"
+# Shadows at the edges of a table that is wider than the screen show that it scrolls.
+SCROLLING = """.scrolls { overflow-x: auto; background:
+  linear-gradient(90deg, #fff 40%, #fff0) left / 3em 100% no-repeat local,
+  linear-gradient(270deg, #fff 40%, #fff0) right / 3em 100% no-repeat local,
+  linear-gradient(90deg, #0007, #0000) left / 1.2em 100% no-repeat scroll,
+  linear-gradient(270deg, #0007, #0000) right / 1.2em 100% no-repeat scroll }
+.scrolls tbody tr { background: none !important }
+.scrolls tbody tr:nth-child(even) { background: #0000000b !important }"""
 SUMMARY_TAG = f'<div class="summary {_NO_FORMULAS}"'
 
 
@@ -39,6 +54,12 @@ def summary_box(paragraphs: Mapping[str, str]) -> str:
         for heading, text in paragraphs.items()
     )
     return f'{SUMMARY_TAG} style="{style}">{"".join(lines)}</div>'
+
+
+def picture(base64_png: str, alt: str, file: str) -> str:
+    """A tap opens the `file`, at full size."""
+    image = f'<img alt="{escape(alt)}" src="data:image/png;base64,{base64_png.strip()}">'
+    return f'<a href="{quote(file)}">{image}</a>'
 
 
 def files_line(stem: str, *suffixes: str) -> str:

@@ -9,18 +9,20 @@ from typing import Any
 from urllib.parse import quote
 
 import nbformat
-from nbconvert import HTMLExporter
+from latex2mathml.converter import convert
 
 from reit_audit.rendering import render
-from reit_study.report.explanations import explained, with_mathml, without_skipped
-from reit_study.report.markup import SUMMARY_TAG, badge, summary_box
+from reit_study.report.markup import SCROLLING, SUMMARY_TAG, badge, picture, summary_box
+from reit_study.resources import ANY_REQUEST, PAPER_NOTEBOOKS
 from reit_support.files import read_json
 from reit_support.outputs import Outputs
+from reit_support.progress import notice
 
 Page = dict[str, Any]
 READING_ORDER = (
     "table_s1",
     "audit",
+    "controls",
     "defences",
     "ablations",
     "pretrained",
@@ -30,7 +32,8 @@ READING_ORDER = (
     "backbones",
 )
 
-_NOTEBOOK_STYLE = """<link rel="icon" href="data:,"><style>
+_NOTEBOOK_STYLE = (
+    """<link rel="icon" href="data:,"><style>
 body > nav, body > main { max-width: 64rem; margin: auto }
 body > nav { font: 15px system-ui, sans-serif; padding: 0.5rem 0.3rem }
 nav a { color: #0b5cad; text-decoration: underline }
@@ -38,16 +41,51 @@ nav a { color: #0b5cad; text-decoration: underline }
 .jp-RenderedHTMLCommon table { table-layout: auto; margin-left: 0 }
 .jp-RenderedHTMLCommon div, math[display="block"] { overflow-x: auto; overflow-y: hidden }
 .jp-OutputArea-output img { max-width: 100%; height: auto }
-</style>"""
+"""
+    + f"{SCROLLING}</style>"
+)
+# Code and an escaped dollar, which stay as they are, or else a formula.
+_FORMULA = re.compile(r"(`+).*?\1|\\\$|(?P<dollars>\$\$?)(?P<latex>[^$`]+)(?P=dollars)", re.DOTALL)
+_NOT_ON_A_PAGE = {"jupyter-only", "injected-parameters"}  # the second has this machine's paths
+
+
+def write_pages(
+    outputs: Outputs, executed: Path | None, request: str | None, settings: str | None
+) -> None:
+    """A notebook's page and the index. One that fails must not hide the notebook's own error."""
+    pages = [("index.html", lambda: render_index(outputs.folder), settings)]
+    if executed is not None:
+        page = f"notebooks/{executed.stem}.html"
+        pages.insert(0, (page, lambda: render_notebook(executed), request))
+    for page, rendering, asked in pages:
+        try:
+            outputs.write(page, rendering(), asked)
+        except Exception as error:  # nbconvert's failures have no common base
+            notice(f"Warning: {page} was not written ({type(error).__name__}: {error}).")
+
+
+def write_pages_under_papermill(outputs: Outputs, name: str) -> None:
+    """The notebook has a page if papermill is saving it as OUT/notebooks/NAME.ipynb."""
+    path = outputs.folder / "notebooks" / f"{name}.ipynb"
+    states = [cell.metadata.get("papermill", {}).get("status") for cell in _cells(path)]
+    if is_running := "running" in states:
+        outputs.claim(f"notebooks/{path.name}", path.read_bytes())
+    write_pages(outputs, path if is_running else None, None, ANY_REQUEST)
 
 
 def render_notebook(path: Path) -> str:
     """The notebook as a page that lies beside it, with equations in MathML in place of MathJax."""
+    from nbconvert import HTMLExporter  # slow to import
+
     notebook = nbformat.read(path, as_version=4)
-    notebook.cells = without_skipped(notebook.cells)
+    notebook.cells = [
+        c for c in notebook.cells if _NOT_ON_A_PAGE.isdisjoint(c.metadata.get("tags", []))
+    ]
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = with_mathml(cell.source)
+            cell.source = _FORMULA.sub(_mathml, cell.source)
+        for output in cell.get("outputs", []):
+            _link_to_its_file(output)
     _move_the_answer_up(notebook.cells)
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
@@ -58,6 +96,24 @@ def render_notebook(path: Path) -> str:
     )
     page = page.replace("</head>", f"{_NOTEBOOK_STYLE}</head>", 1)
     return page.replace("<main>", f"{navigation}<main>", 1)
+
+
+def _mathml(match: re.Match[str]) -> str:
+    if match["latex"]:
+        with suppress(Exception):  # a formula with a slip stays text. The errors have no base.
+            return convert(
+                match["latex"], display="block" if match["dollars"] == "$$" else "inline"
+            )
+    return match[0]
+
+
+def _link_to_its_file(output: nbformat.NotebookNode) -> None:
+    """A figure gets its alt text, and a tap opens it at full size."""
+    about = output.get("metadata", {})
+    if "file" in about and "image/png" in output.data:
+        output.data = {
+            "text/html": picture(output.data["image/png"], about.alt, f"../{about.file}")
+        }
 
 
 def _move_the_answer_up(cells: list[nbformat.NotebookNode]) -> None:
@@ -75,8 +131,11 @@ def render_index(out: Path) -> str:
     """One page of all that the notebooks under `out` found, the paper's before the user's own."""
     found = [*sorted(out.glob("notebooks/*.ipynb")), *sorted(out.glob("notebooks/*.html"))]
     files = {path.stem: path for path in found if Outputs(out).owns(f"notebooks/{path.name}")}
-    names = dict.fromkeys([*(name for name in READING_ORDER if name in files), *files])
+    present = [*files, *(path.stem for path in sorted(out.glob("pages/*.json")))]
+    names = dict.fromkeys([*(name for name in READING_ORDER if name in present), *present])
     pages = {name: _page(out, name) for name in names}
+    # A later notebook may have settled a claim, as an adaptive attack settles a stock attack's.
+    latest = {c["claim"]: c for page in pages.values() for c in page.get("claims", [])}
     settings = defaultdict(list)
     for name, page in pages.items():
         if page.get("setting"):
@@ -85,25 +144,26 @@ def render_index(out: Path) -> str:
         Path(__file__).with_name("index.html"),
         title="ReiT: results",
         settings=settings,
-        sections=[_section(files[name], page) for name, page in pages.items()],
+        sections=[_section(name, files.get(name), page) for name, page in pages.items()],
+        latest=latest,
+        scrolling=SCROLLING,
         summary_box=summary_box,
         badge=badge,
-        in_brief=_in_brief,
     )
 
 
-def _section(file: Path, page: Page) -> dict[str, Any]:
+def _section(name: str, file: Path | None, page: Page) -> dict[str, Any]:
     """A notebook's part of the index. Its `lead` and its `blocks` are HTML."""
-    cells, summary = _cells(file.with_suffix(".ipynb")), page.get("summary", {})
-    prose = [] if "problem" in page else cells
+    notebook = file.with_suffix(".ipynb") if file else PAPER_NOTEBOOKS / f"{name}.ipynb"
+    summary = page.get("summary", {})
     return {
-        "name": file.stem,
-        "file": file.name,
-        "title": _title(cells) or file.stem,
+        "name": name,
+        "file": file and file.name,
+        "title": _title(_cells(notebook)) or name,
         "answer": page.get("problem") or summary.get("Answer"),
         "lead": page.get("lead", []),
         "claims": page.get("claims", []),
-        "blocks": explained(prose, page["blocks"], summary_box(summary) if summary else ""),
+        "blocks": [summary_box(summary)] * bool(summary) + page["blocks"],
     }
 
 
@@ -129,8 +189,3 @@ def _title(cells: list[nbformat.NotebookNode]) -> str | None:
         if cell.cell_type == "markdown" and (match := re.match("# (.+)", cell.source)):
             return match[1]
     return None
-
-
-def _in_brief(evidence: str) -> str:
-    first = evidence.partition(". ")[0].partition("; ")[0]
-    return first.removeprefix("The gain is ").removesuffix(".")

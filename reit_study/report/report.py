@@ -8,17 +8,18 @@ import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import matplotlib.pyplot as plt
 from IPython.display import HTML, Image, display
 from matplotlib.figure import Figure
 
 from reit_study.data.parts import printable
-from reit_study.report.markup import files_line, summary_box, verdict_line
+from reit_study.report.markup import files_line, picture, summary_box, verdict_line
+from reit_study.report.pages import write_pages_under_papermill
 from reit_study.report.tables import Table
 from reit_study.resources import ANY_REQUEST, PAPER_NOTEBOOKS, planned_files
 from reit_study.settings.run import STARTED_VARIABLE
+from reit_study.settings.variables import is_in_batch
 from reit_support.files import json_text
 from reit_support.outputs import Outputs
 from reit_support.progress import PREFIX_VARIABLE, is_first_rank, notice
@@ -112,16 +113,15 @@ class Report:
             figure.savefig(buffer, format=kind, dpi=dpi, metadata={stamp: None})
             return buffer.getvalue()
 
-        picture = rendered("png", 160, "Software")
-        self.write(f"figures/{name}.png", picture)
+        png = rendered("png", 160, "Software")
+        self.write(f"figures/{name}.png", png)
         if self.outputs is not None:
             self.write(f"figures/{name}.pdf", rendered("pdf", 300, "CreationDate"))
         plt.close(figure)
         width = round(SHOWN_DPI * figure.get_figwidth())
-        image = Image(picture, width=width, metadata={"alt": caption})  # Colab's Image has no alt=
-        source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
-        tag = f'<img alt="{html.escape(caption)}" src="{source}">'
-        tag = f'<a href="figures/{quote(name)}.png">{tag}</a>'  # a tap opens it at full size
+        about_it = {"alt": caption, "file": f"figures/{name}.png"}  # Colab's Image has no alt=
+        image = Image(png, width=width, metadata=about_it)
+        tag = picture(base64.b64encode(png).decode(), caption, about_it["file"])
         below = f'<p class="caption"><small>{html.escape(caption)}</small></p>'
         return [image, HTML(below)], [tag, below, files_line(f"figures/{name}", "pdf", "png")]
 
@@ -155,6 +155,8 @@ class Report:
         self.write(f"pages/{self.name}.json", page, ANY_REQUEST)
         if PREFIX_VARIABLE in os.environ:
             notice(summary)
+        elif self.outputs is not None and is_in_batch():  # `reit reproduce` writes them itself
+            write_pages_under_papermill(self.outputs, self.name)
 
     def write(self, name: str, content: bytes | str, request: str | None = None) -> None:
         """A file under `out`, by the rule of `Outputs`."""

@@ -64,6 +64,7 @@ class Table:
         table = re.sub(r"\s*<(t[dh])>([^<]*)", _styled_cell, table)
         table = _INTERVAL.sub(r'<span style="white-space:nowrap">\g<0></span>', table)
         caption = f'<p class="caption"><small>{html.escape(self.caption)}</small></p>'
+        table = f'<div class="scrolls">{table}</div>'
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{caption}</div>'
 
 

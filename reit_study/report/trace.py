@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from reit_audit.attacks.square import Square
+from reit_audit.examination import look
 from reit_audit.target import Target, margin
 from reit_core.method.entangle import token_mode
 from reit_support.seeds import seeded
@@ -32,7 +33,7 @@ class Trace(NamedTuple):
 
 
 def square_trace(model: nn.Module, x: Tensor, y: Tensor, eps: float, queries: int) -> Trace:
-    target, asked, answers = Target(model, len(x), x), [], []
+    target, asked, answers = look(Target(model, len(x), x), x), [], []
 
     class Watched(Square):
         def margin_and_loss(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -43,6 +43,17 @@ TOKEN_ARGUMENTS = {
     f"search_{name}" if name in ("steps", "step_size", "optimizer") else name: name
     for name in asdict(TokenSettings())
 }
+# For a number of images: the setting that None stands for, and the one that it may not exceed.
+_SAME_AS = {
+    "clean_images": "images",
+    "onepixel_images": "query_images",
+    "query_audit_images": "audit_images",
+}
+_AT_MOST = {
+    "onepixel_images": "images",
+    "released_code_images": "images",
+    "query_sweep_images": "sweep_images",
+}
 # A built-in method, or FILE.py:FUNCTION with any spaces in its path, or a mistake.
 _ONE_METHOD = r"(?i)(?:vanilla|reit calibrated|reit_calibrated|reit|\S.*?:\w+|\S+)(?=\s|$)"
 
@@ -112,8 +123,8 @@ class Settings(TrainSettings):
     enlarge_to: ImageSize | None = None
     """The model enlarges each image to this size inside itself, so ε applies to the real pixels."""
     seeds: Annotated[tuple[Natural, ...], Listed, Distinct, Filled] = (0, 1, 2)
-    """Training seeds. `table_s1` and `pretrained` use all, `audit` the first `audit_seeds`, and
-    the other notebooks the first."""
+    """Training seeds. `table_s1` and `pretrained` use all, `audit` and `controls` the first
+    `audit_seeds`, and the other notebooks the first."""
     methods: Annotated[Methods, Distinct, Filled] = ("vanilla", "reit")
     """Table S1's rows: `vanilla`, `reit`, `reit_calibrated`, or your own as `FILE.py:FUNCTION`."""
 
@@ -139,37 +150,31 @@ class Settings(TrainSettings):
     images: Count | None = None
     """Images for Table S1's clean accuracy and gradient attacks. None is all."""
     clean_images: Count | None = None
-    """Images for the clean accuracy alone, which is cheap. None means as many as `images`. Changing
-    `images` resets it to None."""
+    """Images for the clean accuracy alone, which is cheap. None means as many as `images`."""
     query_images: Count | None = None
     """Images for Table S1's Square. None is all."""
     onepixel_images: Count | None = None
-    """Images for Table S1's OnePixel. None means as many as `query_images`. Changing `query_images`
-    resets it to None, and lowering `images` lowers it too."""
+    """Images for Table S1's OnePixel, up to `images`. None means as many as `query_images`."""
     released_code_images: Count | None = 10_000
-    """Images for Table S1's further rows: Square at 100 queries, and the released code's
-    `inference=token`. None leaves out those rows and the curve over Square's budget. If you
-    lower `images`, it is lowered too."""
+    """Images for Table S1's further rows, up to `images`: Square at 100 queries, and the released
+    code's `inference=token`. None leaves out those rows and the curve over Square's budget."""
     square_budgets: Annotated[tuple[Count, ...], Listed, Distinct] = (10, 100, 1000)
     """The numbers of queries on Square's curve. The curve ends at `queries`."""
-    full_audit: bool = True
-    """False limits the `audit` notebook to the stock attacks and the two adaptive attacks."""
-    audit_in_ball: bool = False
-    """True adds the black-box attack with every query within ε to a limited audit. A full audit
-    always has it."""
+    audit_in_ball: bool = True
+    """Whether `audit` also runs the black-box attack with every query within ε."""
     audit_seeds: Count | None = None
     """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000
-    """Images for the adaptive white-box attack, the black-box attack within ε, the audit's curves
-    and the `defences` notebook."""
-    query_audit_images: Count = 1000
-    """Images for `query_adaptive` in `audit` and `pretrained`. If you change `audit_images`, it
-    follows."""
+    """Images for the adaptive white-box attack, the black-box attack within ε, the curves in
+    `controls`, and `defences`."""
+    query_audit_images: Count | None = None
+    """Images for `query_adaptive` in `audit` and `pretrained`. None means as many as
+    `audit_images`."""
     sweep_images: Count = 1000
     """Images for the pixel noise controls, the ablations and the backbones."""
     query_sweep_images: Count | None = 1000
-    """Images for `query_adaptive` on the controls and the ablations. None leaves that out. If you
-    lower `sweep_images`, it is lowered too."""
+    """Images for `query_adaptive` on the controls and the ablations, up to `sweep_images`. None
+    leaves that out."""
     queries: Count = 5000
     """Each black-box attack's queries for one image."""
     audit_steps: Count = 100
@@ -223,6 +228,13 @@ class Settings(TrainSettings):
         paths = {"data": None, "splits": None, "weights": weights, "methods": methods}
         return self.model_dump(mode="json") | paths
 
+    def count(self, name: str) -> Any:
+        """The number of images that a setting such as "onepixel_images" comes to."""
+        value = getattr(self, name)
+        if value is None:
+            return getattr(self, _SAME_AS[name]) if name in _SAME_AS else None
+        return min(value, getattr(self, _AT_MOST.get(name, name)) or value)
+
     def tokens(self) -> dict[str, Any]:
         """The arguments of `entangle`."""
         values = self.model_dump(mode="json", include=set(TOKEN_ARGUMENTS))
@@ -240,4 +252,5 @@ class Settings(TrainSettings):
             "averaged_square": queries,
             "single_square": queries,
             "wide_probes": queries,
+            "label_adaptive": queries,
         }

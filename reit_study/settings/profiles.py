@@ -6,7 +6,16 @@ from typing import Any
 from reit_study.settings.fields import Settings
 from reit_support.settings import python_value, unknown
 
-NOTEBOOKS = ("derivation", "table_s1", "table_s2", "audit", "ablations", "backbones", "cost")
+NOTEBOOKS = (
+    "derivation",
+    "table_s1",
+    "table_s2",
+    "audit",
+    "controls",
+    "ablations",
+    "backbones",
+    "cost",
+)
 # `defences` runs only when it is named, and `pretrained` also with the method `reit_calibrated`.
 ALL_NOTEBOOKS = (*NOTEBOOKS, "defences", "pretrained")
 
@@ -37,7 +46,6 @@ PROFILES: dict[str, dict[str, Any]] = {
         "query_images": 60,
         "released_code_images": 60,
         "audit_images": 60,
-        "query_audit_images": 60,
         "query_sweep_images": 20,
         "sweep_images": 100,
         "queries": 400,
@@ -62,6 +70,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "lr": 0.004,
         "query_images": 1000,
         "audit_images": 256,
+        "query_audit_images": 1000,
         "query_sweep_images": 128,
         "backbones": ("vit_mini", "swin_mini"),
         "backbone_steps": 120,
@@ -82,7 +91,6 @@ PROFILES: dict[str, dict[str, Any]] = {
         "images": 1000,
         "query_images": 100,
         "audit_images": 100,
-        "query_audit_images": 100,
         "query_sweep_images": None,
         "sweep_images": 200,
         "draws": 10,
@@ -107,7 +115,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "query_images": 200,
         "onepixel_images": 500,
         "released_code_images": 1000,
-        "full_audit": False,
+        "audit_in_ball": False,
         "audit_images": 128,
         "query_audit_images": 200,
         "eval_batch_size": 64,  # an attack resumes by chunks, and one of these takes up to an hour
@@ -123,13 +131,6 @@ DATASETS: dict[str, dict[str, Any]] = {
     "imagenet": _LARGE_IMAGES | {"eps": 4 / 255},
 }
 _PAPER_ON_IMAGENET = {"epochs": 10, "milestones": (5, 8), "lr": 0.01}
-
-# Counts of images that are lowered along with another.
-_AT_MOST = {
-    "onepixel_images": "images",
-    "released_code_images": "images",
-    "query_sweep_images": "sweep_images",
-}
 
 
 def profile_settings(profile: str = "quick", **overrides: Any) -> Settings:
@@ -155,16 +156,6 @@ def changed_settings(settings: Settings, /, **changes: Any) -> Settings:
     stepped = settings if settings.schedule == "step" else Settings()  # whose milestones fit
     if changed.schedule == "step" and changed.epochs != stepped.epochs:
         following["milestones"] = _scaled_milestones(stepped, changed.epochs)
-    if changed.audit_images != settings.audit_images:
-        following["query_audit_images"] = changed.audit_images
-    for count, ceiling in _AT_MOST.items():
-        value, most = getattr(changed, count), getattr(changed, ceiling)
-        if value and most and most != getattr(settings, ceiling):
-            following[count] = min(value, most)
-    if changed.images != settings.images:
-        following["clean_images"] = None  # which means images
-    if changed.query_images != settings.query_images:
-        following["onepixel_images"] = None  # which means query_images
     new_backbone = changed.profile == "pretrained" and changed.backbone != settings.backbone
     if changed.weights is not None and (settings.weights is None or new_backbone):
         following["statistics"] = "auto"  # other weights than the profile's bring their own

@@ -15,7 +15,6 @@ from reit_support.stopping import deadline_in
 # What `reit reproduce` tells a notebook's kernel, through its environment.
 STARTED_VARIABLE = "REIT_STARTED"  # when a fresh run began
 NOTEBOOK_VARIABLE = "REIT_NOTEBOOK"  # the notebook's name
-PARAMETERS_VARIABLE = "REIT_PARAMETERS"  # the command line's values, as JSON
 
 
 def _seconds(typed: Any) -> float:
@@ -37,9 +36,9 @@ class Run(StrictSettings):
     records: Text | None = None
     """A copy of a run's `results/` folder, to plot without computing anything."""
     recompute: bool = False
-    """Computes even where the shipped records match."""
+    """Lets a notebook in Jupyter compute what is neither shipped nor stored."""
     fresh: bool = False
-    """Ignores stored results too."""
+    """Computes everything anew, whatever is shipped or stored."""
     keep: Annotated[Literal["training", "all"] | None, BeforeValidator(_kept)] = None
     """Uses stored `training`, or `all` results, although their code has changed."""
     time_limit: Annotated[Number, BeforeValidator(_seconds)] | None = None

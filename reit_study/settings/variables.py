@@ -1,14 +1,10 @@
-"""Read a study's parameters from a notebook's or a script's variables, and from the command line.
+"""Read a study's parameters from a notebook's or a script's variables.
 
 A kernel keeps a variable after its line is deleted, and later cells make variables of their own.
 So a notebook calls `forget_settings` above its parameters, and what is new by `open_study` is
 what the user set.
 """
 
-import ast
-import json
-import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from numbers import Real
@@ -20,8 +16,7 @@ import numpy as np
 from IPython.core.getipython import get_ipython
 
 from reit_study.settings.fields import Settings
-from reit_study.settings.profiles import profile_settings
-from reit_study.settings.run import PARAMETERS_VARIABLE, Run
+from reit_study.settings.run import Run
 from reit_support.progress import notice
 from reit_support.settings import unknown
 
@@ -93,45 +88,11 @@ def _may_be_misspelt(name: str, value: Any) -> bool:
     return isinstance(value, _SCALARS) or bool(is_close)
 
 
-def with_command_line(given: dict[str, Any]) -> dict[str, Any]:
-    """Add the command line's values to a notebook's. Stop if it has overwritten a setting.
-
-    The command line always decides where and whether to compute.
-    """
-    commanded = _from_reproduce() or _from_papermill()
-    settings = {k: v for k, v in (commanded | given).items() if k in Settings.model_fields}
-    for key in settings:
-        if key in commanded and key in given:
-            asked = profile_settings(**settings | {key: commanded[key]})
-            if getattr(asked, key) != getattr(profile_settings(**settings), key):
-                raise ValueError(
-                    f"The command line gives {key} = {commanded[key]}, and the notebook then sets "
-                    f"it to {given[key]}. Set it only in the cell tagged parameters, or give the "
-                    "same value."
-                )
-    run = {k: v for k, v in commanded.items() if k in Run.model_fields and v}
-    return given | settings | run
+def is_in_batch() -> bool:
+    return hasattr(get_ipython(), "kernel") and not is_interactive()
 
 
-def _from_reproduce() -> dict[str, Any]:
-    return json.loads(os.environ.get(PARAMETERS_VARIABLE, "{}"))
-
-
-def _from_papermill() -> dict[str, Any]:
-    """The values of `papermill -p`.
-
-    They are overwritten before any code of ours need have run. Their only trace in the kernel is
-    then the cell that papermill writes, with one `name = literal` for each.
-    """
-    shell = get_ipython()
-    kernel = getattr(shell, "kernel", None)
-    if shell is None or (kernel and kernel.get_parent()["content"].get("allow_stdin")):
-        return {}  # a script, or a person in Jupyter
-    cells = [cell for cell in shell.user_ns["In"] if cell.startswith("# Parameters\n")]
-    values = {}
-    with suppress(SyntaxError, ValueError):  # a user's cell under the same heading
-        for statement in ast.parse(cells[-1] if cells else "").body:
-            match statement:
-                case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                    values[name] = ast.literal_eval(value)
-    return values
+def is_interactive() -> bool:
+    """Whether a person runs the cells, in Jupyter or Colab. papermill allows no input."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    return bool(kernel and kernel.get_parent()["content"].get("allow_stdin"))

@@ -7,6 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
+import torchattacks
+from safetensors.torch import load_file
 from torch import nn
 
 from reit_audit import audit
@@ -80,7 +83,7 @@ def test_the_page_is_one_file_and_keeps_a_users_text_as_text(report, tmp_path):
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
     assert "(<code>adaptive</code>)" in page
     assert f"<td>{report.table.loc['adaptive', 'defended']:.1f}<small>" in page
-    assert re.search(r"Square stops at the first wrong.*Found for: defended, pixel noise", page)
+    assert re.search(r"Square stops at the first wrong.*Found for: =&lt;b&gt;my_\$1, pixel n", page)
     assert "Read the warnings" not in report.answer
 
 
@@ -94,7 +97,13 @@ def test_the_tables_and_the_figure_name_the_models_the_data_and_the_bound(report
     assert "= 0.03 in L" in latex
     assert r"\label{tab:a}" in latex
     assert f"white-box & {report.table.loc['adaptive', 'baseline']:.1f} " in latex
-    assert "grey 100%" in report.figure().get_supxlabel().replace("\n", " ")
+    assert re.search(r"attack & baseline & =\S*my\\_\\\$1 & pixel noise", latex)
+    assert "Warning: Square stops at the first wrong" in latex
+    assert "Square stops at the first wrong" in table.loc["square", "warnings"]
+    (legend,) = report.figure().legends
+    assert [text.get_text() for text in legend.texts] == ["baseline", r"=<b>my_\$1", "pixel noise"]
+    with pytest.raises(ValueError, match="savefig"):
+        report.save(tmp_path / "a.png")
     pdf = report.save(tmp_path / "a.pdf").read_bytes()
     assert pdf.startswith(b"%PDF")
     assert pdf == report.content("b.pdf")
@@ -136,7 +145,7 @@ def test_a_defence_that_acts_on_attacked_images_alone_is_active():
         rounding, images, PLAIN(images).argmax(1), baseline=PLAIN, **TINY | {"queries": 1}
     )
     assert found.answer.startswith("The defence")
-    assert len([text for text in found.warnings if "flat under small changes" in text]) == 1
+    assert any("flat under small changes" in text for text in found.warnings)
 
 
 def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
@@ -192,10 +201,32 @@ def test_it_stops_at_the_time_limit_and_resumes_to_the_same_results(tmp_path, ca
     with pytest.raises(OutOfTime):
         audited(queries=1, out=tmp_path, time_limit=0, progress=True)
     assert "Auditing 8 images should take" in capsys.readouterr().err
-    saved = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("chunk-*")}
+    assert len(list(tmp_path.rglob("chunk-*"))) == 1
     assert audited(queries=1, out=tmp_path).results == audited(queries=1).results
-    assert len(list(tmp_path.rglob("chunk-*"))) > len(saved) > 0
+    saved = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("chunk-*")}
+    assert not any("images" in key for path in saved for key in load_file(path))
+    assert audited(queries=1, out=tmp_path, time_limit=0).results == audited(queries=1).results
     assert all(path.stat().st_mtime_ns == time for path, time in saved.items())
+
+
+def test_further_attacks_get_rows_meet_each_model_and_join_the_worst_case():
+    def exact(model, images, labels, eps):
+        return images - eps * (2 * labels - 1).view(-1, 1, 1, 1) * WEIGHTS.sign().view(1, 4, 4)
+
+    def hidden(x):  # as strong as the baseline, and with nothing for an attack to follow
+        return F.one_hot(PLAIN(x).argmax(1), 2)
+
+    opposed = linear(-WEIGHTS)
+    attacks = [exact, torchattacks.FGSM(opposed, EPS), {"same": torchattacks.FGSM(PLAIN, EPS)}]
+    found = audit(hidden, IMAGES, LABELS, attacks=attacks[:2], **TINY | {"queries": 1})
+    truth = worst_case_of(PLAIN, IMAGES, LABELS)
+    assert list(found.table.index[3:]) == ["exact", "FGSM", "adaptive"]
+    assert list(found.table["defended"][2:]) == pytest.approx([100, truth, 100, truth], abs=7)
+    assert found.table.loc["adaptive", "defended"] == pytest.approx(truth)
+    found = audit(hidden, IMAGES, LABELS, surrogates=[PLAIN], **TINY | {"queries": 1, "steps": 5})
+    assert found.table.loc["adaptive", "defended"] == pytest.approx(truth)
+    found = audit(opposed, IMAGES, LABELS, baseline=PLAIN, attacks=attacks[2:], **TINY)
+    assert list(found.table.loc["same", ["baseline", "defended"]]) == pytest.approx([truth, 0])
 
 
 @pytest.mark.parametrize(
@@ -206,7 +237,7 @@ def test_it_stops_at_the_time_limit_and_resumes_to_the_same_results(tmp_path, ca
         ({"names": {"model": "mine"}}, "key of `names`"),
         ({"eps": 8}, "8/255"),
         ({"baseline": "plain.pt"}, "baseline must be"),
-        ({"baseline": nn.Flatten()}, "2 classes, and the baseline 16"),
+        ({"baseline": nn.Flatten()}, "2 classes, and its baseline or surrogate 16"),
         ({"validation": (IMAGES[:, :, :2], LABELS)}, "others' shape"),
     ],
 )

@@ -136,17 +136,18 @@ def test_a_loss_is_called_a_loss(options):
 
 
 def test_a_gain_under_an_attack_that_is_misled_is_never_supported():
-    def twice(share, attack, draws=1, warnings=()):
+    def twice(share, attack, draws=1, causes=()):
         result = run(share, attack=attack)
         counts = [draws * right for right in result.correct]
-        return 2 * [replace(result, draws=draws, correct=counts, warnings=list(warnings))]
+        return 2 * [replace(result, draws=draws, correct=counts, causes=list(causes))]
 
     def said(attack, **ours):
         return str(judged(twice(0.7, attack, **ours), twice(0.5, attack)))
 
     doubt = "unconfirmed (the gain may be the attack's failure)"
     assert said("square", draws=20) == said("onepixel", draws=20) == doubt
-    assert said("pgd", warnings=["If PGD follows it, it overstates the accuracy."]) == doubt
+    assert said("pgd", causes=["misled"]) == said("adaptive", causes=["failed check"]) == doubt
+    assert said("pgd", causes=["other"]) == "supported"
     assert said("square") == said("eot_pgd20", draws=20) == said("mine", draws=20) == "supported"
 
 

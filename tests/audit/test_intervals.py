@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from helpers import target_of
 from scipy import stats
 from torch import nn
 
 from reit_audit import Result, evaluate, paired_difference
+from reit_audit.examination import _shares_draws
 from reit_audit.results import Estimate, bounded_mean, number
-from reit_audit.target import Target, shares_draws
 
 # Kinds of image: the share of each, and the chance that our model and the baseline get it right.
 POPULATIONS = {
@@ -93,7 +94,7 @@ class Noisy(nn.Module):
 )
 def test_a_shared_draw_is_found_even_beside_louder_noise_for_each_image(shared, own, found):
     images = torch.full((4, 1, 2, 2), 0.5)
-    assert shares_draws(Target(Noisy(shared, own), 256, images), images) == found
+    assert _shares_draws(target_of(Noisy(shared, own), 256, images), images) == found
 
 
 def test_images_are_scored_independently_behind_one_draw_for_a_batch():

@@ -133,7 +133,7 @@ def test_a_search_by_scores_that_has_none_to_follow_says_so(case, back, cause):
     net, x, y = case
     model, attacks = nn.Sequential(net, Then(back)), ["clean", "square", "query_adaptive"]
     results = evaluate(model, x, y, attacks=attacks, settings=SETTINGS, eps=0.004, draws=2)
-    assert not results["clean"].warnings
+    assert not results["clean"].may_overstate
     for name in attacks[1:]:
         said = [message for message in results[name].warnings if "nothing to follow" in message]
         assert [cause in message for message in said] == ([True] if cause else [])

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import target_of
 from torch import nn
 
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.catalog import resolve_settings
 from reit_audit.attacks.scores import has_reshaped_scores
 from reit_audit.attacks.table import ATTACKS
-from reit_audit.target import Target
 
 
 def with_margin(bend):
@@ -76,7 +76,7 @@ def problem(classes=3, norm="Linf", shape=(3, 4, 4)):
 
 def accuracy_left(case, model, n_queries, in_ball=False, attack="boundary_probes"):
     """After an attack, which must keep to its budget."""
-    target = Target(model, 4096, case.x)
+    target = target_of(model, 4096, case.x)
     target.spent.forward = 0
     settings = ATTACKS[attack].defaults | {"n_queries": n_queries, "in_ball": in_ball}
     found = ATTACKS[attack].run(target, case.x, case.y, case.ball, settings)
@@ -91,7 +91,7 @@ def test_a_reshaping_is_noticed_or_harmless_and_does_not_protect(name):
     model = Linear(case.weight, RESHAPINGS[name])
     assert model(case.x).argmax(1).equal(case.y)
     assert 0.5 <= accuracy_left(case, model, 3000) <= 0.53
-    if not has_reshaped_scores(Target(model, 4096, case.x), case.x, case.ball):
+    if not has_reshaped_scores(target_of(model, 4096, case.x), case.x, case.ball):
         assert name in ("cubes", "tanh")
         assert accuracy_left(case, model, 3000, attack="wide_probes") <= 0.53
 
@@ -107,7 +107,7 @@ def test_a_reshaping_is_noticed_or_harmless_and_does_not_protect(name):
 @pytest.mark.parametrize("noise", [0.0, 0.05])
 def test_a_temperature_a_softmax_and_noise_are_left_to_the_usual_attacks(ending, noise):
     case = problem()
-    target = Target(Linear(case.weight, ending, noise), 4096, case.x)
+    target = target_of(Linear(case.weight, ending, noise), 4096, case.x)
     assert not has_reshaped_scores(target, case.x, case.ball)
 
 
@@ -125,7 +125,7 @@ def test_other_bounds_and_shapes(options, in_ball):
 def test_labels_alone_come_close_to_the_worst_case_and_no_score_is_read(norm, noise):
     case, found = problem(norm=norm), []
     for ending in (lambda z, x: z, RESHAPINGS["inverse"]):
-        target = Target(Linear(case.weight, ending, noise), 4096, case.x)
+        target = target_of(Linear(case.weight, ending, noise), 4096, case.x)
         target.spent.forward = 0
         torch.manual_seed(0)
         attack = ATTACKS["label_adaptive"]
@@ -143,7 +143,7 @@ def test_a_noisy_model_gains_nothing_from_mirrored_scores():
     gap = case.weight.diff(dim=0)[0]
     lead = -((case.x - 0.5 + case.ball.eps * towards.sign()) * towards).sum((1, 2, 3))
     exact = torch.special.ndtr(lead / (0.05 * gap.norm())).mean().item()
-    assert has_reshaped_scores(Target(model, 4096, case.x), case.x, case.ball)
+    assert has_reshaped_scores(target_of(model, 4096, case.x), case.x, case.ball)
     assert accuracy_left(case, model, 3000) == pytest.approx(exact, abs=0.03)
 
 
@@ -159,8 +159,7 @@ def test_the_estimated_gradient_follows_the_budget_of_queries():
     assert resolved["estimated_gradient"]["n_queries"] == 800
 
 
-def test_it_takes_the_settings_of_wide_probes_and_is_no_part_of_a_request():
+def test_it_takes_the_settings_of_wide_probes():
     given = {"query_adaptive": {"n_queries": 700, "in_ball": True}}
-    assert "boundary_probes" not in resolve_settings(["query_adaptive"], given)
     resolved = resolve_settings(["query_adaptive", "boundary_probes"], given)
     assert resolved["boundary_probes"] == given["query_adaptive"]

@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 import torch
 import torchattacks
+from helpers import target_of
 from torch import nn
 
 from reit_audit import evaluate
 from reit_audit.attacks import probes
 from reit_audit.attacks.apgd import apgd, cross_entropy, dlr, mean_over_draws
 from reit_audit.attacks.ball import Ball
-from reit_audit.target import Target
 
 BALLS = [Ball(0.1), Ball(0.6, "L2")]
 
@@ -49,7 +49,7 @@ class Noisy(nn.Module):
 @pytest.mark.parametrize("steps", [1, 7, 60])
 def test_apgd_finds_the_points_that_torchattacks_does(ball, name, loss, steps):
     model, x = bumpy(), torch.rand(40, 3, 4, 4)
-    y, target = model(x).argmax(1), Target(model, 64, x)
+    y, target = model(x).argmax(1), target_of(model, 64, x)
     reference = torchattacks.APGD(model, ball.norm, ball.eps, steps, loss=name)
     torch.manual_seed(1)
     theirs = reference.attack_single_run(x, y)[0]
@@ -65,8 +65,8 @@ def test_apgd_finds_the_points_that_torchattacks_does(ball, name, loss, steps):
 def test_neither_search_reads_from_the_device(ball):
     """A meta tensor has no values, so any read of one raises."""
     model, x = bumpy(), torch.rand(5, 3, 4, 4)
-    target = Target(model, 16, x).to("meta")
-    target.random, target.finite = True, target.finite.to("meta")
+    target = target_of(model, 16, x).knowing(random=True).to("meta")
+    target.finite = target.finite.to("meta")
     x, y = x.to("meta"), torch.zeros(5, dtype=torch.long, device="meta")
     climbed = apgd(partial(mean_over_draws, target, y, dlr, 2), x, ball, 3).highest_loss
     probed = probed_by(target, x, y, ball, 80)
@@ -96,7 +96,7 @@ def test_probes_reach_the_worst_case_of_a_smooth_model_at_224_px(norm):
     model = Noisy(nn.functional.interpolate(coarse, 224, mode="bilinear"), noise=1.0)
     x, y = 0.2 + 0.6 * torch.rand(1, 3, 224, 224), torch.ones(1).long()
     ball = Ball(0.02) if norm == "Linf" else Ball(3.0, "L2")
-    target = Target(model, 8, x)
+    target = target_of(model, 8, x)
     target.spent.forward = 0
     found = probed_by(target, x, y, ball, 500)
     most = ball.eps * model.weight.norm(1 if norm == "Linf" else 2)

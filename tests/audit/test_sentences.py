@@ -1,6 +1,7 @@
 """Generated sentences say what their numbers say."""
 
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -68,7 +69,7 @@ def test_noise_that_does_not_help_is_no_yardstick():
 
 def test_one_model_alone_is_told_when_square_overstates_it():
     def told(*gains):
-        return alone({attack: seeds[0] for attack, seeds in side(*gains).items()})
+        return alone({attack: seeds[0] for attack, seeds in side(*gains).items()}, defaultdict(str))
 
     headline, lines, _ = told(60, 30, 0, -10)
     assert headline.endswith("Stock Square overstates its accuracy by 30.0 points.")

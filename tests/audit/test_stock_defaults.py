@@ -3,12 +3,12 @@
 import pyautoattack
 import pytest
 import torch
+from helpers import target_of
 from torch import nn
 
 from reit_audit import ATTACKS, evaluate
 from reit_audit.attacks.ball import Ball
 from reit_audit.attacks.stock import drawn_seed
-from reit_audit.target import Target
 
 
 @pytest.mark.parametrize(("version", "noise"), [("standard", 0), ("rand", 0.01)])
@@ -17,7 +17,7 @@ def test_autoattack_gives_the_images_of_the_version_that_suits_the_model(version
     x = torch.rand(4, 3, 4, 4)
     y = model(x).argmax(1)
     model.register_forward_hook(lambda _, __, logits: logits + noise * torch.randn_like(logits))
-    target, attack = Target(model, 4, x), ATTACKS["autoattack"]
+    target, attack = target_of(model, 4, x), ATTACKS["autoattack"]
     torch.manual_seed(1)
     ours = attack.run(target, x, y, Ball(0.3), attack.defaults)
     torch.manual_seed(1)

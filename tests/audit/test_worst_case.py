@@ -106,6 +106,48 @@ def test_a_part_that_is_named_gives_up_on_no_image_and_is_not_run_again():
         assert turns[name]["queries"] == results[name].spent["queries"]
 
 
+@pytest.mark.parametrize(
+    ("adaptive", "rival"),
+    [
+        ("query_adaptive", "square"),
+        ("query_adaptive", "label_adaptive"),
+        ("label_adaptive", "mine"),
+    ],
+)
+def test_an_adaptive_attack_is_above_none_that_sees_no_more(adaptive, rival):
+    model, x, y = task(0, 60)
+    strong = evaluate(model, x, y, attacks="pgd", eps=0.03, keep_images=True)["pgd"]
+    attack = reit_audit.Attack("mine", images=strong.adversarial, sees="labels")
+    attacks = [adaptive, attack if rival == "mine" else rival]
+    settings = {name: {"n_queries": 300} for name in ("square", "label_adaptive")}
+    settings[adaptive] = {"n_queries": 1}
+    alone = evaluate(model, x, y, attacks=[adaptive, "pgd"], eps=0.03, settings=settings)
+    results = evaluate(model, x, y, attacks=attacks, eps=0.03, settings=settings)
+    assert alone[adaptive].accuracy > max(results[rival].accuracy, alone["pgd"].accuracy)
+    assert (np.array(results[adaptive].correct) <= results[rival].correct).all()
+
+
+def test_a_parts_own_setting_wins_over_its_groups():
+    given = {"query_adaptive": {"n_queries": 9}, "wide_probes": {"n_queries": 50}}
+    result = evaluate(*task(0, 2), attacks="query_adaptive", settings=given)["query_adaptive"]
+    budgets = {part: values["n_queries"] for part, values in result.settings.items()}
+    assert budgets == {"wide_probes": 50, "averaged_square": 9}
+
+
+@pytest.mark.parametrize("noise", [0, 0.002])
+def test_under_l2_the_nearest_wrong_image_is_found(noise):
+    """A linear model's is at a distance of its margin over the length of its weights."""
+    model, x, y = ladder()
+    distances = model(x).detach().diff()[:, 0].neg() / 4
+    eps = float(distances[3]) * 1.1
+    defended = lambda images: model(images + noise * torch.randn_like(images))  # noqa: E731
+    options = {"norm": "L2", "eps": eps, "settings": {"fab": {"steps": 10}}}
+    found = evaluate(defended, x, y, attacks="fab", **options)["fab"]
+    assert found.outcomes.tolist() == pytest.approx((distances > eps).float().tolist(), abs=0.05)
+    options["settings"] = FEEBLE
+    assert "fab" in evaluate(model, x, y, attacks="adaptive", **options)["adaptive"].settings
+
+
 def counted(chances, name="pgd", draws=20, seed=0):
     return Result(
         name, 0.1, {}, draws, np.random.default_rng(seed).binomial(draws, chances).tolist()

@@ -161,7 +161,7 @@ def test_outputs_that_defeat_a_stock_loss_are_named_and_do_not_stop_adaptive(
         ({"attacks": ["transfer"]}, "give `surrogates`"),
         ({"stand_in": nn.Flatten()}, "stands in for the whole model"),
         ({"stand_in": ZOO["JPEG"]()}, "stand-in must give input gradients"),
-        ({"surrogates": nn.Flatten()}, "must have the model's 2 classes"),
+        ({"surrogates": nn.Flatten()}, "2 classes, and its baseline or surrogate"),
         ({"surrogates": [ZOO["JPEG"]()]}, "surrogate must give input gradients"),
     ],
 )

@@ -3,8 +3,6 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 import stored_runs
 import torch
@@ -14,25 +12,20 @@ from studies import run_notebook, statuses_of
 from reit_audit import evaluate
 from reit_core import load_checkpoint, token_mode, train
 from reit_core.method.entangle import token_settings
-from reit_study.experiments.migrations import recorded_settings
-from reit_study.experiments.shipped import ShippedStudy
+from reit_study import open_study
+from reit_study.experiments.migrations import read_entry, recorded_settings
+from reit_study.experiments.records import caveat, copied, shipped
 from reit_study.experiments.study import Study
 from reit_study.resources import notebook_file
 from reit_study.settings.profiles import profile_settings
-from reit_support import release
-from reit_support.files import read_json, read_tensors, write_tensors
+from reit_support.files import read_json, read_tensors, write_json, write_tensors
 from reit_support.seeds import digest
+from reit_support.stopping import OutOfTime
 
 RELEASE = Path(__file__).parents[1] / "data" / "release"
 SECOND_RELEASE = RELEASE.with_name("release_5e6a4a3")
 THIRD_RELEASE = RELEASE.with_name("release_ba1cb4c")
 VALUES = read_json(RELEASE / "values.json", "record")
-
-
-@pytest.fixture(autouse=True)
-def as_released(monkeypatch):
-    """In a clone with edits, nothing that a release stored would be reused."""
-    monkeypatch.setattr(release, "RELEASED", release.manifest())
 
 
 @pytest.fixture
@@ -52,6 +45,10 @@ def out(tmp_path):
 def study_in(out, keep=None, **changes):
     settings = profile_settings("quick", device="cpu", **stored_runs.SETTINGS | changes)
     return Study("test", settings, out, keep=keep)
+
+
+def drawn_from(out):
+    return open_study("finished", records=str(out))
 
 
 def test_a_checkpoint_gives_the_logits_that_it_gave(digits):
@@ -99,7 +96,7 @@ def test_finished_results_in_a_store_are_kept_if_the_user_says_so(out, tmp_path,
 
 def test_a_store_of_the_second_release_is_reused_and_gains_a_witness(tmp_path, monkeypatch):
     out = shutil.copytree(SECOND_RELEASE / "study", tmp_path / "study")
-    assert not ShippedStudy.copied("finished", out / "results", None).caveat()
+    assert not caveat(drawn_from(out).records.all)
     study = study_in(out)
     study.attack(study.train("vanilla"), "fgsm", 20)
     study.train("reit")
@@ -114,7 +111,7 @@ def test_a_store_of_the_third_release_is_reused_but_for_a_users_function(tmp_pat
         return model(images).mean().item()
 
     out = shutil.copytree(THIRD_RELEASE / "study", tmp_path / "study")
-    drawn = ShippedStudy.copied("finished", out / "results", None)
+    drawn = drawn_from(out)
     recorded = drawn.measure(mean_logit, drawn.train("vanilla"))
     study = study_in(out)
     model = study.train("vanilla")
@@ -154,44 +151,59 @@ def test_the_first_releases_records_are_drawn(tmp_path):
     records = RELEASE / "quick" / "results"
     script = notebook_file("cost").with_suffix(".py")
     study = run_notebook(script, records=str(records), out=str(tmp_path))["study"]
-    assert len(study.served) == len(study.records)
+    assert len(study.served) == len(study.records.all)
     assert (tmp_path / "figures" / "cost.png").exists()
 
 
-def test_records_that_a_notebook_cannot_draw_are_shown_as_a_plain_table(tmp_path):
-    study = ShippedStudy.copied("audit", RELEASE / "quick" / "results", tmp_path)
-    with pytest.raises(ValueError, match="The table audit_records"):
-        study.attack(study.train("reit"), "query_adaptive", 1)
-    results = [r["result"] for r in study.records.values() if r["request"]["kind"] == "attack"]
-    expected = [100 * np.mean(v["correct"]) / v["draws"] for r in results for v in r.values()]
-    shown = pd.read_csv(tmp_path / "tables" / "audit_records.csv")["accuracy"]
-    assert list(shown) == pytest.approx(expected, abs=0.01)
+def test_an_old_warning_gets_its_cause(tmp_path):
+    texts = ["Square stops, so it overstates the accuracy of a random model.", "A note."]
+    texts += ["PGD may overstate the accuracy.", "The sanity check “a” failed (b)."]
+    (stored,) = RELEASE.glob("study/results/records/attack-*.json")
+    record = read_json(stored, "record")
+    record["result"]["fgsm"]["warnings"] = texts
+    write_json(tmp_path / "record.json", "record", record)
+    causes = read_entry(tmp_path / "record.json")["result"]["fgsm"]["causes"]
+    assert causes == ["noise", "other", "misled", "failed check"]
+
+
+def test_a_studys_attack_goes_on_from_the_chunks_of_release_0_3(tmp_path):
+    study = study_in(tmp_path, eval_batch_size=4)
+    model = study.train("vanilla")
+    study.deadline = 0
+    with pytest.raises(OutOfTime):
+        study.attack(model, "fgsm", 8)
+    (chunk,) = tmp_path.rglob("chunk-*")
+    (version := chunk.parent / "model-0123-4567").mkdir()
+    written = chunk.rename(version / chunk.name).stat().st_mtime_ns
+    with pytest.raises(OutOfTime):
+        study.attack(model, "fgsm", 8)
+    assert len(list(tmp_path.rglob("chunk-*"))) == 2
+    assert chunk.stat().st_mtime_ns == written
 
 
 def test_records_are_drawn_and_say_that_the_code_has_changed():
-    study = ShippedStudy.copied("finished", RELEASE / "study" / "results", None)
+    study = drawn_from(RELEASE / "study")
     (stored,) = RELEASE.glob("study/results/records/attack-*.json")
     result = study.attack(study.train("vanilla"), "fgsm", 20)
     assert result.correct == read_json(stored, "record")["result"]["fgsm"]["correct"]
-    assert "since these records were made" in study.caveat()
+    assert "since these records were made" in caveat(study.records.all)
     assert study.settings.query_sweep_images is None  # or `ablations` would ask for more
 
 
 def test_an_old_record_does_not_answer_for_an_attack_whose_default_has_changed():
-    study = ShippedStudy.copied("finished", THIRD_RELEASE / "study" / "results", None)
+    study = drawn_from(THIRD_RELEASE / "study")
     assert study.attack(study.train("vanilla"), "cw", 2, steps=2, c=1e-4).settings["c"] == 1e-4
     with pytest.raises(ValueError, match="No copied record"):
         study.attack(study.train("vanilla"), "cw", 2, steps=2)
-    shipped = ShippedStudy.of_profile("backbones", "cpu")
-    names = {name for record in shipped.records.values() for name in record["result"]}
-    assert "autoattack" not in names | set(shipped.settings.backbone_attacks)
+    attacks = [record for record in shipped("cpu").all if record["request"]["kind"] == "attack"]
+    names = {name for record in attacks for name in record["result"]}
+    assert "autoattack" not in names | set(shipped("cpu").settings.backbone_attacks)
     assert "short_autoattack" in names
 
 
 def test_a_new_index_keeps_the_real_autoattack(tmp_path):
     study_in(tmp_path, backbone_attacks="autoattack").finish()
-    study = ShippedStudy.copied("test", tmp_path / "results", None)
-    assert study.settings.backbone_attacks == ("autoattack",)
+    assert copied("test", tmp_path / "results").settings.backbone_attacks == ("autoattack",)
 
 
 def test_a_released_cpu_run_keeps_the_size_of_its_audit():

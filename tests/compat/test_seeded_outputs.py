@@ -23,7 +23,13 @@ FROZEN_OUTPUTS = {
     "layer": ["731adb920c5e1389"],
     "trainer": ["d701a40cc7c62872"],
     "attack": ["5abbd11746bfcdaa"],
-    "worst case": [None, None, None, "b36c4051d873cc00"],  # the first three were not frozen
+    "worst case": [
+        None,
+        None,
+        None,
+        "b36c4051d873cc00",
+        "d9aea6a9cadbbb53",
+    ],  # the first three were not frozen
 }
 OUR_SEARCHES = ("attack: averaged_square", "attack: single_square", "attack: wide_probes")
 

@@ -1,5 +1,6 @@
 """An identity sees every edit and forgives rounding, and a file is checked against its digest."""
 
+import importlib
 import json
 import os
 import runpy
@@ -18,7 +19,7 @@ from torch import nn
 
 from reit_core import entangle, token_mode
 from reit_core.method import layer
-from reit_core.training import loop, muon
+from reit_core.training import muon
 from reit_support import reach, release
 from reit_support.files import (
     DamagedFileError,
@@ -103,6 +104,7 @@ def defined(folder, text, name="idea", run_name="__main__"):
     [
         ("# a comment", "\n\n    # another", False),
         ('"""What it does."""', "", False),
+        ("depth else sorted([], reverse=True)", "depth else sorted(\n[],\nreverse=True,\n)", False),
         ("A class.", "More words.", False),
         ("10, 1, []", "10, 2, [7]", False),
         ("unread=4", "unread=5", False),
@@ -123,6 +125,65 @@ def test_a_function_that_is_looked_up_by_a_computed_name_counts(tmp_path):
         defined(tmp_path, text, "dynamic") for text in (SCRIPT, SCRIPT, SCRIPT.replace("51", "99"))
     )
     assert first == same != other
+
+
+def test_a_function_counts_by_its_syntax_tree_and_as_it_was_loaded(tmp_path):
+    terse = "def idea(x):\n    try: x = f'{x!r:>{x}}'\n    except OSError: pass\n"
+    formatted = terse.replace(": x", ":\n        x").replace(": pass", ":\n        pass")
+    assert defined(tmp_path, terse) == defined(tmp_path, formatted.replace("'", '"'))
+    # Python 3.11, 3.12 and 3.13 all gave this.
+    assert release.bare_digest(terse.encode()) == "f057bd1db7df4dec"
+    loaded = runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")["idea"]
+    edited = defined(tmp_path, formatted.replace("OSError", "KeyError"))
+    assert identity_of(loaded) != edited
+
+
+def test_a_file_that_is_imported_by_a_computed_name_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    (tmp_path / "losses").mkdir()
+    found = []
+    for text in ("x = 1", "x = 1  # the same", "x = 2"):
+        (tmp_path / "losses" / "mine.py").write_text(text)
+        found.append(identity_of(lambda name: importlib.import_module(f"losses.{name}")))
+    assert found[0] == found[1]
+    assert differences(found[0], found[2]) == ["mine.py"]
+
+
+def test_a_project_may_move_but_not_read_another_of_its_files(tmp_path):
+    text = "import pathlib\nDATA = pathlib.Path(__file__).parents[1] / 'a'\ndef idea(): DATA"
+    folders = [tmp_path / place / "src" for place in ("here", "over/there")]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    first, moved = (defined(folder, text) for folder in folders)
+    assert first == moved != defined(folders[0], text.replace("'a'", "'b'"))
+
+
+def test_what_a_pass_leaves_in_an_attribute_does_not_count():
+    class Remembering(nn.Flatten):
+        def __init__(self, threshold):
+            super().__init__()
+            self.calls, self.seen, self.threshold = 0, [], torch.tensor(threshold)
+
+        def forward(self, x):
+            self.calls, self.last, self.threshold = self.calls + 1, x, self.threshold.clone()
+            self.seen.append(len(x))
+            return super().forward(x)
+
+    def found(model):
+        return code_identity({"it": model}, (), torch.rand(2, 1, 2, 2))
+
+    model = Remembering(2)
+    assert found(model) == found(model) == found(Remembering(2)) != found(Remembering(3))
+
+
+def test_a_distribution_is_a_library_wherever_it_lies(tmp_path, monkeypatch):
+    (info := tmp_path / "targeted-1.0.dist-info").mkdir()
+    (info / "RECORD").write_text("targeted.py,sha256=a,1")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("targeted", "beside_it"):
+        (tmp_path / f"{name}.py").write_text("def idea(): pass")
+    assert not reach.is_users(__import__("targeted").idea)
+    assert reach.is_users(__import__("beside_it").idea)
 
 
 def test_an_imported_file_counts_whole_but_for_its_comments(tmp_path):
@@ -178,6 +239,12 @@ def hooked(value):
     return model
 
 
+def with_a_masked_gradient(value):
+    model = nn.Linear(2, 2)
+    model.weight.register_hook(lambda gradient: value * gradient)
+    return model
+
+
 def with_frozen_head(value):
     model = digits_model()
     model.backbone.head.requires_grad_(value == 2)
@@ -190,6 +257,7 @@ def with_frozen_head(value):
         Scaled,
         hooked,
         with_frozen_head,
+        with_a_masked_gradient,
         lambda value: Scaled(SimpleNamespace(deep=[{"down": np.array([value])}])).forward,
         lambda value: nn.BatchNorm1d(4, momentum=1 / value),
         lambda value: entangle(digits_model(False), steps=value),
@@ -232,7 +300,6 @@ def our_edits():
     [
         (muon.Muon, "step", lambda self: None, "reit_core/training/muon.py"),
         (layer, "search", lambda: None, "reit_core/method/layer.py"),
-        (loop, "STEPS_BETWEEN_READINGS", 3, "reit_core/training/loop.py"),
     ],
 )
 def test_a_patch_of_our_code_in_memory_counts(owner, name, value, file, monkeypatch):
@@ -262,6 +329,11 @@ def test_a_clone_shows_its_edits_until_they_are_released(tmp_path, monkeypatch):
     assert under_a_running_process != edited != edits_after("x = 3")
     assert edits_after("x = 1", restart=False)  # the process may still run the edit
     assert edits_after("x = 2", released=True) == {}  # as after a pull or an upgrade
+    assert edits_after("x = 4", restart=False)
+    monkeypatch.setattr(release, "MANIFEST", tmp_path / "release.json")
+    (file.parent / "added.py").write_text("y = 1")
+    release.MANIFEST.write_text(json.dumps(release.manifest()))
+    assert our_edits() == {}  # as during a pull
 
 
 IN_A_NEW_PROCESS = """

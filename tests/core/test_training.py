@@ -166,8 +166,8 @@ def test_micro_batches_add_up_to_the_batch(digits):
 def test_the_best_epoch_on_the_validation_split_is_kept(trainer, best, digits, monkeypatch):
     scores, weights = [(0.5, 0.3), (0.6, 0.4), (0.8, 0.35), (0.7, 0.3)], []
 
-    def scripted(model, *_):
-        weights.append(copy.deepcopy(model.state_dict()))
+    def scripted(guard, *_):
+        weights.append(copy.deepcopy(guard.model.state_dict()))
         return dict(zip(("clean", "robust"), scores[len(weights) - 1], strict=True))
 
     monkeypatch.setattr("reit_core.training.loop.validate", scripted)

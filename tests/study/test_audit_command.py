@@ -1,5 +1,6 @@
 """`reit audit` finds the user's models and images, and the notebook audits every method."""
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -158,3 +159,42 @@ def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, mo
     assert (
         "untouched shows no statistically significant difference" in study.report.summary["Answer"]
     )
+
+
+DETECTOR = """import os, torch, reit_study
+net = reit_study.load_shipped("quick/vanilla")
+def defended(x):  # a clean digit has a black border
+    suspect = x[..., [0, -1]].mean((1, 2, 3)) > float(os.environ["THRESHOLD"])
+    return torch.cat([net(x), 200 * suspect[:, None] - 100], 1)
+"""
+
+
+def test_fresh_sees_what_the_comparison_cannot_and_a_detector_may_abstain(cli, monkeypatch):
+    def table(threshold, flags):
+        monkeypatch.setenv("THRESHOLD", threshold)
+        command = "audit mine.py:defended --data digits --images 8 --queries 1 --steps 1"
+        assert cli(f"{command} --eps 1/4 --abstain -1 --attack fgsm {flags}")[0] == 0
+        return pd.read_csv(Path(flags.split()[1], "audit.csv"), index_col="attack")
+
+    Path("mine.py").write_text(DETECTOR)
+    before = table("1", "--out old")
+    after, truth = table("0.08", "--out old --fresh"), table("0.08", "--out new")
+    assert after.equals(truth)
+    assert after.loc["fgsm", "abstained"] > before.loc["fgsm", "abstained"] == 0
+
+
+PICKLED = """import torch
+class Small(torch.nn.Linear):
+    def forward(self, x): return super().forward(x.flatten(1))
+def model(): return torch.load("small.pt", weights_only=False)
+if __name__ == "__main__": torch.save(Small(64, 10), "small.pt")
+else: loaded = model()
+"""
+
+
+@pytest.mark.parametrize("name", ["model", "loaded"])
+def test_a_model_that_its_script_has_pickled_is_found(name, cli):
+    Path("mine.py").write_text(PICKLED)
+    runpy.run_path("mine.py", run_name="__main__")
+    command = f"audit mine.py:{name} --data digits --images 4 --queries 1 --steps 1"
+    assert cli(command)[0] == 0

@@ -1,7 +1,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from studies import photos
 
 from reit_core import load_checkpoint
 from reit_study.command import runner
+from reit_study.settings.profiles import NOTEBOOKS
 
 NOTEBOOK = """# %% tags=["parameters"]
 profile = "quick"
@@ -97,28 +97,21 @@ def test_a_notice_that_repeats_the_last_is_left_out(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "computes"),
+    ("line", "notebooks"),
     [
-        ("table_s1 audit --profile deit", False),
-        ("table_s1 --profile deit --set eps=8/255", False),
-        ("table_s1 --profile deit --fresh", True),
-        ("table_s1 --profile deit --set epochs=1", True),
-        ("table_s1 --profile deit --out begun", True),
-        ("table_s1 ablations --profile deit", True),
-        ("table_s1 --profile cpu", True),
-        ("table_s1 --profile deit --set recompute=true", True),
-        ("table_s1 --profile deit --set fresh=yes", True),
-        ("table_s1 --profile deit --set out=begun keep=all time_limit=1h records=none", True),
+        ("--profile deit", ["table_s1", "audit"]),
+        ("--profile deit --fresh --set epochs=1", ["table_s1", "audit"]),
+        ("--profile pretrained", ["table_s1", "pretrained"]),
+        ("--profile cpu", list(NOTEBOOKS)),
+        ("--profile paper", list(NOTEBOOKS)),
+        ("ablations --profile deit", ["ablations"]),
     ],
 )
-def test_only_the_shipped_deit_study_is_drawn_and_not_computed(line, computes, cli, monkeypatch):
-    Path("begun", "store").mkdir(parents=True)
-    asked = {}
-    monkeypatch.setattr(runner, "reproduce", lambda _, parameters, *__: asked.update(parameters))
-    status, _, error = cli(f"reproduce {line}")
-    assert status == 0
-    assert asked["recompute"] == computes
-    assert ("add --fresh" in error) != computes
+def test_a_profile_that_ships_records_runs_only_their_notebooks(line, notebooks, cli, monkeypatch):
+    asked = []
+    monkeypatch.setattr(runner, "reproduce", lambda names, *_: asked.extend(names))
+    assert cli(f"reproduce {line}")[0] == 0
+    assert asked == notebooks
 
 
 def test_a_dry_run_of_the_paper_falls_back_to_the_cpu(cli, monkeypatch):

@@ -95,8 +95,8 @@ class TestQuickProfile:
         assert rows["measured"]["vanilla", "Square"] < rows["measured"]["vanilla", "clean"] - 10
         assert rows["reported"]["ReiT", "Square"] == 79.69
         assert (rows["measured_low"] < rows["measured"]).all()
-        as_in_the_paper = table(out, "table_s1", "method")["Square"]
-        assert as_in_the_paper["ReiT"] == f"{rows['measured']['ReiT', 'Square']:.2f} (79.69)"
+        as_in_the_paper = table(out, "table_s1", "method", "source")["Square"]["ReiT"]
+        assert list(as_in_the_paper) == [rows["measured"]["ReiT", "Square"], 79.69]
 
     def test_table_s1_has_the_released_codes_rows_and_squares_curve(self, out):
         rows = table(out, "table_s1_released", "method", "attack")["measured"]
@@ -124,7 +124,7 @@ class TestQuickProfile:
         reit_column = table(out, "audit", "attack")["ReiT"]
         assert reit_column["adaptive white-box attack"] < reit_column["Square"] - 10
         assert set(table(out, "audit_checks")["outcome"]) == {"passed"}
-        assert reit_column["from an independent model"] < reit_column["clean"] - 5
+        assert table(out, "audit_transfer")["accuracy"][0] < reit_column["clean"] - 5
         controls = table(out, "audit_controls", "control")
         assert len(controls) == 7
         assert (controls["adaptive black-box"] < controls["clean"] - 10).all()
@@ -171,11 +171,15 @@ class TestQuickProfile:
         assert all(len(Image.open(path).getcolors(10**6)) > 50 for path in figures)
         assert page.count('class="verdict"') >= 15
         assert "did not finish" not in page
-        assert not re.search("shipped records|>shipped<", page)
+        assert not re.search("Results that ship|>shipped<", page)
+        assert page.count("<td>ReiT gains under stock Square</td>") == 1
         for name in NOTEBOOKS:
             assert f'href="notebooks/{name}.html"' in page
             rendered = (out / "notebooks" / f"{name}.html").read_text("utf-8")
             assert not re.search(r'(src|href)="(https?:)?//', page + rendered)
+            assert str(out) not in page + rendered
+            linked = re.findall(r'<a href="\.\./figures/\w+\.png"><img alt="\w', rendered)
+            assert len(linked) == rendered.count("<img") > 0
 
     @pytest.mark.parametrize("name", NOTEBOOKS)
     def test_each_notebook_opens_with_its_answer(self, out, name):

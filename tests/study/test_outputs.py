@@ -1,5 +1,6 @@
 """No command destroys a user's file or an earlier result, and the same command just works."""
 
+import errno
 import os
 import shutil
 import time
@@ -11,7 +12,6 @@ import pytest
 from reit_study.command import runner
 from reit_study.command.notebooks import read_notebook
 from reit_study.report.report import Report
-from reit_study.resources import ROOT, SHIPPED_RESULTS
 from reit_support.outputs import LIST, Outputs
 
 NOTEBOOK = """# %% tags=["parameters"]
@@ -51,7 +51,7 @@ def test_only_an_unedited_file_of_the_same_request_is_replaced(tmp_path, capsys)
 )
 def test_what_we_did_not_write_is_refused(make, tmp_path):
     make(tmp_path / "index.html")
-    with pytest.raises(FileExistsError, match=r"did not write .*index\.html"):
+    with pytest.raises(FileExistsError, match=r"index\.html is not on the list"):
         Outputs(tmp_path).write("index.html", "ours", "request")
     assert [path.name for path in tmp_path.iterdir()] == ["index.html"]
 
@@ -62,12 +62,22 @@ def test_a_tilde_means_home(tmp_path, monkeypatch):
     assert Outputs("~/work").write("a.txt", "a") == tmp_path / "work" / "a.txt"
 
 
-def test_tables_and_figures_are_known_without_the_list(tmp_path):
-    shutil.copytree(SHIPPED_RESULTS / "tables", tmp_path / "tables")
-    shutil.copytree(ROOT / "figures", tmp_path / "figures")
-    files = [path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*.*")]
-    assert len(files) > 50
-    assert [name for name in files if not Outputs(tmp_path).owns(name)] == []
+def test_a_table_that_release_0_3_left_unlisted_is_kept_and_replaced(tmp_path):
+    (tmp_path / LIST).write_text('["pages/cost.json", "0123456789abcdef", "any"]\n')
+    (tmp_path / "tables").mkdir()
+    (tmp_path / "tables" / "cost.csv").write_text("old")
+    Outputs(tmp_path).write("tables/cost.csv", "new")
+    assert [path.read_text() for path in tmp_path.glob("earlier/*/tables/*")] == ["old"]
+
+
+def test_an_edited_table_is_kept_even_on_another_disk(tmp_path, monkeypatch):
+    def across_disks(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    Outputs(tmp_path).write("a.csv", "1,2").write_text("1;2")
+    monkeypatch.setattr(os, "rename", across_disks)
+    assert Outputs(tmp_path).write("a.csv", "3,4").read_text() == "3,4"
+    assert earlier(tmp_path) == ["1;2"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +89,7 @@ def test_reproduce_refuses_before_any_notebook_runs(name, cli, monkeypatch):
     Path(name).write_text("mine")
     status, _, error = cli("reproduce table_s2 cost --out .")
     assert (status, Path(name).read_text()) == (1, "mine")
-    assert f"did not write {Path(name)}" in error
+    assert f"{Path(name)} is not on the list" in error
 
 
 def test_a_notebook_in_jupyter_is_refused_as_it_opens(tmp_path):
@@ -92,7 +102,7 @@ def test_a_notebook_in_jupyter_is_refused_as_it_opens(tmp_path):
 
 @pytest.mark.slow
 def test_reproduce_keeps_the_results_of_other_settings(cli):
-    Path("mine.py").write_text(NOTEBOOK)
+    Path("mine.py").write_text(NOTEBOOK, "utf-8-sig")  # as a Windows editor saves it
     Path("notebooks").mkdir()
     Path("notebooks/unrelated.ipynb").write_text("{}")
     for _ in range(2):
@@ -101,7 +111,6 @@ def test_reproduce_keeps_the_results_of_other_settings(cli):
     assert "unrelated" not in Path("index.html").read_text("utf-8")
     names = "index.html", "notebooks/mine.ipynb", "notebooks/mine.html", "tables/radius.csv"
     before = {name: Path(name).read_bytes() for name in names}
-    Path(LIST).unlink()  # as in a folder of an earlier release
     status, _, printed = cli("reproduce mine.py --out . --set eps=0.25")
     (kept,) = Path("earlier").iterdir()
     assert (status, printed.count(kept.name)) == (0, 1)
@@ -123,7 +132,7 @@ def test_train_keeps_the_last_model_and_never_writes_over_a_users(cli):
 
     Path("mine").mkdir()
     shutil.copy(model, "mine")
-    assert "did not write" in cli(f"{command} --out mine")[2]
+    assert "not on the list" in cli(f"{command} --out mine")[2]
     assert [path.name for path in Path("mine").iterdir()] == [model.name]
 
 

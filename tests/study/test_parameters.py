@@ -1,7 +1,5 @@
 """What the user set is what runs, in a script and in a kernel that remembers everything."""
 
-import json
-
 import jupytext
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -12,7 +10,7 @@ from traitlets.config import Config
 from reit_study import open_study, profile_settings
 from reit_study.resources import PAPER_NOTEBOOKS
 from reit_study.settings.profiles import ALL_NOTEBOOKS, changed_settings
-from reit_study.settings.run import PARAMETERS_VARIABLE, Run
+from reit_study.settings.run import Run
 
 FORGET = "from reit_study import forget_settings\nforget_settings(globals())\n"
 BARE = 'profile = "quick"\nrecompute = False\nfresh = False\nepochs = ...\nimages = ...\n'
@@ -112,20 +110,6 @@ def test_papermills_cell_adds_to_a_users_own(own, shell):
     assert run(shell, own, added, OPEN).settings == profile_settings("quick", std=0.5, epochs=3)
 
 
-@pytest.mark.parametrize("command", ["papermill", "reit reproduce"])
-def test_a_value_from_the_command_line_runs_or_is_named(command, shell, monkeypatch):
-    typed = {"eps": "1/4", "out": "typed"}
-    cells = [CELL, injected(**typed)]
-    if command == "reit reproduce":
-        monkeypatch.setenv(PARAMETERS_VARIABLE, json.dumps(typed))
-        cells[1] = cells[1].replace("# Parameters", "")
-    for overwriting in (["eps = 0.5", OPEN], [OPEN.replace("globals()", "globals(), eps=0.5")]):
-        assert "gives eps = 1/4" in str(run(shell, *cells, *overwriting))
-    for agreeing in (["eps = 0.25\nout = 'own'", OPEN], [OPEN.replace("globals()", "lr=0.1")]):
-        study = run(shell, *cells, *agreeing)
-        assert (study.settings.eps, study.out.name) == (0.25, "typed")
-
-
 @pytest.mark.parametrize("name", ALL_NOTEBOOKS)
 def test_each_paper_notebook_forgets_a_deleted_line(name, shell):
     cells = jupytext.read(PAPER_NOTEBOOKS / f"{name}.py").cells
@@ -184,7 +168,8 @@ def test_cells_that_leave_no_history_are_still_read(shell):
         ({"profile": "qick"}, "Did you mean 'quick'"),
         ({"backbones": "[vit_mni]"}, "Did you mean 'vit_mini'"),
         ({"backbone_attacks": "pdg"}, "Did you mean 'pgd'"),
-        ({"sigma": [0.1]}, "Unknown parameter 'sigma'"),
+        ({"sigma": [0.1]}, "'sigma'. Did you mean 'std'"),
+        ({"Epsilon": 0.1}, "Did you mean 'eps'"),
         ({"statistics": "weights"}, "needs pretrained weights"),
         ({"enlarge_to": 4}, "less than image_size"),
         ({"methods": "vanila"}, "Did you mean 'vanilla'"),
@@ -224,20 +209,23 @@ def test_milestones_follow_the_epochs_unless_they_are_given():
     assert profile_settings("cpu", schedule="step", epochs=40).milestones == (20, 30)
 
 
-def test_the_query_attacks_images_follow_the_others_unless_they_are_given():
-    fewer = {"audit_images": 8, "sweep_images": 5}
-    followed = profile_settings("paper", **fewer)
-    assert (followed.query_audit_images, followed.query_sweep_images) == (8, 5)
-    given = profile_settings("paper", **fewer, query_audit_images=9, query_sweep_images="none")
-    assert (given.query_audit_images, given.query_sweep_images) == (9, None)
-    assert profile_settings("quick", sweep_images=300).query_sweep_images == 20
-
-
-def test_a_shortened_run_does_not_keep_its_many_clean_images():
-    settings = profile_settings("cpu", images=2000, clean_images=10_000)
-    assert changed_settings(settings, queries=10).clean_images == 10_000
-    assert changed_settings(settings, images=8).clean_images is None
-    assert changed_settings(settings, images=8, clean_images=20).clean_images == 20
+@pytest.mark.parametrize(
+    ("given", "name", "expected"),
+    [
+        ({"audit_images": 8}, "query_audit_images", 8),
+        ({"audit_images": 8, "query_audit_images": 9}, "query_audit_images", 9),
+        ({"sweep_images": 5}, "query_sweep_images", 5),
+        ({"query_sweep_images": "none"}, "query_sweep_images", None),
+        ({"images": 8}, "clean_images", 8),
+        ({"images": 8, "clean_images": 20}, "clean_images", 20),
+        ({"query_images": 20}, "onepixel_images", 20),
+        ({"onepixel_images": 500, "images": 300}, "onepixel_images", 300),
+        ({"images": 64}, "released_code_images", 64),
+        ({}, "released_code_images", 10_000),
+    ],
+)
+def test_a_number_of_images_may_stand_for_another_or_stay_below_it(given, name, expected):
+    assert profile_settings("paper", **given).count(name) == expected
 
 
 def test_the_step_schedule_ends_the_cycles_unless_they_are_given():
@@ -246,16 +234,3 @@ def test_the_step_schedule_ends_the_cycles_unless_they_are_given():
     assert changed_settings(settings, schedule="step").restarts == ()
     with pytest.raises(ValueError, match="restarts needs schedule=linear"):
         changed_settings(settings, schedule="step", restarts=2)
-
-
-def test_table_s1s_further_rows_follow_its_images_unless_they_are_given():
-    def counts(**given):
-        settings = profile_settings("deit", **given)
-        return settings.onepixel_images or settings.query_images, settings.released_code_images
-
-    assert counts() == counts(images=5000) == counts(images=None) == (500, 1000)
-    assert counts(images=300) == (300, 300)
-    assert counts(images=50, query_images=20) == (20, 50)
-    assert counts(images=50, query_images=20, onepixel_images=7, released_code_images=90) == (7, 90)
-    assert profile_settings("paper", images=64).released_code_images == 64
-    assert profile_settings("cpu", images=64).released_code_images is None

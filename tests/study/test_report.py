@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 import torch
 from browser import browser_page
-from helpers import tensors_of
+from helpers import target_of, tensors_of
 
 from reit_audit import Result
 from reit_audit.attacks.square import Square
-from reit_audit.target import Target, margin
+from reit_audit.target import margin
 from reit_core import token_mode
 from reit_study.command.arguments import parser
 from reit_study.report import pages, pictures, plots, story
@@ -59,26 +59,16 @@ def test_the_index_tells_runs_apart_and_still_shows_a_released_page(tmp_path):
     text = re.sub("<[^>]+>", "", pages.render_index(tmp_path))
     assert "In audit. A small model." in text
     assert "In table_s1. A large model." in text
-    assert "Three notebook\nas released" in text
+    assert "Three how it was done\nas released" in text
 
 
-def test_the_index_sets_each_table_under_the_prose_that_explains_it(tmp_path):
-    report = finished(tmp_path, "mine", "Why?", "")
-    cells = [nbformat.v4.new_markdown_cell("# Why?\n\nThe opening.")]
-    for name in ("first", "second"):
-        report.table(name, [{"a": 1}], f"The {name} table.")
-        shown = nbformat.v4.new_output("display_data", {"text/html": report.blocks[-2]})
-        cells.append(nbformat.v4.new_markdown_cell(f"## On the {name}\n\nIt has $r_1$."))
-        cells.append(nbformat.v4.new_code_cell("hidden()", outputs=[shown]))
-    report.finish("The end.", [])
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "notebooks" / "mine.ipynb")
-    page = pages.render_index(tmp_path)
-    in_order = (
-        "The opening.*<h3>On the first.*<msub>.*The first table.*first.csv"
-        ".*<h3>On the second.*The second table.*second.csv.*The end"
-    )
-    assert re.search(in_order, page, flags=re.DOTALL)
-    assert "hidden" not in page
+def test_the_index_lists_a_claim_once_with_its_latest_verdict(tmp_path):
+    for name, verdict in (("table_s1", "unconfirmed"), ("audit", "disappears")):
+        report = finished(tmp_path, name, "Why?", "")
+        report.verdict("It gains", verdict, "")
+        report.finish("", [])
+    claims = pages.render_index(tmp_path).partition('id="claims"')[2].partition("</table>")[0]
+    assert re.findall(r">(\w+)</strong>", claims) == ["disappears"]
 
 
 def test_a_method_that_was_spared_an_attack_gets_no_gain_under_it():
@@ -135,7 +125,7 @@ def test_a_trace_hands_in_the_image_that_stock_square_does(trained, digits):
     model, (x, y) = trained["vanilla"], tensors_of(digits.test.head(64))
     x, y = closest_calls(model, x, y)
     trace = square_trace(model, x, y, 0.125, 60)
-    attack = Square(Target(model, len(x), x), eps=0.125, n_queries=60)
+    attack = Square(target_of(model, len(x), x), eps=0.125, n_queries=60)
     with seeded("trace"):
         attack.init_hyperparam(x)
         found = attack.attack_single_run(x, y)[1]

@@ -26,10 +26,9 @@ from reit_core.method import layer
 from reit_core.method.entangle import token_settings
 from reit_core.training import muon, objectives
 from reit_study import open_study, resources
-from reit_study.experiments import models
+from reit_study.experiments import models, records
+from reit_study.experiments.records import caveat, copied
 from reit_study.experiments.requests import request_id, training_request
-from reit_study.experiments.shipped import ShippedStudy
-from reit_study.experiments.study import Study
 from reit_study.settings.profiles import PROFILES, profile_settings
 from reit_support import identity, release
 from reit_support.files import read_json
@@ -288,6 +287,20 @@ def test_an_edit_of_our_attacks_in_a_clone_trains_nothing_again(out, monkeypatch
     assert "differs in reit_audit/attacks/ball.py" in capsys.readouterr().err
 
 
+def test_keep_takes_the_version_that_differs_least_and_refuses_a_toss_up(tmp_path):
+    def loss(body, variable="block", **options):
+        cell = {"__name__": "__main__"}
+        exec(f"def idea(model):\n for {variable} in model.backbone.blocks: {variable}.{body}", cell)
+        study = study_of(tmp_path, **options)
+        study.add_method("idea", cell["idea"])
+        return study.train("idea").history[-1]["loss"]
+
+    low, high = loss("mlp.drop1.p = 0.1"), loss("mlp.drop1.p = 0.5")
+    assert loss("mlp.drop1.p = 0.1", "renamed", keep="training") == low != high
+    with pytest.raises(ValueError, match="`keep` could mean any of"):
+        loss("mlp.drop1.p = 0.3", "other", keep="training")
+
+
 def test_a_model_keeps_the_value_that_its_loop_had(tmp_path):
     study, config, trained = tiny_study(tmp_path), SimpleNamespace(), []
     for std in (0.01, 3.0):
@@ -355,7 +368,7 @@ def test_a_methods_file_finds_what_lies_beside_it_or_in_the_working_folder(tmp_p
     assert Path.cwd() == tmp_path
 
 
-def test_a_file_that_was_edited_but_not_loaded_again_is_neither_version(tmp_path, monkeypatch):
+def test_a_file_that_was_edited_counts_as_it_was_loaded(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     text = "def scale(model):\n    model.register_forward_hook(lambda m, x, y: y * {})\n"
@@ -363,7 +376,7 @@ def test_a_file_that_was_edited_but_not_loaded_again_is_neither_version(tmp_path
     idea = importlib.import_module("idea")
     assert statuses(tmp_path, method=idea.scale) == COMPUTED
     (tmp_path / "idea.py").write_text(text.format(3))
-    assert statuses(tmp_path, method=idea.scale) == COMPUTED
+    assert statuses(tmp_path, method=idea.scale) == REUSED
     # `keep` does not overrule the probe of a user's model.
     assert statuses(tmp_path, None, "all", method=importlib.reload(idea).scale) == COMPUTED
     (tmp_path / "idea.py").write_text("# as at first\n" + text.format(2))
@@ -454,10 +467,10 @@ def test_copied_records_say_when_a_stage_has_a_new_revision(out, monkeypatch):
     study.train("reit")
     study.finish()
     monkeypatch.setitem(identity.REVISIONS, "attack", 99)
-    assert not ShippedStudy.copied("test", out / "results", None).caveat()
+    assert not caveat(copied("test", out / "results").all)
     monkeypatch.setitem(identity.REVISIONS, "layer", 99)
-    caveat = ShippedStudy.copied("test", out / "results", None).caveat()
-    assert "changed the method since" in caveat
+    said = caveat(copied("test", out / "results").all)
+    assert "changed the method since" in said
 
 
 def test_records_do_not_answer_for_an_edited_measurement(tmp_path):
@@ -465,34 +478,36 @@ def test_records_do_not_answer_for_an_edited_measurement(tmp_path):
     study.measure(lambda device: 1)
     study.measure(lambda device: 3)
     study.finish()
-    drawn = ShippedStudy.copied("test", tmp_path / "results", None)
+    drawn = open_study("test", records=str(tmp_path))
     assert drawn.measure(lambda device: 1) == 1
-    with pytest.raises(ValueError, match="this version of"):
+    with pytest.raises(ValueError, match="No copied record"):
         drawn.measure(lambda device: 2)
 
 
-def test_a_study_goes_on_in_slices_from_what_was_shipped(tmp_path, monkeypatch):
+def test_a_study_goes_on_in_slices_from_what_was_shipped(tmp_path, monkeypatch, request):
     monkeypatch.setitem(PROFILES, "quick", PROFILES["quick"] | SMALL | {"max_steps": 2})
     monkeypatch.setattr(ship, "WITH_RECORDS", ("quick",))
     monkeypatch.setattr(resources, "SHIPPED_RESULTS", tmp_path / "results")
     monkeypatch.setattr(resources, "SHIPPED_CHECKPOINTS", tmp_path / "checkpoints")
 
     def one_slice(machine, methods):
-        ship.fill(tmp_path / machine, "quick")
-        study = Study("table_s1", profile_settings("quick"), tmp_path / machine)
+        records.shipped.cache_clear()
+        records._shipped_weights.cache_clear()
+        study = open_study("table_s1", profile="quick", out=str(tmp_path / machine))
         for method in methods:
             study.attack(study.train(method), "fgsm", 4)
+        study.finish()
         return study
 
+    request.addfinalizer(records.shipped.cache_clear)
     first = one_slice("first", ["vanilla"])
     first.train("vanilla", lr=0.5)  # an experiment, which is not the profile's
     ship.ship(first.out, "quick")
     assert len(list(tmp_path.glob("results/quick/records/*"))) == 2
     second = one_slice("second", ["vanilla", "reit"])
-    assert statuses_of(second) == REUSED + COMPUTED
-    second.finish()
+    assert statuses_of(second) == ["shipped", "shipped", *COMPUTED]
     ship.ship(second.out, "quick")
-    assert len(ShippedStudy.of_profile("table_s1", "quick").records) == 4
+    assert statuses_of(one_slice("third", ["vanilla", "reit"])) == ["shipped"] * 4
     names = {path.stem for path in tmp_path.glob("checkpoints/quick/*")}
     assert names == {"vanilla", "reit", "SHA256SUMS"}
 

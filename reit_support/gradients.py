@@ -1,18 +1,24 @@
 """Test a model for masked gradients.
 
 Rounding, JPEG, `detach`, NaN and saturation all leave a gradient attack with nothing to follow,
-and the accuracy that it then reports is too high (Athalye et al., ICML 2018).
+and the accuracy that it then reports is too high (Athalye et al., ICML 2018). Both `evaluate` and
+`train` ask here.
 """
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from reit_audit.attacks.ball import Ball
-from reit_audit.target import Target
+from reit_support.classifiers import classify
+from reit_support.modes import frozen
 from reit_support.seeds import seeded
+
+Logits = Callable[[Tensor], Tensor]
 
 COMPARED_IMAGES, DIRECTIONS = 8, 16
 # The smallest step crosses those of 8-bit rounding. Above the largest, plain curvature looks like
@@ -30,13 +36,15 @@ class Finding(NamedTuple):
     detail: str  # completes "The input gradient ..."
 
 
-def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
-    """Examine the gradient of the lead of the model's first class over its second."""
-    with seeded("gradient", model=target):
+def examine_gradient(
+    logits: Logits, model: nn.Module, x: Tensor, eps: float, random: bool
+) -> Finding:
+    """Examine the gradient of the lead of the first class over the second, for pixels ± `eps`."""
+    with seeded("gradient", model=model):
         with torch.no_grad():
-            pairs = target.logits(x).topk(2).indices
+            pairs = logits(x).topk(2).indices
         try:
-            gradient = _gradient(target, x, pairs).flatten(1)
+            gradient = _gradient(logits, x, pairs).flatten(1)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError) as error:  # the same call worked without a gradient
@@ -44,12 +52,12 @@ def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
         if broken := int((~gradient.isfinite().all(1)).sum()):
             return Finding("not finite", f"is not finite on {broken} of {len(x)} images")
         flat = (gradient == 0).all(1)
-        for _ in range(3 if target.random else 0):  # a draw may be flat where the mean is not
-            flat &= (_gradient(target, x, pairs) == 0).flatten(1).all(1)
+        for _ in range(3 if random else 0):  # a draw may be flat where the mean is not
+            flat &= (_gradient(logits, x, pairs) == 0).flatten(1).all(1)
         if flat.any():
             return Finding("zero", f"is zero on {int(flat.sum())} of {len(x)} images")
-        step = min(max(ball.per_pixel(x) / 2, SMALLEST_STEP), LARGEST_STEP)
-        cosine = _cosine(target, x[:COMPARED_IMAGES], pairs[:COMPARED_IMAGES], step)
+        step = min(max(eps / 2, SMALLEST_STEP), LARGEST_STEP)
+        cosine = _cosine(logits, model, x[:COMPARED_IMAGES], pairs[:COMPARED_IMAGES], step, random)
     if cosine is None:
         return Finding("doubtful", "could not be compared with a finite difference")
     if cosine < MISLEADING:
@@ -59,26 +67,50 @@ def examine_gradient(target: Target, x: Tensor, ball: Ball) -> Finding:
     return Finding(word, f"has a cosine of {cosine:.2f} with a finite difference")
 
 
-def has_gradient(target: Target, x: Tensor) -> bool:
+def has_gradient(model: nn.Module, x: Tensor) -> bool:
     x = x.detach().clone().requires_grad_()
     try:
-        torch.autograd.grad(target(x).sum(), x)
-    except (RuntimeError, TypeError):
+        with seeded("gradient", model=model), torch.enable_grad():
+            torch.autograd.grad(classify(model, x).sum(), x)
+    except Exception:  # a fault that has another cause is raised again by the next pass
         return False
     return True
 
 
-def _lead(target: Target, x: Tensor, pairs: Tensor) -> Tensor:
-    first, second = target.logits(x).gather(1, pairs).T
+def needs_trainable_weights(model: nn.Module, x: Tensor) -> bool:
+    """Whether freezing costs the model its input gradient, as if it recomputes a block for it."""
+    with frozen(model):
+        if has_gradient(model, x):
+            return False
+    with frozen(model, weights=False):
+        return has_gradient(model, x)
+
+
+@contextmanager
+def attackable(model: nn.Module, x: Tensor) -> Iterator[None]:
+    """`frozen`, as far as the model then still has its input gradient on the images `x`."""
+    with ExitStack() as stack:
+        stay_trainable = needs_trainable_weights(model, x)
+        for weight in model.parameters() if stay_trainable else ():
+            stack.callback(partial(setattr, weight, "grad", weight.grad))  # CW and FAB leave some
+            weight.grad = None
+        stack.enter_context(frozen(model, weights=not stay_trainable))
+        yield
+
+
+def _lead(logits: Logits, x: Tensor, pairs: Tensor) -> Tensor:
+    first, second = logits(x).gather(1, pairs).T
     return first - second
 
 
-def _gradient(target: Target, x: Tensor, pairs: Tensor) -> Tensor:
+def _gradient(logits: Logits, x: Tensor, pairs: Tensor) -> Tensor:
     x = x.clone().requires_grad_()
-    return torch.autograd.grad(_lead(target, x, pairs).sum(), x)[0]
+    return torch.autograd.grad(_lead(logits, x, pairs).sum(), x)[0]
 
 
-def _cosine(target: Target, x: Tensor, pairs: Tensor, step: float) -> float | None:
+def _cosine(
+    logits: Logits, model: nn.Module, x: Tensor, pairs: Tensor, step: float, random: bool
+) -> float | None:
     """The cosine between the changes that the gradient predicts and those that the model shows.
 
     All passes along one random direction use the same seed, so that the model's noise cancels.
@@ -90,15 +122,15 @@ def _cosine(target: Target, x: Tensor, pairs: Tensor, step: float) -> float | No
         direction = step * (2 * torch.randint_like(x, 2) - 1)
         up, down = (x + direction).clamp(0, 1), (x - direction).clamp(0, 1)
         leads = []
-        for point in (up, down, up) if target.random else (up, down):
-            with seeded("direction", number, model=target), torch.no_grad():
-                leads.append(_lead(target, point, pairs))
-        if number == 0 or target.random:
-            with seeded("direction", number, model=target):
-                gradient = _gradient(target, x, pairs).nan_to_num(0, 0, 0)
+        for point in (up, down, up) if random else (up, down):
+            with seeded("direction", number, model=model), torch.no_grad():
+                leads.append(_lead(logits, point, pairs))
+        if number == 0 or random:
+            with seeded("direction", number, model=model):
+                gradient = _gradient(logits, x, pairs).nan_to_num(0, 0, 0)
         forecasts.append((gradient * (up - down)).flatten(1).sum(1))
         changes.append(leads[0] - leads[1])
-        repeats.append(leads[0] - leads[2] if target.random else torch.zeros_like(leads[0]))
+        repeats.append(leads[0] - leads[2] if random else torch.zeros_like(leads[0]))
 
     forecast, change, repeat = (torch.stack(v).double() for v in (forecasts, changes, repeats))
     # Each image counts alike, whatever the size of its logits.
