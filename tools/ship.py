@@ -23,8 +23,8 @@ from reit_study.resources import shipped_checkpoints, shipped_results
 from reit_study.settings.profiles import ALL_NOTEBOOKS, PROFILES, profile_settings
 from reit_support.files import read_json
 
-WITH_RECORDS = ("cpu", "deit", "pretrained")
-WITH_WEIGHTS = ("cpu", "deit", "quick")
+WITH_RECORDS = ["cpu", "deit", "pretrained"]
+WITH_WEIGHTS = ["cpu", "deit", "quick"]
 DATA_NAMES = ("CIFAR-10", "digits", None)
 
 

@@ -19,6 +19,7 @@ def test_seeded_output(case):
 
 
 # For each stage, the digest of its frozen outputs under revision 1, 2 and so on. Only append.
+# None is a revision that was not frozen.
 FROZEN_OUTPUTS = {
     "layer": ["731adb920c5e1389"],
     "trainer": ["d701a40cc7c62872"],
@@ -29,7 +30,7 @@ FROZEN_OUTPUTS = {
         None,
         "b36c4051d873cc00",
         "d9aea6a9cadbbb53",
-    ],  # the first three were not frozen
+    ],
 }
 OUR_SEARCHES = ("attack: averaged_square", "attack: single_square", "attack: wide_probes")
 
