@@ -53,12 +53,13 @@ def _is_masked(target: Target) -> bool:
 
 
 def _about_scores(target: Target, attack: Attack, flatness: str | None) -> Iterator[Doubt]:
-    effect = f"so {attack.label} may overstate the accuracy"
     if flatness:
-        cause = f"The model {flatness}. A search by scores has nothing to follow"
+        effect = "so a search by scores may overstate the accuracy"
+        cause = f"The model {flatness}. They leave nothing to follow"
         yield Doubt(Cause.MISLED, f"{cause}, {effect}. Evaluate the model's exact logits too.")
     elif target.found.reshaped_scores and attack.stock:
         cause = "The model's scores do not fall steadily towards its decision boundary"
+        effect = f"so {attack.label} may overstate the accuracy"
         yield Doubt(Cause.MISLED, f"{cause}, {effect}. Compare `query_adaptive`.")
 
 

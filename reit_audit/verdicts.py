@@ -53,11 +53,13 @@ def limits(verdicts: Iterable[Verdict]) -> str:
     """What the seeds and the images behind these verdicts can show. It goes under their table."""
     verdicts = list(verdicts)
     sizes = sorted({f"{smallest_resolved(each.gain):.1f}" for each in verdicts}, key=float)
-    span = sizes[0] if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]}"
-    text = f"This run could miss a gain of under {span} points" + ", by row" * (len(sizes) > 1)
+    span = f"{sizes[0]} points"
+    if len(sizes) > 1:
+        span = f"{sizes[0]} to {sizes[-1]} points, depending on the row"
+    text = f"These images can reliably show a gain of {span}. A smaller one may be missed."
     if any(each.scope for each in verdicts):
-        return f"{text}. It has one training seed, so it is about these trained models alone."
-    return f"{text}."
+        text += " With one training seed, the verdicts are about these trained models alone."
+    return text
 
 
 def has_learned(clean_accuracy: float, classes: int) -> bool:

@@ -354,7 +354,11 @@ report.note(verdicts.limits(judged))
 # The tokens earn their cost only where they beat the pixel noise.
 
 # %%
-report.answer(" ".join(over_noise.values()))
+last = rows[-1]
+report.answer(
+    f"{' '.join(over_noise.values())} Under {NAMES[attack]}, {last['method']}'s accuracy minus the "
+    f"noise's is {wording.points(last['lead'])}."
+)
 
 # %%
 study.finish()

@@ -38,7 +38,7 @@ def audit_figure(
     attacks = list(next(iter(estimates.values())))
     upper = 0.5 + 0.36 * len(attacks)
     figure = Figure(figsize=(5, upper + 2.5), layout="constrained")
-    results, queries = figure.subplots(2, height_ratios=[upper, 2.2])
+    results, queries = figure.subplots(2, height_ratios=[upper, 2.2], gridspec_kw={"hspace": 0.1})
     for number, (model, column) in enumerate(estimates.items()):
         values, lows, highs = (pd.Series(part) for part in zip(*column.values(), strict=True))
         places = values.index + 0.24 * (number - (len(estimates) - 1) / 2)

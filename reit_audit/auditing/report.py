@@ -182,6 +182,10 @@ class AuditReport:
         caption = f"{what}, with 95% intervals over images. {self.caption}"
         if self._abstains and self._gains:
             caption += f" {NET_GAIN}"
+        # Each interval stands below its value, so that the table fits a line.
+        values, intervals = (cells.map(lambda cell, n=n: cell.split(" ", 1)[n]) for n in (0, 1))
+        both = pd.concat([values, intervals.rename(index=lambda _: "")])
+        cells = both.iloc[np.arange(len(both)).reshape(2, -1).T.flatten()]
         cells = cells.reset_index(names="attack", allow_duplicates=True)
         return latex_table(cells, caption, name, [f"Warning: {text}" for text in self._cautions])
 
@@ -217,10 +221,8 @@ class AuditReport:
     def _headings(self) -> dict[str, str]:
         """Two models of one name keep their roles."""
         headings = {model: self.names.get(model, model) for model in self.results}
-        if len(set(headings.values())) < len(headings):
-            headings = {model: model for model in self.results}
-        shares = {word: f"{headings[DEFENDED]}: {word}" for word in ("abstained", "wrong")}
-        return headings | shares
+        is_ambiguous = len(set(headings.values())) < len(headings)
+        return {model: model for model in self.results} if is_ambiguous else headings
 
     @cached_property
     def _abstains(self) -> bool:

@@ -109,8 +109,8 @@ def _mathml(match: re.Match[str]) -> str:
 
 def _link_to_its_file(output: nbformat.NotebookNode) -> None:
     """A figure gets its alt text, and a tap opens it at full size."""
-    about = output.get("metadata", {})
-    if "file" in about and "image/png" in output.data:
+    about = output.get("metadata", {}).get("image/png", {})
+    if "file" in about:
         output.data = {
             "text/html": picture(output.data["image/png"], about.alt, f"../{about.file}")
         }

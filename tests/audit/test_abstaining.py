@@ -120,7 +120,7 @@ def test_the_audit_weighs_wrong_answers_against_clean_abstentions():
     assert row["defended"] + row["abstained"] + row["wrong"] == pytest.approx(1)
     assert f"wrong answers go from {100 * fooled:.1f}% to {100 * wrong:.1f}%" in report.answer
     assert "net gain" in report.content("a.tex")
-    assert "defended: abstained" in report.content("a.html")
+    assert "<th>abstained</th>" in report.content("a.html")
 
 
 def test_a_model_that_always_abstains_does_not_help():

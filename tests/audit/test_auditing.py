@@ -145,7 +145,7 @@ def test_a_defence_that_acts_on_attacked_images_alone_is_active():
         rounding, images, PLAIN(images).argmax(1), baseline=PLAIN, **TINY | {"queries": 1}
     )
     assert found.answer.startswith("The defence")
-    assert any("flat under small changes" in text for text in found.warnings)
+    assert len([text for text in found.warnings if "flat under small changes" in text]) == 1
 
 
 def test_a_defence_that_only_turns_the_gradient_round_gains_nothing():
