@@ -8,7 +8,6 @@ the `deit` profile, and this file goes.
 """
 
 import argparse
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +23,7 @@ from reit_study.experiments.models import Trained
 from reit_study.experiments.records import shipped
 from reit_study.resources import shipped_checkpoints, shipped_results
 from reit_study.settings.profiles import PROFILES
-from reit_support.files import write_json
+from reit_support.files import read_tensors, write_json, write_tensors
 
 NAME = "deit_12"
 RECIPE = {
@@ -47,10 +46,12 @@ def train(method: str, out: Path, data: str | None) -> None:
     if not any(out.glob("store/train-*")):
         with suppress(OutOfTime):  # one step makes the store's entry
             open_study(NAME, profile=NAME, out=out, data=data, deadline=1).train(method)
+        # The optimiser starts afresh after epoch 6, which is also the best epoch so far.
+        path = shipped_checkpoints(NAME) / "epoch_6" / f"{method}.safetensors"
+        weights, content = read_tensors(path, "training state")
+        best = {key.replace("model/", "best/", 1): w.clone() for key, w in weights.items()}
         for work in out.glob("store/train-*/unfinished"):
-            shutil.copy(
-                shipped_checkpoints(NAME) / "epoch_6" / f"{method}.safetensors", work / STATE
-            )
+            write_tensors(work / STATE, "training state", weights | best, content)
             (work / PREVIOUS_STATE).unlink(missing_ok=True)
     open_study(NAME, profile=NAME, out=out, data=data).train(method)
     ship.ship(out, NAME)

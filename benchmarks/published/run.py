@@ -5,7 +5,7 @@
 
 A job is MODEL:ATTACK under L∞, or MODEL:ATTACK:EPS under L2. Each runs on one thread and is saved
 in `--out`, so that a run can be resumed or spread over processes. It has a call of `evaluate` to
-itself, or it would join `adaptive`'s worst case. Ours are in records/, beside this file.
+itself, or it would join `adaptive`'s worst case.
 """
 
 import argparse
