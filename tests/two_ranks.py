@@ -29,15 +29,20 @@ def fixed_model():
 
 
 def main(folder):
-    digits, model, tokens = load_data("digits"), digits_model(), []
+    digits, model = load_data("digits"), digits_model()
+    tokens, trained_with = [], []
 
     def watch(layer, *_):
         if layer.draw.kind != "off":  # `train` first measures R beside the plain model
             tokens.append(digest(layer.draw.values[0]))
 
+    def after_a_step(*_):  # the checks before the first step draw the same on every rank
+        trained_with.append(tokens[-1])
+
     hook = entangled_layers(model)[0].register_forward_hook(watch)
     recipe = RECIPE | {"trainer": "trades", "attack_steps": 1, "micro_batch": 40}
-    train(model, digits.train, digits.validation, **recipe)
+    with register_optimizer_step_post_hook(after_a_step):
+        train(model, digits.train, digits.validation, **recipe)
     hook.remove()
 
     def stop_one_rank(*_):
@@ -53,7 +58,7 @@ def main(folder):
         evaluate(fixed_model(), test, attacks=["clean"], batch_size=10)
     rows = {digest(image): row for row, (image, _) in enumerate(test)}
     scored = [rows[digest(x)] for call in score.call_args_list for x in call.args[1]]
-    found = {"tokens": tokens[2], "weights": digest(model.state_dict()), "scored": scored}
+    found = {"tokens": trained_with[0], "weights": digest(model.state_dict()), "scored": scored}
     found = {key: ranks.gather(value) for key, value in found.items()} | {"correct": correct}
     if ranks.rank() == 0:
         save_checkpoint(model, folder / "reit.safetensors")
