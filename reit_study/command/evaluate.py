@@ -35,8 +35,8 @@ def evaluate_command(args: Namespace) -> None:
     images = data.test.head(settings.images)
 
     budgets = settings.attack_settings()
-    if args.queries is None:
-        del budgets["label_adaptive"]  # whose own default is larger
+    if args.queries is not None:  # without it, this attack's own default is larger
+        budgets["label_adaptive"] = {"n_queries": settings.queries}
     effort = budgets, settings.draws, settings.eval_batch_size
     key = digest(args.attack, args.seed, eps, norm, effort, weights_of(model), images.digest)
     unfinished = out / f"evaluate-{key}"

@@ -252,5 +252,4 @@ class Settings(TrainSettings):
             "averaged_square": queries,
             "single_square": queries,
             "wide_probes": queries,
-            "label_adaptive": queries,
         }
