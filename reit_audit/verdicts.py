@@ -37,7 +37,6 @@ class Verdict:
     scope: str  # the models that it is about, if one training seed limits it
     gain: Estimate  # in points
     over: str  # what the gain's interval counts
-    too_small: bool  # whether the run could miss a gain of the reported size
     evidence: str  # the gain, and any reason to doubt it
 
     @property
@@ -111,7 +110,7 @@ def judge(
         scope = THESE_TWO if over == IMAGES_ALONE else "for these trained models"
     sentences = [f"{points(gain)}."]
 
-    too_small, weakest = False, min(result.accuracy for result in clean)
+    weakest = min(result.accuracy for result in clean)
     if unlearned := not has_learned(weakest, classes):
         sentences.append(
             f"A model here has barely learned: it is right on {weakest:.1%} of clean images, where "
@@ -130,7 +129,7 @@ def judge(
         too_small = reported is not None and smallest_resolved(gain) > abs(reported)
         if reported is not None and gain.high < reported:
             finding = CONTRADICTED if same_model and not scope and not too_small else NO_GAIN
-    return Verdict(finding, scope, gain, over, too_small, " ".join(sentences))
+    return Verdict(finding, scope, gain, over, " ".join(sentences))
 
 
 def _settled(stock: Estimate, adaptive: Estimate | None) -> str:

@@ -8,7 +8,7 @@ from scipy import stats
 
 from reit_audit.comparison import as_table, compare, paired_gain
 from reit_audit.results import Estimate, Result, paired_difference
-from reit_audit.verdicts import judge, smallest_resolved
+from reit_audit.verdicts import NO_GAIN, judge, limits, smallest_resolved
 
 
 def run(share, count=10_000, attack="pgd", eps=0.03, digest=""):
@@ -124,10 +124,10 @@ def judged(ours, baseline, clean=0.6, **options):
 
 def test_only_the_claims_own_model_contradicts_it_and_never_on_one_seed():
     level = runs(0.5, 0.5, 0.5)
-    assert str(judged(level, level, reported=7)) == "no gain detected on this model"
+    assert str(judged(level, level, reported=7)) == "no significant gain"
     assert judged(level, level, reported=7, same_model=True).word == "contradicted"
-    assert judged(level[:1], level[:1], reported=7, same_model=True).word.startswith("no gain")
-    assert judged(level, level).word == "inconclusive"
+    assert judged(level[:1], level[:1], reported=7, same_model=True).finding == NO_GAIN
+    assert judged(level, level).finding == "inconclusive"
 
 
 @pytest.mark.parametrize("options", [{}, {"reported": 0.1}, {"reported": 7, "same_model": True}])
@@ -144,7 +144,7 @@ def test_a_gain_under_an_attack_that_is_misled_is_never_supported():
     def said(attack, **ours):
         return str(judged(twice(0.7, attack, **ours), twice(0.5, attack)))
 
-    doubt = "unconfirmed (the gain may be the attack's failure)"
+    doubt = "unconfirmed"
     assert said("square", draws=20) == said("onepixel", draws=20) == doubt
     assert said("pgd", causes=["misled"]) == said("adaptive", causes=["failed check"]) == doubt
     assert said("pgd", causes=["other"]) == "supported"
@@ -172,18 +172,20 @@ def test_a_model_that_has_barely_learned_gets_no_verdict():
 def test_with_one_seed_the_verdict_is_about_those_two_models():
     ours, baseline = runs(0.51), runs(0.5)
     one = judged(ours, baseline)
-    assert str(one) == "supported for these two trained models"
-    assert one.over == "images alone, for these two trained models"
+    assert str(one) == "supported"
+    assert "about these trained models alone" in limits([one])
+    assert one.over == "images alone"
     assert one.gain == paired_gain(ours, baseline)
-    assert judged(baseline, ours).word == "lowers accuracy for these two trained models"
-    assert judged(2 * ours, baseline).word == "supported for these trained models"
-    assert judged(ours, baseline, same_weights=True).word == "supported"
+    assert "alone" in limits([judged(baseline, ours)])
+    assert "alone" in limits([judged(2 * ours, baseline)])
+    assert "alone" not in limits([judged(ours, baseline, same_weights=True)])
 
 
 def test_a_small_run_says_that_it_is_too_small_and_contradicts_nothing():
     small = judged(runs(0.496, 0.495), runs(0.5, 0.5), reported=0.6, same_model=True)
     assert small.gain.low < 0 < small.gain.high < 0.6
-    assert str(small).endswith("on this model (the run could miss a gain of the reported size)")
+    assert str(small) == "no significant gain"
+    assert "can reliably show a gain of 0.9 points" in limits([small])  # 2.8 errors of 0.33
 
 
 def test_the_smallest_resolved_gain_is_detected_four_times_in_five():

@@ -95,5 +95,5 @@ def test_a_summary_follows_the_results():
         "by −5.0 points"
     )
     assert "ahead of vanilla under stock Square (+20.0). On clean" in summary(600, 500)
-    assert "under stock Square may be the attack's failure" in summary(600, 500, draws=20)
+    assert "under stock Square may be a failure of that attack" in summary(600, 500, draws=20)
     assert "too little learning" in summary(350, 500)

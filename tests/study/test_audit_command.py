@@ -139,7 +139,7 @@ def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     Path("idea.py").write_text("def untouched(model):\n    pass\n")
     given = TINY | {"methods": "vanilla,reit,idea.py:untouched", "query_audit_images": 3}
-    given |= {"full_audit": False, "audit_in_ball": True, "clean_images": 9}
+    given |= {"audit_in_ball": True, "clean_images": 9}
     found = run_notebook(PAPER_NOTEBOOKS / "audit.py", profile="quick", **given)
     study = found["study"]
     requests = [record["request"] for _, record, _ in study.served.values()]
@@ -147,7 +147,7 @@ def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, mo
     assert {(r["attack"], r["images"]) for r in requests if r["kind"] == "attack"} == {
         ("clean", 9),
         ("eot_pgd20", TINY["images"]),
-        ("square", TINY["query_images"]),
+        ("square", 3),  # one more than Table S1 has, to pair with the adaptive attack
         ("query_adaptive", 3),
         ("query_adaptive", TINY["audit_images"]),  # within ε
         ("adaptive", TINY["audit_images"]),
