@@ -176,7 +176,7 @@ class Settings(TrainSettings):
     """Images for `query_adaptive` on the controls and the ablations, up to `sweep_images`. None
     leaves that out."""
     queries: Count = 5000
-    """Each black-box attack's queries for one image."""
+    """The queries for one image of Square and of each part of an adaptive attack."""
     audit_steps: Count = 100
     """The steps of APGD in the adaptive white-box attack and in `transfer`."""
     audit_draws: Count = 20

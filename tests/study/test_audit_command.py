@@ -152,8 +152,12 @@ def test_the_short_notebook_audits_every_method_and_reuses_table_s1(tmp_path, mo
         ("query_adaptive", TINY["audit_images"]),  # within ε
         ("adaptive", TINY["audit_images"]),
     }
-    attackers = pd.read_csv("runs/quick/tables/audit_verdicts.csv")["attacker_has"]
-    assert set(attackers) == {"weights", "queries", "queries inside the ε ball"}
+    assert set(pd.read_csv("runs/quick/tables/audit_verdicts.csv")["attack"]) == {
+        "stock Square",
+        "adaptive black-box attack",
+        "adaptive black-box attack with every query within ε",
+        "adaptive white-box attack",
+    }
     table = pd.read_csv("runs/quick/tables/audit.csv")
     assert table["untouched"].equals(table["vanilla"])
     assert (
