@@ -42,7 +42,7 @@ from reit_support.source import instructions_digest
 # Raise a stage's number when a change to it alters what a seed gives. Stored results that depend
 # on that stage are then computed again. "attack" is the scoring and the stock attacks, and "worst
 # case" is every attack that was designed here.
-REVISIONS = {"layer": 1, "trainer": 1, "attack": 1, "worst case": 5}
+REVISIONS = {"layer": 1, "trainer": 1, "attack": 1, "worst case": 6}
 
 TOLERANCE = 1e-4  # relative. It allows for float32's rounding on another processor.
 FILES = "the edited files"

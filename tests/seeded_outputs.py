@@ -149,6 +149,8 @@ for label, options in {
         CASES[f"attack: {name}, {label}"] = partial(attacked, name, SHORT_STOCK, **options)
     for name in ("label_adaptive", "query_adaptive", "adaptive"):
         CASES[f"worst case: {name}, {label}"] = partial(attacked, name, SHORT, **options)
+for name in ("shrinking_ball", "fab"):
+    CASES[f"worst case: {name}, L2"] = partial(attacked, name, {name: {"steps": 10}}, **IN_L2)
 
 
 def output_of(case):

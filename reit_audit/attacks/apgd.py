@@ -109,8 +109,12 @@ def dlr(logits: Tensor, y: Tensor) -> Tensor:
     return -margin(logits, y) / (top[..., 0] - top[..., 2] + 1e-12)
 
 
+def targeted_lead(logits: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
+    return _of_class(logits, wanted) - _of_class(logits, y)
+
+
 def targeted_dlr(logits: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
-    lead = _of_class(logits, wanted) - _of_class(logits, y)
+    lead = targeted_lead(logits, y, wanted)
     if logits.shape[-1] < TARGETED_DLR_CLASSES:
         return lead
     top = logits.topk(4).values
@@ -155,12 +159,17 @@ def climbing(target: Target, loss: Loss, ball: Ball, steps: int, draws: int) -> 
     return apgd_search(loss.__name__, target, lambda *_: loss, ball, steps, draws)
 
 
+def nearest_rival(target: Target, x: Tensor, y: Tensor, rank: int, draws: int) -> Tensor:
+    """Each image's nearest wrong class, or with `rank` 1 the next, and so on."""
+    others = target.draw_logits(x, draws).mean(0).scatter(1, y[:, None], -torch.inf)
+    return others.topk(rank + 1).indices[:, rank]
+
+
 def aiming(target: Target, rank: int, ball: Ball, steps: int, draws: int) -> Search:
-    """APGD towards each image's nearest wrong class, or with `rank` 1 the next, and so on."""
+    """APGD towards a wrong class."""
 
     def loss_for(x: Tensor, y: Tensor, _: Tensor) -> Loss:
-        others = target.draw_logits(x, draws).mean(0).scatter(1, y[:, None], -torch.inf)
-        return partial(targeted_dlr, wanted=others.topk(rank + 1).indices[:, rank])
+        return partial(targeted_dlr, wanted=nearest_rival(target, x, y, rank, draws))
 
     return apgd_search(f"rival {rank}", target, loss_for, ball, steps, draws)
 

@@ -10,7 +10,7 @@ from reit_audit.attacks.turns import Search
 from reit_audit.target import Target
 
 Settings = Mapping[str, dict[str, Any]]
-GRADIENT_PARTS = ("mean_field", "eot_apgd", "fab")
+GRADIENT_PARTS = ("mean_field", "eot_apgd", "shrinking_ball", "fab")
 
 
 class Task(NamedTuple):
@@ -58,7 +58,7 @@ def parts_of(worst_case: Attack, target: Target, ball: Ball) -> list[str]:
     if found.has_gradient and not found.random:
         parts.append("mean_field")  # which here only adds the targeted attacks
     if found.has_gradient and ball.norm == "L2":
-        parts.append("fab")  # APGD can stall there. Its turn comes before any search by scores.
+        parts += ["shrinking_ball", "fab"]  # their turns come before any search by scores
     return [part for part in parts if part in worst_case.parts]
 
 

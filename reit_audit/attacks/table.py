@@ -16,7 +16,7 @@ from reit_audit.attacks.attack import RIGHT_WHEN_CLEAN, UNBROKEN, Attack, Passes
 from reit_audit.attacks.autoattack import RIVALS, autoattack, short_autoattack
 from reit_audit.attacks.boundary_probes import boundary_probes
 from reit_audit.attacks.ensemble import by_member
-from reit_audit.attacks.nearest import fab
+from reit_audit.attacks.nearest import fab, shrinking_ball
 from reit_audit.attacks.onepixel import onepixel
 from reit_audit.attacks.probes import PROBE_WIDTH, estimated_gradient, wide_probes
 from reit_audit.attacks.rays import label_adaptive
@@ -76,8 +76,12 @@ def _mean_field_passes(settings: Values, classes: int, random: bool) -> Passes:
     return Passes(settings["n_queries"] * UNBROKEN, settings["steps"] * runs * UNBROKEN)
 
 
+def _shrinking_passes(settings: Values, classes: int, random: bool) -> Passes:
+    return Passes(gradient=settings["steps"] * min(settings["targets"], classes - 1) * UNBROKEN)
+
+
 def _fab_passes(settings: Values, classes: int, random: bool) -> Passes:
-    steps = settings["steps"] * min(settings["targets"], classes - 1) * UNBROKEN
+    steps = _shrinking_passes(settings, classes, random).gradient
     return Passes(steps, steps)
 
 
@@ -170,6 +174,7 @@ ATTACKS = {
             "eot_apgd",
             "mean_field",
             "averaged_square",
+            "shrinking_ball",
             "fab",
             "by_member",
             "estimated_gradient",
@@ -207,6 +212,15 @@ ATTACKS = {
         passes=_mean_field_passes,
         share=0.3,
         searches=mean_field,
+    ),
+    "shrinking_ball": Attack(
+        "shrinking ball",
+        {"steps": 100, "targets": 9},
+        needs=("gradient",),
+        passes=_shrinking_passes,
+        share=0.6,
+        follows="mean_field",
+        searches=shrinking_ball,
     ),
     "fab": Attack(
         "FAB",

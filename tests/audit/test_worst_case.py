@@ -135,17 +135,35 @@ def test_a_parts_own_setting_wins_over_its_groups():
 
 
 @pytest.mark.parametrize("noise", [0, 0.002])
-def test_under_l2_the_nearest_wrong_image_is_found(noise):
+@pytest.mark.parametrize("attack", ["fab", "shrinking_ball"])
+def test_under_l2_the_nearest_wrong_image_is_found(attack, noise):
     """A linear model's is at a distance of its margin over the length of its weights."""
     model, x, y = ladder()
     distances = model(x).detach().diff()[:, 0].neg() / 4
     eps = float(distances[3]) * 1.1
     defended = lambda images: model(images + noise * torch.randn_like(images))  # noqa: E731
-    options = {"norm": "L2", "eps": eps, "settings": {"fab": {"steps": 10}}}
-    found = evaluate(defended, x, y, attacks="fab", **options)["fab"]
+    options = {"norm": "L2", "eps": eps, "settings": {attack: {"steps": 10}}}
+    found = evaluate(defended, x, y, attacks=attack, **options)[attack]
     assert found.outcomes.tolist() == pytest.approx((distances > eps).float().tolist(), abs=0.05)
     options["settings"] = FEEBLE
-    assert "fab" in evaluate(model, x, y, attacks="adaptive", **options)["adaptive"].settings
+    assert attack in evaluate(model, x, y, attacks="adaptive", **options)["adaptive"].settings
+
+
+def test_under_l2_a_pixel_that_a_threshold_hides_is_found():
+    """The gradient sees a pixel only above 0.3. The nearest wrong image has the heaviest at 0.6."""
+    weights = torch.full((256,), 0.05).index_fill(0, torch.tensor(27), 1)
+
+    def model(images):
+        lead = 0.3 - (images.flatten(1) - 0.3).relu() @ weights + 1e-3 * images.mean((1, 2, 3))
+        return torch.stack([lead, torch.zeros_like(lead)], 1)
+
+    def left(attack, eps):
+        x, y = torch.zeros(20, 1, 16, 16), torch.zeros(20, dtype=torch.long)
+        found = evaluate(model, x, y, attacks=attack, norm="L2", eps=eps, settings={})
+        return found[attack].accuracy
+
+    assert left("eot_apgd", 0.65) == left("shrinking_ball", 0.55) == 1
+    assert left("shrinking_ball", 0.65) <= 0.5  # 70% of the random starts have that pixel on
 
 
 def counted(chances, name="pgd", draws=20, seed=0):

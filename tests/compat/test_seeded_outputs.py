@@ -30,6 +30,7 @@ FROZEN_OUTPUTS = {
         None,
         "b36c4051d873cc00",
         "d9aea6a9cadbbb53",
+        "966cd9aac6e1def9",
     ],
 }
 OUR_SEARCHES = ("attack: averaged_square", "attack: single_square", "attack: wide_probes")
