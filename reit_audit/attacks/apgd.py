@@ -26,9 +26,11 @@ LossFor = Callable[[Tensor, Tensor, Tensor], Loss]  # from images, labels and th
 
 NOISY_TARGETS = 3  # rival classes to aim at, where each step takes several draws
 TRIAL_STEPS = 10  # or a tenth of the steps, if that is more
-PROMISE = 0.3  # on validation images, every trial before a new success had covered 0.4 or more
-# Where the mean field's searches go first, the draws have only to refine what those found. On the
-# small ReiT's validation images, each image whose accuracy they lowered by 5 points or more had a
+# On 548 validation images of the small model and of three MNIST models, every trial before a new
+# success had covered 0.4 or more.
+PROMISE = 0.3
+# Where the mean field's searches go first, the draws have only to refine what those found. Among
+# 160 validation images of the small ReiT, each that they lowered by 5 points or more had a
 # trial that covered at least 0.9.
 PROMISE_BESIDE_THE_MEAN = 0.8
 
