@@ -1,6 +1,6 @@
 """The 12-epoch DeiT-T study, which lands piece by piece beside `deit` and will replace it.
 
-python tools/deit_12.py train vanilla OUT     go on from what OUT has, or from the end of epoch 6
+python tools/deit_12.py train vanilla OUT     train, unless the weights are shipped
 python tools/deit_12.py attack vanilla OUT    each attack that has no record yet
 
 Each finished piece is copied into data/ under the name deit_12. When all are there, RECIPE becomes
@@ -9,21 +9,18 @@ the `deit` profile, and this file goes.
 
 import argparse
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ship
 
-from reit_core import OutOfTime
-from reit_core.training.state import PREVIOUS_STATE, STATE
 from reit_study import Study, open_study, profile_settings
 from reit_study.experiments.migrations import SETTINGS_FORMAT
 from reit_study.experiments.models import Trained
 from reit_study.experiments.records import shipped
-from reit_study.resources import shipped_checkpoints, shipped_results
+from reit_study.resources import shipped_results
 from reit_study.settings.profiles import PROFILES
-from reit_support.files import read_tensors, write_json, write_tensors
+from reit_support.files import write_json
 
 NAME = "deit_12"
 RECIPE = {
@@ -43,16 +40,6 @@ RECIPE = {
 
 
 def train(method: str, out: Path, data: str | None) -> None:
-    if not any(out.glob("store/train-*")):
-        with suppress(OutOfTime):  # one step makes the store's entry
-            open_study(NAME, profile=NAME, out=out, data=data, deadline=1).train(method)
-        # The optimiser starts afresh after epoch 6, which is also the best epoch so far.
-        path = shipped_checkpoints(NAME) / "epoch_6" / f"{method}.safetensors"
-        weights, content = read_tensors(path, "training state")
-        best = {key.replace("model/", "best/", 1): w.clone() for key, w in weights.items()}
-        for work in out.glob("store/train-*/unfinished"):
-            write_tensors(work / STATE, "training state", weights | best, content)
-            (work / PREVIOUS_STATE).unlink(missing_ok=True)
     open_study(NAME, profile=NAME, out=out, data=data).train(method)
     ship.ship(out, NAME)
 
