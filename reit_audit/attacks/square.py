@@ -34,7 +34,8 @@ Window = tuple[Any, ...]  # an index into a batch of images
 TINY = 1e-12
 # A trial takes a tenth of the queries. One of under 500 does not tell what the rest will do.
 FEWEST_FOR_A_TRIAL = 5000
-PROMISE = 0.4  # on APGD's validation images, each trial before a new success had covered 0.69
+# On the validation images of APGD, every trial before a new success had covered 0.69 or more.
+PROMISE = 0.4
 
 
 class Square(torchattacks.Square):
