@@ -53,7 +53,7 @@ study.introduce(
 )
 
 # %%
-from reit_audit.auditing.sentences import NAMES
+from reit_audit.auditing.sentences import NAMES, clauses
 from reit_audit.results import AHEAD, BEHIND
 from reit_study import plots, verdicts, wording
 
@@ -201,14 +201,11 @@ for column, verdict in search.items():
 added = [f"{wording.points(search[column].gain)} under {attackers[column]}" for column in search]
 answer = [f"The search changes accuracy by {wording.listed(added)}."]
 where = {"clean": "on clean images"} | {column: f"under {attackers[column]}" for column in search}
-for standing, word in {AHEAD: "better", BEHIND: "worse"}.items():
-    for column, place in where.items():
-        found = [f"“{r['variant']}”" for r in others if r[f"{column}_change"].standing == standing]
-        if found:
-            verb = "does" if len(found) == 1 else "do"
-            answer.append(
-                f"{wording.listed(found)} {verb} significantly {word} than the default {place}."
-            )
+words = {AHEAD: "is significantly better", BEHIND: "is significantly worse"}
+for row in others:
+    standings = {place: row[f"{column}_change"].standing for column, place in where.items()}
+    if found := {place: words[each] for place, each in standings.items() if each in words}:
+        answer.append(f"The variant “{row['variant']}” {clauses(found)}.")
 other = "other " * (len(answer) > 1)
 answer.append(f"No {other}change from the default is statistically significant.")
 report.answer(" ".join(answer))

@@ -133,7 +133,7 @@ report.table(
         for (backbone, trainer, method), cell in results.items()
     ],
     f"Measured accuracy in percent at {wording.radius(settings.eps)}, {length} from one seed."
-    + " DeepFool, CW and AutoAttack have the fewer images." * (len(set(sizes)) > 1),
+    + " DeepFool, CW and AutoAttack ran on fewer images." * (len(set(sizes)) > 1),
     **about,
 )
 

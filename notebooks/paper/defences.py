@@ -66,12 +66,13 @@ from reit_study.experiments.models import defended
 # | feature noise (Nguyen et al., 2024) | adds it to each block's output | the same |
 # | resize and pad (Xie et al., 2018) | shrinks and shifts at random | the largest share cut off |
 # | logit noise | adds Gaussian noise to the outputs | the same |
-# | AAA (Chen et al., 2022) | makes a falling score seem to rise | the period of its mirroring |
+# | AAA (Chen et al., 2022) | makes a falling score seem to rise | the period of that pattern |
 #
-# AAA stands for "adversarial attack on attackers". Three of these differ from their authors' code.
-# Nguyen et al. add the noise before each block, and we add it after. Xie et al. enlarge the image
-# by nearest neighbour, and we shrink it smoothly. Chen et al. use a period of 6 and then
-# recalibrate the scores, and we use 4 and do not.
+# AAA stands for "adversarial attack on attackers". Three of our versions differ from the originals:
+#
+# - Nguyen et al. add the noise before each block, and we add it after.
+# - Xie et al. enlarge the image by nearest neighbour, and we shrink it smoothly.
+# - Chen et al. use a period of 6, and recalibrate the scores. We use 4, and do not recalibrate.
 #
 # More noise confuses an attacker more, and also changes more answers on clean images. So we give
 # each random defence the largest strength at which two draws disagree no more often than two of
@@ -101,7 +102,7 @@ for name, match in matched.items():
 # %% [markdown]
 # ## The attacks
 #
-# They are those of the `audit` notebook.
+# They are those of the `audit` notebook, but with budgets of their own.
 #
 # - **Stock Square** is the paper's black-box attack, as published. It sees only the outputs.
 # - **The adaptive black-box attack** (`query_adaptive`) sees no more, but allows for noise and for
@@ -182,7 +183,7 @@ report.figure(
 # ## Where ReiT stands
 #
 # A positive number means that ReiT is the more accurate. This is one training seed, and the table
-# makes many comparisons, so a narrow lead may be chance. The `audit` notebook has a separate
+# makes many comparisons, so a narrow lead may be chance. The `controls` notebook has a separate
 # comparison of ReiT with pixel noise.
 
 # %%
@@ -239,7 +240,7 @@ else:
     report.note("ReiT has no significant lead in this run.")
 
 # %%
-answer = []
+findings = {}  # with the attacks under which each holds
 for attack in attackers:
     carried = [name for (name, a), rest in beyond.items() if a == attack and rest.standing != AHEAD]
     counted = {
@@ -249,14 +250,16 @@ for attack in attackers:
     }
     if not carried and len(phrases := set(counted.values())) == 1:
         counted = {"the five other defences": phrases.pop()}
-    findings = [f"ReiT {clauses(counted)}."] if counted else []
+    sentences = [f"ReiT {clauses(counted)}."] if counted else []
     if carried:
-        findings.append(
-            f"ReiT's lead over {wording.listed(carried)} does not count, because it is not "
-            "significantly larger than its lead on clean images."
+        sentences.append(
+            f"ReiT leads {wording.listed(carried)}, but not by significantly more than it does on "
+            "clean images."
         )
-    answer.append(f"Under {NAMES[attack]}, {' '.join(findings)}")
-report.answer(" ".join(answer))
+    findings.setdefault(" ".join(sentences), []).append(NAMES[attack])
+report.answer(
+    " ".join(f"Under {wording.listed(names)}, {finding}" for finding, names in findings.items())
+)
 
 # %%
 study.finish()

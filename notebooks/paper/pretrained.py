@@ -128,7 +128,7 @@ results = {
 }
 
 # %% [markdown]
-# So a gain under Square must also survive the `audit` notebook's adaptive black-box attack
+# A gain under Square must therefore survive the `audit` notebook's adaptive black-box attack
 # (`query_adaptive`), which allows for the noise. It takes longer than all the rest, so we skip it
 # for a model that has learned too little to get a verdict.
 
@@ -189,8 +189,8 @@ for (attack, method), verdict in gains.verdicts.items():
 low, high = min(sizes["reit"], default=0), max(sizes["reit"], default=0)
 change = wording.points(gains.verdicts["clean", "reit"].gain)
 report.answer(
-    f"In ReiT as published, the token's term starts at {low:.3g} to {high:.3g} times the size of "
-    f"its layer's output. After training, its clean accuracy differs from vanilla's by {change}. "
+    f"As published, the token's term starts out {low:.3g} to {high:.3g} times as large as its "
+    f"layer's output. After training, ReiT's clean accuracy minus vanilla's is {change}. "
     f"{gains.summary('reit_calibrated')}"
 )
 

@@ -149,7 +149,7 @@ report.table(
     "table_s2",
     rows,
     "Billions of operations (G) for one image, by a rule inferred from Table S2, and as reported.",
-    {"measured": ".4f", "reported": ".4f"},
+    {"measured": "g", "reported": "g"},
     **about,
 )
 equal = sum(row["equal"] for row in rows)
