@@ -135,7 +135,8 @@ results = {
 # %%
 for method, label in METHOD_LABELS.items():
     clean = min(run.accuracy for run in results["clean", method])
-    if method == "vanilla" or has_learned(clean, study.classes):
+    # A dry run trains for too few steps to tell, so it counts every model.
+    if method == "vanilla" or study.dry_run or has_learned(clean, study.classes):
         results["query_adaptive", method] = [
             study.attack(model, "query_adaptive", settings.count("query_audit_images"))
             for model in models[method]

@@ -270,11 +270,16 @@ def test_notebooks_run_side_by_side_and_the_timed_one_alone(failure, tmp_path, m
 
 
 @pytest.mark.slow
-def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(tmp_path):
-    given = TINY | {"profile": "quick", "images": 100, "out": str(tmp_path)}
+@pytest.mark.parametrize(
+    ("dry_run", "attacked"), [(False, ["vanilla"]), (True, ["vanilla", "reit", "reit_calibrated"])]
+)
+def test_pretrained_spares_the_query_attackers_a_model_that_has_not_learned(
+    dry_run, attacked, tmp_path
+):
+    given = TINY | {"profile": "quick", "images": 100, "out": str(tmp_path), "dry_run": dry_run}
     results = run_notebook(PAPER_NOTEBOOKS / "pretrained.py", **given)["results"]
     assert results["clean", "reit"][0].accuracy < 0.4
-    assert [method for attack, method in results if attack == "query_adaptive"] == ["vanilla"]
+    assert [method for attack, method in results if attack == "query_adaptive"] == attacked
 
 
 @pytest.mark.slow
