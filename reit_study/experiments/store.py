@@ -255,9 +255,8 @@ def _why_it_is_computed_again(entries: list[Record], asked: Record) -> str:
     request, changed = asked["request"], differences(entry["inputs"], asked["inputs"])
     name = request.get("method") or request.get("attack") or request.get("function")
     noun = {"train": "training", "attack": "attack", "measure": "measurement"}[request["kind"]]
-    origin = f" from release {entry['release']}" * (
-        entry.get("release", __version__) != __version__
-    )
+    release = entry.get("release", __version__)  # unfinished work names none
+    origin = "" if release == __version__ else f" from release {release}"
     causes = ", ".join(changed or differences(entry["witness"], asked["witness"]))
     line = (
         f"The store has the {noun} {name}{origin}, but it differs in {causes}. Computing it again."

@@ -175,6 +175,13 @@ def test_an_unfinished_training_can_be_kept_too(tmp_path, monkeypatch):
     assert statuses(tmp_path, None, "training")[0] == "resumed"
 
 
+def test_unfinished_work_begins_again_after_an_edit_and_says_why(tmp_path, monkeypatch, capsys):
+    begin_training(tmp_path)
+    patch_the_layer(monkeypatch)
+    assert statuses(tmp_path) == COMPUTED
+    assert "The store has the training reit, but it differs in" in capsys.readouterr().err
+
+
 def scale_the_start(monkeypatch, factor):
     build = models.build_classifier
 
