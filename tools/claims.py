@@ -7,10 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from reit_audit import Result
 from reit_audit.results import Estimate
-from reit_study import verdicts
-from reit_study.experiments.migrations import read_entry
 from reit_study.experiments.records import shipped
 from reit_study.report.tables import show
 from reit_study.resources import ROOT, shipped_results
@@ -51,11 +48,8 @@ def _claims(profile: str, spec: str) -> dict[str, Row]:
 
 
 def claims(profile: str) -> str:
-    rows = _claims(profile, "+.2f").items()
-    header = "attack", "measured gain", "verdict", "reported gain", "images"
-    return _markdown(
-        header, ((name, ours, word, paper, n) for name, (n, paper, ours, word) in rows)
-    )
+    rows = ((name, ours, word, n) for name, (n, _, ours, word) in _claims(profile, "+.2f").items())
+    return _markdown(("attack", "measured gain", "verdict", "images"), rows)
 
 
 def table_s1() -> str:
@@ -85,10 +79,7 @@ def adaptive_gains() -> str:
         "adaptive black-box attack with every query within ε": "the same, every query within ε",
         "adaptive white-box attack": "adaptive white-box",
     }
-    rows = (
-        (name, *(gains[key][2] if key in gains else "not run" for gains in (deit, small)))
-        for key, name in attacks.items()
-    )
+    rows = ((name, deit[key][2], small[key][2]) for key, name in attacks.items())
     return _markdown(("attack", "gain on DeiT-T", "gain on the small model"), rows)
 
 
@@ -98,16 +89,16 @@ def profiles() -> str:
     def hours(profile: str) -> str:
         records = shipped(profile)
         assert records is not None
-        return f"{sum(record['seconds'] for record in records.all) / 3600:.1f} hours of one core"
+        return f"{sum(record['seconds'] for record in records.all) / 3600:.1f} hours"
 
     rows = [
         ("`quick`", "bundled digits and a tiny model; needs no network", "minutes"),
         ("`cpu`", "CIFAR-10 and the small model", hours("cpu")),
         ("`pretrained`", "CIFAR-10 and four blocks of DINOv2-small", hours("pretrained")),
-        ("`deit`", "CIFAR-10 and the paper's DeiT-T, with a short training", hours("deit")),
+        ("`deit`", "CIFAR-10 and the paper's DeiT-T, with a cheaper training", hours("deit")),
         ("`paper`", "the paper's DeiT-T and its whole recipe", "needs a GPU"),
     ]
-    return _markdown(("profile", "data and model", "time to compute"), rows)
+    return _markdown(("profile", "data and model", "time on 1 or 2 cores"), rows)
 
 
 def beside_the_paper() -> str:
@@ -132,31 +123,15 @@ def square_budgets() -> str:
 
 
 def variants() -> str:
-    """The gains of the published ReiT, of the released code's, and of our calibrated one."""
+    """The gains of the supplement's ReiT, and of the released code's."""
     gains = pd.concat(_table("deit", f"table_s1{part}_gains") for part in ("", "_released"))
     gains = gains.drop_duplicates(["method", "attack"], keep="last")  # Square has 100 queries
-    attacks = {"clean": "clean", "EoT PGD-20": "eot_pgd20", "Square": "square"}
-    rows = [
+    attacks = "clean", "EoT PGD-20", "Square"
+    rows = (
         (method, *(_gain(own.set_index("attack").loc[attack], "measured") for attack in attacks))
         for method, own in gains.groupby("method", sort=False)
-    ]
-    rows.append(("ReiT, calibrated", *map(_calibrated_gain, attacks.values())))
-    return _markdown(("model", "clean", "EoT PGD-20", "Square, 100 queries"), rows)
-
-
-def _calibrated_gain(attack: str) -> str:
-    """No notebook has this model, so its gain comes from the records."""
-    paths = shipped_results("deit").glob("records/attack-*.json")
-    records = [record for record in map(read_entry, paths) if record["request"]["attack"] == attack]
-    (ours,) = (r for r in records if r["request"]["model"]["method"] == "reit_calibrated")
-    (baseline,) = (
-        record
-        for record in records
-        if record["request"]["model"]["method"] == "vanilla"
-        and all(record["request"][key] == ours["request"][key] for key in ("images", "settings"))
     )
-    sides = ([Result(**record["result"][attack])] for record in (ours, baseline))
-    return show(verdicts.gain(*sides), "+.1f")
+    return _markdown(("model", "clean", "EoT PGD-20", "Square, 100 queries"), rows)
 
 
 def _controls() -> Iterator[Row]:

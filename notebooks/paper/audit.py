@@ -143,7 +143,7 @@ if settings.audit_in_ball:
         "A defender might notice queries beyond ε. So we also run this attack with every query "
         "within ε."
     )
-    count = min(settings.audit_images, queried_images)
+    count = min(settings.count("in_ball_images"), queried_images)
     others["in_ball"] = on_every_model("query_adaptive", count, in_ball=True)["query_adaptive"]
 
 # %% [markdown]
@@ -160,7 +160,7 @@ if settings.audit_in_ball:
 # | averaged Square | as above |
 #
 # Whoever has the weights can also run every other attack. So we report the worst result, image by
-# image, of these parts and of the other attacks in this notebook.
+# image, of these parts and of each other attack in this notebook that met all the same images.
 
 # %%
 with_weights = on_every_model("adaptive", settings.audit_images)
@@ -420,6 +420,9 @@ for method, label in labels.items():
 answer = []
 for method, contest in contests.items():
     answer += [contest.headline(), contest.gains_in_brief()]
+    if "in_ball" in runs:
+        change = wording.points(contest.gain("in_ball"))
+        answer.append(f"If every black-box query must stay within ε, the change is {change}.")
     if {method, "vanilla"} <= handed_back.keys():
         answer.append(
             f"Square returns {handed_back[method]:.0%} of the images unchanged against "

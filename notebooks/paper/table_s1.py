@@ -100,7 +100,7 @@ report.table(
 #
 # For each seed, all methods start from the same weights and see the same batches, so ReiT differs
 # from vanilla in the token alone. Each model keeps the epoch that does best under attack on a
-# validation split. The test images play no part in any choice.
+# validation split.
 
 # %%
 # For a row of your own, put study.add_method("name", function) here (tutorial 7).

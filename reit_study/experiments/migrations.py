@@ -190,6 +190,7 @@ def recorded_settings(recorded: dict[str, Any]) -> Settings:
         "query_audit_images": recorded["audit_images"],
         "onepixel_images": None,
         "clean_images": None,
+        "in_ball_images": None,
         "square_budgets": (10, 100, 1000),
         "audit_in_ball": "full_audit" not in recorded,
     }

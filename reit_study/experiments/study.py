@@ -352,7 +352,7 @@ class Study:
         seconds = self.records and self.records.seconds_like(job.request)
         cost = "can take hours"
         if seconds:
-            cost = f"should take about {duration_text(seconds)} of one core, as ours did"
+            cost = f"should take about {duration_text(seconds)} on a CPU, as ours did"
         is_local = self.settings.data is not None or self.settings.dataset == "digits"
         download = (
             "" if is_local else f", and downloads {self.settings.dataset} unless it is cached"

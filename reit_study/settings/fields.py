@@ -48,6 +48,7 @@ _SAME_AS = {
     "clean_images": "images",
     "onepixel_images": "query_images",
     "query_audit_images": "audit_images",
+    "in_ball_images": "audit_images",
 }
 _AT_MOST = {
     "onepixel_images": "images",
@@ -162,11 +163,12 @@ class Settings(TrainSettings):
     """The numbers of queries on Square's curve. The curve ends at `queries`."""
     audit_in_ball: bool = True
     """Whether `audit` also runs the black-box attack with every query within ε."""
+    in_ball_images: Count | None = None
+    """Images for that attack. None means as many as `audit_images`."""
     audit_seeds: Count | None = None
     """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000
-    """Images for the adaptive white-box attack, the black-box attack within ε, the curves in
-    `controls`, and `defences`."""
+    """Images for the adaptive white-box attack, the curves in `controls`, and `defences`."""
     query_audit_images: Count | None = None
     """Images for `query_adaptive` in `audit` and `pretrained`. None means as many as
     `audit_images`."""

@@ -102,23 +102,24 @@ PROFILES: dict[str, dict[str, Any]] = {
     "deit": {
         "device": "auto",
         "seeds": (0,),
-        "trainer": "fgsm_rs",
-        "epochs": 2,
+        "trainer": "n_fgsm",
+        "epochs": 12,
+        "restarts": (2, 6),
         "eps_ramp": (0.1, 0.4),
         "optimizer": "muon",
         "lr": 3e-3,
         "schedule": "linear",
-        "precision": "float32",  # many processors only emulate bf16
-        "micro_batch": 16,
-        "validation_images": 250,
-        "images": 1000,
+        "micro_batch": 32,
+        "clean_images": 10_000,
+        "images": 2000,
         "query_images": 200,
-        "onepixel_images": 500,
+        "onepixel_images": 1000,
         "released_code_images": 1000,
-        "audit_in_ball": False,
+        "square_budgets": (10, 100, 300, 1000),
         "audit_images": 128,
         "query_audit_images": 200,
-        "eval_batch_size": 64,  # an attack resumes by chunks, and one of these takes up to an hour
+        "in_ball_images": 200,
+        "eval_batch_size": 64,  # an attack resumes by chunks, and Square takes minutes for one
     },
     "paper": {},
 }

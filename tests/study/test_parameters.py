@@ -213,6 +213,7 @@ def test_milestones_follow_the_epochs_unless_they_are_given():
     ("given", "name", "expected"),
     [
         ({"audit_images": 8}, "query_audit_images", 8),
+        ({"audit_images": 8}, "in_ball_images", 8),
         ({"audit_images": 8, "query_audit_images": 9}, "query_audit_images", 9),
         ({"sweep_images": 5}, "query_sweep_images", 5),
         ({"query_sweep_images": "none"}, "query_sweep_images", None),

@@ -159,7 +159,7 @@ def test_fewer_images_are_answered_from_the_shipped_outcomes(offline):
 
 def test_in_jupyter_a_long_run_names_its_cost_and_waits_to_be_asked(offline, monkeypatch):
     monkeypatch.setattr(opening, "is_interactive", lambda: True)
-    for profile, cost in (("cpu", r"about \d+ min of one core"), ("paper", "hours")):
+    for profile, cost in (("cpu", r"about \d+ min on a CPU"), ("paper", "hours")):
         study = open_study("table_s1", profile=profile, epochs=3)
         study.require_methods()
         with pytest.raises(ValueError, match=rf"{cost}.*downloads cifar10.*recompute = True"):
