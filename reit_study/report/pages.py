@@ -46,6 +46,8 @@ nav a { color: #0b5cad; text-decoration: underline }
 )
 # Code and an escaped dollar, which stay as they are, or else a formula.
 _FORMULA = re.compile(r"(`+).*?\1|\\\$|(?P<dollars>\$\$?)(?P<latex>[^$`]+)(?P=dollars)", re.DOTALL)
+# Python prints a warning between its file's path and a line of that file.
+_WARNING = re.compile(r"^.+:\d+: \w*Warning: (?P<message>.*)(\n  .*)?", re.MULTILINE)
 _NOT_ON_A_PAGE = {"jupyter-only", "injected-parameters"}  # the second has this machine's paths
 
 
@@ -86,6 +88,8 @@ def render_notebook(path: Path) -> str:
             cell.source = _FORMULA.sub(_mathml, cell.source)
         for output in cell.get("outputs", []):
             _link_to_its_file(output)
+            if output.get("name") == "stderr":
+                output.text = _WARNING.sub(r"Warning: \g<message>", output.text)
     _move_the_answer_up(notebook.cells)
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})

@@ -2,6 +2,7 @@
 
 import html
 import re
+import warnings
 
 import nbformat
 import pytest
@@ -34,3 +35,15 @@ def test_only_formulas_are_typeset(source, text, formulas, tmp_path):
 def test_advice_for_jupyter_is_left_out(tmp_path):
     assert "Set a profile" in page_of("Set a profile.", tmp_path)
     assert "Set a profile" not in page_of("Set a profile.", tmp_path, tags=["jupyter-only"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["/home/someone/my code.py", r"C:\Users\someone\code.py"])
+def test_a_warning_shows_its_message_and_no_path(file, tmp_path):
+    text = warnings.formatwarning("Too noisy", UserWarning, file, 7, line="warn(doubt)")
+    output = nbformat.v4.new_output("stream", name="stderr", text=f"{text}{text}Done.")
+    cell = nbformat.v4.new_code_cell("train()", outputs=[output])
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "a.ipynb")
+    page = render_notebook(tmp_path / "a.ipynb")
+    assert "Warning: Too noisy\nWarning: Too noisy\nDone." in page
+    assert "someone" not in page
