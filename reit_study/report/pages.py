@@ -88,8 +88,7 @@ def render_notebook(path: Path) -> str:
             cell.source = _FORMULA.sub(_mathml, cell.source)
         for output in cell.get("outputs", []):
             _link_to_its_file(output)
-            if output.get("name") == "stderr":
-                output.text = _WARNING.sub(r"Warning: \g<message>", output.text)
+            _leave_out_source_paths(output)
     _move_the_answer_up(notebook.cells)
     exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": path.stem}})
@@ -118,6 +117,14 @@ def _link_to_its_file(output: nbformat.NotebookNode) -> None:
         output.data = {
             "text/html": picture(output.data["image/png"], about.alt, f"../{about.file}")
         }
+
+
+def _leave_out_source_paths(output: nbformat.NotebookNode) -> None:
+    """A warning or an error shows only its message. The .ipynb keeps where it came from."""
+    if output.get("name") == "stderr":
+        output.text = _WARNING.sub(r"Warning: \g<message>", output.text)
+    elif output.output_type == "error":
+        output.traceback = [f"{output.ename}: {output.evalue}"]
 
 
 def _move_the_answer_up(cells: list[nbformat.NotebookNode]) -> None:

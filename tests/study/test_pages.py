@@ -47,3 +47,14 @@ def test_a_warning_shows_its_message_and_no_path(file, tmp_path):
     page = render_notebook(tmp_path / "a.ipynb")
     assert "Warning: Too noisy\nWarning: Too noisy\nDone." in page
     assert "someone" not in page
+
+
+@pytest.mark.slow
+def test_an_error_shows_its_message_and_no_path(tmp_path):
+    traceback = ["File /home/someone/code.py:7, in train()", "KeyError: no such <layer>"]
+    error = {"ename": "KeyError", "evalue": "no such <layer>", "traceback": traceback}
+    cell = nbformat.v4.new_code_cell("train()", outputs=[nbformat.v4.new_output("error", **error)])
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "a.ipynb")
+    page = render_notebook(tmp_path / "a.ipynb")
+    assert "KeyError: no such &lt;layer&gt;" in page
+    assert "someone" not in page
