@@ -164,7 +164,7 @@ class Settings(TrainSettings):
     audit_in_ball: bool = True
     """Whether `audit` also runs the black-box attack with every query within ε."""
     in_ball_images: Count | None = None
-    """Images for that attack. None means as many as `audit_images`."""
+    """Images for the black-box attack within ε. None means as many as `audit_images`."""
     audit_seeds: Count | None = None
     """How many of `seeds` the audit attacks. None is all."""
     audit_images: Count = 1000
